@@ -1,0 +1,3 @@
+from slurm_nvl.cli.main import main
+
+main()

@@ -1,0 +1,112 @@
+"""Finding, reading and validating nvl.yaml."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from slurm_nvl.core.errors import suggest
+from slurm_nvl.core.settings import Config, Shape
+from slurm_nvl.files.text import read_text
+
+if TYPE_CHECKING:
+    from slurm_nvl.files.yamltree import Value
+
+DEFAULT_PATH = Path("/etc/slurm/nvl.yaml")
+PATH_VARIABLE = "SLURM_NVL_CONFIG"
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_Section = TypeVar("_Section")
+
+
+def named_path(path: Path | None = None) -> Path | None:
+    """The config file that the user named, by argument or in the environment."""
+    return path or (Path(named) if (named := os.environ.get(PATH_VARIABLE)) else None)
+
+
+def load_config(path: Path | None = None) -> Config:
+    """The site's settings. A named file must exist; without the default one, defaults apply."""
+    path = named_path(path)
+    if path is None and not os.path.lexists(DEFAULT_PATH):
+        return Config()
+    from slurm_nvl.files import yamltree  # the wrapper pays for YAML only when there is a file
+
+    path = path or DEFAULT_PATH
+    top = yamltree.parse(path, read_text(path, 2**20))
+    return _config(top) if top else Config()
+
+
+def _config(top: Value) -> Config:
+    given = top.fields("the config", [spec.name for spec in dataclasses.fields(Config)])
+    given = {name: value for name, value in given.items() if not value.is_empty}
+    defaults = Config()
+    rack = _shape(given.pop("rack"), "rack", defaults.rack) if "rack" in given else defaults.rack
+    values: dict[str, Any] = {"rack": rack}
+    for name, value in given.items():
+        if name == "partitions":
+            values[name] = _partitions(value, rack)
+        elif name == "default_partition":
+            values[name] = value.text(name)
+        else:
+            values[name] = _section(value, name, getattr(defaults, name))
+    return Config(**values)
+
+
+def _partitions(value: Value, rack: Shape) -> dict[str, Shape]:
+    if value.is_list:
+        return {item.text("a partition"): rack for item in value.items()}
+    return {
+        name: _shape(shape, f"partitions.{name}", rack)
+        for name, shape in value.fields("partitions").items()
+    }
+
+
+def _shape(value: Value, where: str, base: Shape) -> Shape:
+    shape = _section(value, where, base)
+    if shape.slice < 1:
+        raise value.error(
+            f"{where} keeps {shape.spares} spares of {shape.nodes} nodes, "
+            "which leaves none for jobs: lower 'spares'"
+        )
+    return shape
+
+
+def _section(value: Value, where: str, base: _Section) -> _Section:
+    section: Any = base
+    specs = {spec.name: spec for spec in dataclasses.fields(section)}
+    changes = {
+        name: _setting(given, f"{where}.{name}", specs[name])
+        for name, given in value.fields(where, specs).items()
+    }
+    changed: _Section = dataclasses.replace(section, **changes)
+    return changed
+
+
+def _setting(value: Value, where: str, spec: dataclasses.Field[Any]) -> object:
+    default = spec.default
+    if isinstance(default, tuple):
+        names = (name for item in value.items() for name in item.text(where).split(","))
+        return tuple(name.strip() for name in names if name.strip())
+    text = value.text(where)
+    if isinstance(default, bool):
+        if text.lower() not in _BOOLEANS:
+            raise value.error(f"{where} is {text!r}: use true or false")
+        return _BOOLEANS[text.lower()]
+    if isinstance(default, (int, float)):
+        least, most = spec.metadata["range"]
+        try:
+            if least <= (number := type(default)(text)) <= most:
+                return number
+        except ValueError:
+            pass
+        kind = "a whole number" if isinstance(default, int) else "a number of seconds"
+        raise value.error(f"{where} is {text!r}: use {kind} from {least} to {most}")
+    if choices := spec.metadata.get("one_of"):
+        if text.lower() not in choices:
+            raise value.error(f"{where} is {text!r}: {suggest(text, choices)}")
+        return text.lower()
+    if spec.metadata.get("path") and not text.startswith("/"):
+        raise value.error(f"{where} is {text!r}: use an absolute path")
+    return text

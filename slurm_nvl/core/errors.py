@@ -1,0 +1,55 @@
+"""Every error that this package raises on purpose. Each message is fit to show to a user."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class NvlError(Exception):
+    """The root of the family."""
+
+    exit_status = 1
+
+
+class UsageError(NvlError):
+    """A command line that cannot be understood."""
+
+    exit_status = 2
+
+
+class FileError(NvlError):
+    """A file that cannot be read, understood or written."""
+
+    def __init__(self, path: object, problem: str, line: int | None = None) -> None:
+        super().__init__(f"{path}:{line}: {problem}" if line else f"{path}: {problem}")
+        self.path = str(path)
+        self.line = line
+
+
+class HostlistError(NvlError):
+    """A node list that is not in Slurm's syntax."""
+
+
+class Refused(NvlError):
+    """A job request that would cut a group across racks or leave a rack without headroom."""
+
+
+class SlurmError(NvlError):
+    """A Slurm command that failed, timed out or printed something unreadable."""
+
+
+class JournalError(NvlError):
+    """The daemon's state directory or journal cannot be used."""
+
+
+class LabError(NvlError):
+    """The lab cannot do what was asked."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The second half of an "unknown X" message: the nearest known word, or all of them."""
+    import difflib  # only paid for on a mistake
+
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"use one of {', '.join(choices)}"

@@ -1,0 +1,73 @@
+"""What a site can configure. Field names are the keys of nvl.yaml."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def _number(default: float, least: float, most: float) -> Any:
+    return field(default=default, metadata={"range": (least, most)})
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One NVLink domain."""
+
+    nodes: int = _number(18, 1, 4096)
+    gpus_per_node: int = _number(4, 1, 1024)
+    spares: int = _number(2, 0, 4095)
+
+    @property
+    def slice(self) -> int:
+        """The most nodes that an ordinary job takes from one rack."""
+        return self.nodes - self.spares
+
+
+@dataclass(frozen=True)
+class SubmitSettings:
+    allow_full_rack: bool = True
+    declared_segment: str = field(default="largest", metadata={"one_of": ("largest", "smallest")})
+
+
+@dataclass(frozen=True)
+class LendingSettings:
+    enabled: bool = True
+    partitions: tuple[str, ...] = ()
+    qos: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RecoverySettings:
+    max_restarts: int = _number(10, 0, 10_000)
+    give_up_after: float = _number(180.0, 5, 86_400)
+    fault_grace: float = _number(10.0, 1, 600)
+
+
+@dataclass(frozen=True)
+class DaemonSettings:
+    state_dir: str = field(default="/var/lib/slurm-nvl", metadata={"path": True})
+    poll_interval: float = _number(0.5, 0.05, 60)
+    command_timeout: float = _number(15.0, 1, 600)
+
+
+@dataclass(frozen=True)
+class Config:
+    rack: Shape = Shape()
+    partitions: Mapping[str, Shape] = field(default_factory=dict)
+    default_partition: str | None = None
+    submit: SubmitSettings = SubmitSettings()
+    lending: LendingSettings = LendingSettings()
+    recovery: RecoverySettings = RecoverySettings()
+    daemon: DaemonSettings = DaemonSettings()
+
+    def shape_of(self, partition: str | None) -> Shape | None:
+        """The rack shape of a partition (None: the default one), or None if it is not managed."""
+        if not self.partitions:
+            return self.rack
+        return self.partitions.get(partition or self.default_partition or "")
+
+    def shapes_of(self, partitions: Iterable[str | None]) -> set[Shape]:
+        """The distinct shapes of those partitions that are managed."""
+        return {shape for name in partitions if (shape := self.shape_of(name))}

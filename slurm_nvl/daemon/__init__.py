@@ -1,0 +1,1 @@
+"""The loop that turns plans into Slurm commands, and its journal."""

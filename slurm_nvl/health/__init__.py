@@ -1,0 +1,1 @@
+"""Node probes, and verdicts on their output."""

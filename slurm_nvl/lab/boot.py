@@ -1,0 +1,146 @@
+"""Inside a new lab: sets the machine up, starts Slurm, and then keeps the lab alive.
+
+Each line on standard output is a progress message for `lab up`; the last is READY.
+"""
+
+from __future__ import annotations
+
+import compileall
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from slurm_nvl.core.errors import LabError, NvlError
+from slurm_nvl.core.settings import Config
+from slurm_nvl.files.text import write_text
+from slurm_nvl.lab import layout, services, slurmconf
+from slurm_nvl.topology.render import render_conf
+
+READY = "READY"
+_BOOT_LIMIT = 120
+_PROGRAMS = {"slurm-nvl": "slurm_nvl.cli.main", "nvl-sbatch": "slurm_nvl.submit.wrapper"}
+
+
+def _say(message: str) -> None:
+    print(message, flush=True)
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def _folder(path: str | Path, owner: str, mode: int = 0o755) -> None:
+    Path(path).mkdir(parents=True, exist_ok=True)
+    shutil.chown(path, owner, owner)
+    os.chmod(path, mode)
+
+
+def _append(path: str, line: str) -> None:
+    with open(path, "a") as file:
+        print(line, file=file)
+
+
+def _set_up_machine(spec: layout.Spec) -> None:
+    socket.sethostname("lab")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    # With 127.0.0.1 alone the resolver thinks that there is no IPv4, and lookups fail.
+    subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
+    names = ["localhost", "lab", *spec.nodes]
+    Path("/etc/hosts").write_text("".join(f"127.0.0.1 {name}\n" for name in names))
+    Path("/etc/resolv.conf").unlink(missing_ok=True)
+    user, number = layout.USER, layout.USER_ID
+    _append("/etc/passwd", f"{user}:x:{number}:{number}::{layout.USER_HOME}:/bin/bash")
+    _append("/etc/group", f"{user}:x:{number}:")
+    _folder(layout.USER_HOME, user)
+    for path in ("/run/munge", "/var/lib/munge", "/var/log/munge"):
+        _folder(path, "munge")
+    Path("/etc/munge/munge.key").write_bytes(os.urandom(128))
+    _folder(layout.LOG_DIR, "slurm")
+    _folder("/var/spool/slurmctld", "slurm")
+    for node in spec.nodes:
+        _folder(f"/var/spool/slurmd/{node}", "root")
+        layout.kernel_log(node).parent.mkdir(exist_ok=True)
+        layout.kernel_log(node).touch()
+
+
+def _install_product(spec: layout.Spec) -> list[str]:
+    """Install the package, set the site up as an administrator would, and give its conf lines."""
+    compileall.compile_dir(layout.CODE_DIR, quiet=1)
+    packages = Path("/usr/local/lib/python{}.{}/dist-packages".format(*sys.version_info))
+    packages.mkdir(parents=True)
+    (packages / "slurm-nvl.pth").write_text(f"{layout.CODE_DIR}\n")
+    Path("/usr/local/bin").mkdir()
+    for name, module in _PROGRAMS.items():
+        script = f"#!/usr/bin/python3\nfrom {module} import main\n\nmain()\n"
+        write_text(Path("/usr/local/bin", name), script, 0o755)
+    _folder(Config().daemon.state_dir, "slurm", 0o700)
+    inventory = layout.SLURM_DIR / "inventory.csv"
+    rows = [f"{node},{rack.name}\n" for rack in spec.inventory.racks for node in rack.nodes]
+    write_text(inventory, "".join(["node,rack\n", *rows]))
+    done = subprocess.run(
+        ["slurm-nvl", "init", "--inventory", str(inventory)], capture_output=True, text=True
+    )
+    if done.returncode:
+        raise LabError(f"slurm-nvl init failed: {done.stderr}")
+    return done.stdout.splitlines()
+
+
+def _configure(spec: layout.Spec) -> None:
+    if spec.stock:
+        topology = render_conf(spec.inventory, layout.SHAPE.nodes)
+        write_text(layout.SLURM_DIR / "topology.conf", topology)
+        lines = ["TopologyPlugin=topology/block"]
+    else:
+        lines = _install_product(spec)
+    for name, text in slurmconf.files(spec, lines).items():
+        write_text(layout.SLURM_DIR / name, text)
+
+
+def _start(names: list[str], ready: Callable[[], bool]) -> None:
+    for name in names:
+        services.start(name)
+    deadline = time.monotonic() + _BOOT_LIMIT
+    while not ready():
+        dead = [name for name in names if not services.running(name)]
+        if dead or time.monotonic() > deadline:
+            name = (dead or names)[0]
+            last = services.output_file(name).read_text(errors="replace").splitlines()[-8:]
+            raise LabError("\n".join([f"{name} did not start. Its output ends:", *last]))
+        time.sleep(0.05)
+
+
+def _boot(spec: layout.Spec) -> None:
+    _say("Configuring Slurm")
+    _set_up_machine(spec)
+    _configure(spec)
+    _say("Starting munged and slurmctld")
+    _start(["munged"], lambda: bool(_output("munge", "-n")))
+    _start(["slurmctld"], lambda: "is UP" in _output("scontrol", "ping"))
+    _say(f"Starting {len(spec.nodes)} slurmd")
+    idle = ["idle"] * len(spec.nodes)
+    _start(spec.nodes, lambda: _output("sinfo", "-hN", "-o", "%T").split() == idle)
+    if not spec.stock:
+        _say("Starting the health watcher and the daemon")
+        _start(["watcher"], lambda: "watching" in services.output_file("watcher").read_text())
+        _start(["daemon"], lambda: "nvl-spares" in _output("scontrol", "show", "reservation"))
+
+
+def main() -> None:
+    try:
+        _boot(layout.Spec.load(layout.SPEC_FILE))
+    except NvlError as error:
+        sys.exit(str(error))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # services that end leave no zombie
+    _say(READY)
+    while True:
+        signal.pause()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Process 1 of a new lab: builds its file system, moves into it, and becomes its init.
+
+The cached root is mounted read-only and everything writable is in memory, so labs share one
+root, and all mounts vanish with the namespace.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import slurm_nvl
+from slurm_nvl.lab import host, layout
+
+_EMPTY = ("tmp", "run", "home", "root", "opt", "usr/local", "var", "dev", "etc")
+_DEVICES = {"null": (1, 3), "zero": (1, 5), "full": (1, 7), "random": (1, 8), "urandom": (1, 9)}
+_DEVICES |= {"tty": (5, 0)} | {f"nvidia{n}": (1, 3) for n in range(layout.SHAPE.gpus_per_node)}
+_LINKS = {
+    "dev/fd": "/proc/self/fd",
+    "dev/stdin": "/proc/self/fd/0",
+    "dev/stdout": "/proc/self/fd/1",
+    "dev/stderr": "/proc/self/fd/2",
+    "dev/ptmx": "pts/ptmx",
+    "var/run": "/run",
+}
+
+
+def _mount(*arguments: object) -> None:
+    subprocess.run([host.program("mount"), "--no-mtab", *map(str, arguments)], check=True)
+
+
+def _assemble(root: Path, top: Path) -> None:
+    _mount("--bind", root, top)
+    _mount("-o", "remount,bind,ro", top)
+    for name in _EMPTY:
+        _mount("-t", "tmpfs", "-o", f"mode={1777 if name == 'tmp' else 755}", "lab", top / name)
+    subprocess.run(["cp", "-a", f"{root}/etc/.", top / "etc"], check=True)
+    for name in ("dev/pts", "dev/shm", "var/tmp"):
+        (top / name).mkdir()
+        (top / name).chmod(0o1777)
+    _mount("-t", "proc", "proc", top / "proc")
+    _mount("-t", "sysfs", "-o", "ro", "sysfs", top / "sys")
+    _mount("-t", "devpts", "-o", "newinstance,ptmxmode=666", "devpts", top / "dev/pts")
+    for name, number in _DEVICES.items():
+        os.mknod(top / "dev" / name, stat.S_IFCHR, os.makedev(*number))
+        (top / "dev" / name).chmod(0o666)
+    for name, target in _LINKS.items():
+        (top / name).symlink_to(target)
+
+
+def _copy_in(folder: Path, top: Path) -> None:
+    source = Path(slurm_nvl.__file__).parent
+    code = top / layout.CODE_DIR.relative_to("/") / source.name
+    shutil.copytree(source, code, ignore=shutil.ignore_patterns("__pycache__"))
+    subprocess.run(["chmod", "-R", "u=rwX,go=rX", code], check=True)
+    spec = top / layout.SPEC_FILE.relative_to("/")
+    spec.parent.mkdir()
+    shutil.copy(folder / spec.name, spec)
+
+
+def main(root: Path, folder: Path) -> None:
+    if os.getpid() != 1:
+        sys.exit("this runs only as the first process of a lab's namespaces")
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    os.umask(0o022)
+    top = folder / "top"
+    _assemble(root, top)
+    _copy_in(folder, top)
+    os.chroot(top)
+    os.chdir("/")
+    environment = {"PATH": host.SYSTEM_PATH, "LANG": "C.UTF-8", "PYTHONPATH": str(layout.CODE_DIR)}
+    os.execve("/usr/bin/tini", ["tini", "--", "python3", "-m", "slurm_nvl.lab.boot"], environment)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,77 @@
+"""Inside a running lab: what `lab fail`, `lab repair` and `lab service` do there."""
+
+from __future__ import annotations
+
+import signal
+import subprocess
+import sys
+import time
+
+from slurm_nvl.core.errors import LabError, NvlError
+from slurm_nvl.lab import layout, services
+
+_XID = "NVRM: Xid (PCI:0018:01:00): 79, pid=4242, name=python3, GPU has fallen off the bus.\n"
+
+
+def fail(node: str, how: str) -> None:
+    if how == "crash":
+        services.power_off(node)
+    elif how == "hang":
+        services.freeze(node)
+    else:
+        with open(layout.kernel_log(node), "a") as log:
+            log.write(_XID)
+
+
+def repair(node: str) -> None:
+    """Reboot the node with a clean kernel log and resume it, as an administrator would."""
+    if _state(node) in ("allocated", "mixed"):
+        # A real reboot is seen by its boot time. These nodes share the machine's.
+        _scontrol("update", f"NodeName={node}", "State=DOWN", "Reason=lab repair")
+    services.power_off(node)
+    layout.kernel_log(node).write_text("")
+    services.start(node)
+    deadline = time.monotonic() + 60
+    while True:
+        _scontrol("update", f"NodeName={node}", "State=RESUME")
+        if _state(node) in ("idle", "reserved", "planned", "allocated", "mixed", "maint"):
+            return
+        if time.monotonic() > deadline:
+            raise LabError(f"{node} is still {_state(node)}: see {services.output_file(node)}")
+        time.sleep(0.1)
+
+
+def _scontrol(*arguments: str) -> None:
+    subprocess.run(["scontrol", *arguments], capture_output=True)
+
+
+def _state(node: str) -> str:
+    command = ["sinfo", "-hN", "-n", node, "-o", "%T"]
+    states = subprocess.run(command, capture_output=True, text=True).stdout.split()
+    return states[0].rstrip("-") if states else "unknown"
+
+
+def service(name: str, verb: str) -> None:
+    if verb != "start":
+        services.stop(name, signal.SIGKILL if verb == "kill" else signal.SIGTERM)
+    if verb in ("start", "restart"):
+        services.start(name)
+
+
+def watch() -> None:
+    """The health watcher of every node, in one process to keep the lab small."""
+    import logging
+
+    from slurm_nvl.health.watch import watch_logs
+    from slurm_nvl.slurm.client import Client
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    nodes = layout.Spec.load(layout.SPEC_FILE).nodes
+    watch_logs({node: layout.kernel_log(node) for node in nodes}, Client())
+
+
+if __name__ == "__main__":
+    try:
+        globals()[sys.argv[1]](*sys.argv[2:])
+    except NvlError as error:
+        sys.exit(str(error))

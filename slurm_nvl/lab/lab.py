@@ -1,0 +1,178 @@
+"""A lab as seen from the machine that hosts it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import slurm_nvl
+from slurm_nvl.core.errors import LabError, UsageError, suggest
+from slurm_nvl.core.hostlist import fold
+from slurm_nvl.lab import host, layout, roots
+from slurm_nvl.lab.boot import READY
+from slurm_nvl.lab.layout import Spec
+from slurm_nvl.lab.process import Process
+
+FAULTS = ("xid", "crash", "hang")
+SERVICE_VERBS = ("start", "stop", "kill", "restart")
+
+_PASSED_IN = re.compile(r"(NVL|SBATCH|SQUEUE|SINFO)_\w+|TERM|COLUMNS|NO_COLOR")
+
+
+class Lab:
+    """One named cluster. Its processes, mounts and network exist only in its own namespaces."""
+
+    def __init__(self, name: str = "default") -> None:
+        if not re.fullmatch(r"\w[\w-]{0,63}", name, re.ASCII):
+            raise UsageError(f"{name!r} cannot name a lab: use letters, digits, '_' and '-'")
+        self.name = name
+        self._folder = host.home() / "labs" / name
+
+    @property
+    def is_up(self) -> bool:
+        return self._process("init") is not None
+
+    @property
+    def spec(self) -> Spec:
+        self._init()
+        return Spec.load(self._folder / layout.SPEC_FILE.name)
+
+    def up(self, spec: Spec, progress: host.Progress = lambda message: None) -> str:
+        """Boot the cluster and give its Slurm version. A failed boot leaves nothing behind."""
+        host.check_namespaces()
+        root = roots.ensure_root(spec.release, progress)
+        with self._exclusive():
+            if self.is_up:
+                raise LabError(
+                    f"lab {self.name!r} is already up: remove it with 'slurm-nvl lab down', "
+                    "or give this one another --name"
+                )
+            self._remove()
+            try:
+                self._boot(spec, root, progress)
+            except BaseException:
+                self._remove()
+                raise
+        return roots.slurm_version(root)
+
+    def down(self) -> bool:
+        """End the cluster and delete its files. False if there was none."""
+        host.check_root()
+        with self._exclusive():
+            existed = self._folder.exists()
+            self._remove()
+        return existed
+
+    @contextlib.contextmanager
+    def running(self, spec: Spec, progress: host.Progress = lambda message: None) -> Iterator[str]:
+        """`up` for the length of a with block."""
+        version = self.up(spec, progress)
+        try:
+            yield version
+        finally:
+            self.down()
+
+    def command(self, command: Sequence[str], root: bool = False) -> list[str]:
+        """The host's command line that runs `command` in the lab."""
+        user, home = ("root", "/root") if root else (layout.USER, layout.USER_HOME)
+        variables = {name: text for name, text in os.environ.items() if _PASSED_IN.fullmatch(name)}
+        variables |= {"PATH": host.SYSTEM_PATH, "LANG": "C.UTF-8", "SHELL": "/bin/bash"}
+        variables |= {"HOME": home, "USER": user, "LOGNAME": user}
+        line = [host.program("nsenter"), f"--target={self._init().pid}", *host.NAMESPACES]
+        line += ["--root", "--wd", "/usr/bin/env", "-i", f"--chdir={home}"]
+        line += [f"{name}={text}" for name, text in variables.items()]
+        return [*line, "setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups", *command]
+
+    def run(self, *command: str, root: bool = False, stdin: str = "") -> str:
+        """Run a command in the lab and give its output. Failure is an error."""
+        line = self.command(command, root)
+        done = subprocess.run(line, input=stdin, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise LabError(done.stderr.strip() or f"{command[0]} exited with {done.returncode}")
+        return done.stdout
+
+    def fail(self, node: str, how: str = "xid") -> None:
+        """Break a node at the source: a fatal line in its kernel log, a power cut, or a freeze."""
+        if how not in FAULTS:
+            raise UsageError(f"unknown fault {how!r}: {suggest(how, FAULTS)}")
+        self._inside("fail", self._known(node), how)
+
+    def repair(self, node: str) -> None:
+        self._inside("repair", self._known(node))
+
+    def service(self, name: str, verb: str) -> None:
+        """Start, stop, kill or restart slurmctld, the daemon or the watcher."""
+        if self.spec.stock and name in ("daemon", "watcher"):
+            raise LabError(f"a --stock lab has no {name}")
+        self._inside("service", name, verb)
+
+    def _known(self, node: str) -> str:
+        nodes = self.spec.nodes
+        if node not in nodes:
+            raise LabError(f"lab {self.name!r} has no node {node!r}: name one of {fold(nodes)}")
+        return node
+
+    def _inside(self, *arguments: str) -> None:
+        code = f"PYTHONPATH={layout.CODE_DIR}"
+        self.run("env", code, "python3", "-m", "slurm_nvl.lab.inside", *arguments, root=True)
+
+    def _exclusive(self) -> contextlib.AbstractContextManager[None]:
+        # Names share a few lock files, so that none is left behind for each lab there ever was.
+        return host.locked(host.home() / "locks" / f"{sum(self.name.encode()) % 64}")
+
+    def _process(self, role: str) -> Process | None:
+        return Process.recorded(self._folder / f"{role}.pid")
+
+    def _init(self) -> Process:
+        host.check_root()
+        init = self._process("init")
+        if init is None:
+            raise LabError(f"lab {self.name!r} is not up: start it with 'slurm-nvl lab up'")
+        return init
+
+    def _boot(self, spec: Spec, root: Path, progress: host.Progress) -> None:
+        (self._folder / "top").mkdir(parents=True)
+        spec.save(self._folder / layout.SPEC_FILE.name)
+        command = [host.program("unshare"), *host.NAMESPACES, "--kill-child", sys.executable]
+        command += ["-m", "slurm_nvl.lab.enter", str(root), str(self._folder)]
+        errors = self._folder / "boot.log"
+        # Held back until the process is on record, so that an interrupt cannot lose track of it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
+        try:
+            with open(errors, "w") as log:
+                child = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    text=True,
+                    cwd=Path(slurm_nvl.__file__).parent.parent,
+                    start_new_session=True,
+                )
+            if keeper := Process.of(child.pid):
+                keeper.record(self._folder / "keeper.pid")
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        assert child.stdout
+        with child.stdout:
+            for line in map(str.strip, child.stdout):
+                if line == READY and keeper:
+                    keeper.descendants()[0].record(self._folder / "init.pid")
+                    return
+                progress(line)
+        child.wait()
+        raise LabError(f"the lab did not start: {errors.read_text(errors='replace').strip()}")
+
+    def _remove(self) -> None:
+        if keeper := self._process("keeper"):
+            # When a namespace's init has ended, so has every process in it.
+            for init in keeper.descendants()[:1]:
+                init.send(signal.SIGKILL, wait=60)
+            keeper.send(signal.SIGKILL, wait=60)
+        host.remove_tree(self._folder)

@@ -1,0 +1,78 @@
+"""Inside a lab: starting and ending its long-running processes. Each node is one of them."""
+
+from __future__ import annotations
+
+import signal
+import subprocess
+from pathlib import Path
+
+from slurm_nvl.lab import layout
+from slurm_nvl.lab.process import Process
+
+# Name: the user that runs it, and its command.
+_SERVICES = {
+    "munged": ("munge", ["munged", "--foreground", "--num-threads=4"]),
+    "slurmctld": ("slurm", ["slurmctld", "-D"]),
+    "daemon": ("slurm", ["slurm-nvl", "daemon"]),
+    "watcher": ("root", ["python3", "-m", "slurm_nvl.lab.inside", "watch"]),
+}
+NAMES = tuple(_SERVICES)
+
+
+def _node_command(node: str) -> list[str]:
+    """A node has its own process table, so a crash takes slurmd and its job steps together."""
+    namespaces = ["unshare", "--pid", "--kill-child", "--mount-proc", "--uts"]
+    return [*namespaces, "sh", "-c", 'hostname "$0" && exec tini -- slurmd -D -N "$0"', node]
+
+
+def _record(name: str) -> Path:
+    return layout.RUN_DIR / f"{name}.pid"
+
+
+def running(name: str) -> Process | None:
+    return Process.recorded(_record(name))
+
+
+def output_file(name: str) -> Path:
+    return layout.LOG_DIR / f"{name}.out"
+
+
+def start(name: str) -> None:
+    """Start a service or a node, unless it runs."""
+    if running(name):
+        return
+    user, command = _SERVICES.get(name) or ("root", _node_command(name))
+    with open(output_file(name), "a") as output:
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            user=user,
+            group=user,
+            extra_groups=[],
+            cwd="/",
+            start_new_session=True,
+        )
+    if process := Process.of(child.pid):
+        process.record(_record(name))
+
+
+def stop(name: str, number: signal.Signals) -> None:
+    if process := running(name):
+        process.send(number, wait=60)
+
+
+def freeze(node: str) -> None:
+    """Stop every process of a node where it stands, with its sockets left open."""
+    if process := running(node):
+        for _ in range(2):  # again, for anything forked meanwhile
+            for member in process.descendants()[1:]:  # [0] is the node's init
+                member.send(signal.SIGSTOP)
+
+
+def power_off(node: str) -> None:
+    if process := running(node):
+        for init in process.descendants()[:1]:
+            init.send(signal.SIGKILL, wait=60)
+        process.send(signal.SIGKILL, wait=60)

@@ -1,0 +1,46 @@
+"""Slurm's own configuration for a lab."""
+
+from __future__ import annotations
+
+from slurm_nvl.lab import layout
+
+_FIRST_PORT = 17000
+
+# Timers are Slurm's defaults, but for SlurmdTimeout: 300 s would make a lost node a long wait.
+_BASE = f"""\
+ClusterName=lab
+SlurmctldHost=lab(127.0.0.1)
+SlurmUser=slurm
+AuthType=auth/munge
+StateSaveLocation=/var/spool/slurmctld
+SlurmctldPidFile=/var/spool/slurmctld/pid
+SlurmctldLogFile={layout.LOG_DIR}/slurmctld.log
+SlurmdSpoolDir=/var/spool/slurmd/%n
+SlurmdPidFile=/var/spool/slurmd/%n.pid
+SlurmdLogFile={layout.LOG_DIR}/%n.log
+SlurmdParameters=config_overrides
+SlurmdTimeout=10
+TreeWidth=1024
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+GresTypes=gpu
+"""
+
+
+def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
+    """File names and their text."""
+    gpus = layout.SHAPE.gpus_per_node
+    nodes = [
+        f"NodeName={node} NodeAddr=127.0.0.1 Port={_FIRST_PORT + index} "
+        f"CPUs={2 * gpus} RealMemory=8192 Gres=gpu:{gpus}"
+        for index, node in enumerate(spec.nodes)
+    ]
+    partition = "PartitionName=gpu Nodes=ALL Default=YES OverSubscribe=EXCLUSIVE"
+    return {
+        "slurm.conf": _BASE + "\n".join([*extra_lines, *nodes, partition, ""]),
+        "cgroup.conf": "CgroupPlugin=disabled\n",
+        "gres.conf": f"AutoDetect=off\nName=gpu File=/dev/nvidia[0-{gpus - 1}]\n",
+    }

@@ -1,0 +1,1 @@
+"""The files that a site installs next to slurm.conf."""

@@ -1,0 +1,1 @@
+"""The sbatch wrapper and the Lua plugins."""

@@ -1,0 +1,1 @@
+"""Block topology for Slurm."""
