@@ -38,6 +38,10 @@ class SlurmError(NvlError):
     """A Slurm command that failed, timed out or printed something unreadable."""
 
 
+class Outdated(NvlError):
+    """An action that was not taken, because the cluster changed after it was planned."""
+
+
 class JournalError(NvlError):
     """The daemon's state directory or journal cannot be used."""
 

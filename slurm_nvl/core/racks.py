@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Rack:
     name: str
-    nodes: tuple[str, ...]
+    nodes: tuple[str, ...] = field(hash=False)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class RecoverySettings:
     max_restarts: int = _number(10, 0, 10_000)
     give_up_after: float = _number(180.0, 5, 86_400)
     fault_grace: float = _number(10.0, 1, 600)
+    fence_lease: float = _number(120.0, 5, 86_400)
+    release_steps: bool = True
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class DaemonSettings:
     state_dir: str = field(default="/var/lib/slurm-nvl", metadata={"path": True})
     poll_interval: float = _number(0.5, 0.05, 60)
     command_timeout: float = _number(15.0, 1, 600)
+    start_from_hook: bool = True
 
 
 @dataclass(frozen=True)

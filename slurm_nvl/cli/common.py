@@ -1,0 +1,66 @@
+"""What the commands share."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import signal
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from slurm_nvl.config import DEFAULT_PATH, PATH_VARIABLE, load_config
+from slurm_nvl.core.settings import Config
+
+FILE = click.Path(path_type=Path, readable=False)
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+def config_option(command: _Command) -> _Command:
+    """--config, which may stand before or after the subcommand."""
+
+    def remember(context: click.Context, _: click.Parameter, path: Path | None) -> None:
+        if path:
+            context.meta["config"] = path
+
+    explanation = f"The config file. [default: ${PATH_VARIABLE}, or {DEFAULT_PATH}]"
+    option = click.option(
+        "--config", type=FILE, expose_value=False, callback=remember, help=explanation
+    )
+    return option(command)
+
+
+def config_path() -> Path | None:
+    path: Path | None = click.get_current_context().meta.get("config")
+    return path
+
+
+def config() -> Config:
+    return load_config(config_path())
+
+
+def say(message: str) -> None:
+    click.echo(message, err=True)
+
+
+def start_logging() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+
+
+def unwind_on_termination() -> None:
+    """Make SIGTERM and SIGHUP clean up as Ctrl-C does."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A line on standard error for each stage, under a spinner if that is a terminal."""
+    from rich.console import Console
+
+    console = Console(stderr=True, markup=False, highlight=False)
+    with console.status(""):
+        yield console.print

@@ -1,0 +1,94 @@
+"""lab: a real Slurm cluster on this machine."""
+
+from __future__ import annotations
+
+import os
+import signal
+
+import click
+
+from slurm_nvl.cli import common
+from slurm_nvl.lab import layout, roots, services
+from slurm_nvl.lab.lab import FAULTS, SERVICE_VERBS, Lab
+
+_named = click.option(
+    "--name",
+    "cluster",
+    default="default",
+    envvar="SLURM_NVL_LAB",
+    show_default=True,
+    show_envvar=True,
+    callback=lambda context, option, name: Lab(name),
+    help="Which lab; several can be up at once.",
+)
+
+
+@click.group()
+def lab() -> None:
+    """A real Slurm cluster on this machine, with no GPU and no Docker. Needs root."""
+
+
+@lab.command()
+@click.option("--racks", type=click.IntRange(1, layout.MAX_RACKS), default=3, show_default=True)
+@click.option(
+    "--slurm", type=click.Choice(list(roots.SUITES)), default=layout.Spec.release, show_default=True
+)
+@click.option("--stock", is_flag=True, help="Block topology alone, without slurm-nvl.")
+@_named
+def up(racks: int, slurm: str, stock: bool, cluster: Lab) -> None:
+    """Boot a cluster, building its Slurm first if that is not cached."""
+    common.unwind_on_termination()
+    with common.progress() as show:
+        version = cluster.up(layout.Spec(racks, slurm, stock), show)
+    click.echo(f"lab {cluster.name} is up: Slurm {version}, {racks * layout.SHAPE.nodes} nodes")
+
+
+@lab.command("exec", context_settings={"allow_interspersed_args": False})
+@click.option("--root", is_flag=True, help=f"As root, not as the user '{layout.USER}'.")
+@_named
+@click.argument("command", nargs=-1, required=True)
+def execute(root: bool, cluster: Lab, command: tuple[str, ...]) -> None:
+    """Run a command in the lab."""
+    line = cluster.command(command, root)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.execv(line[0], line)
+
+
+@lab.command()
+@click.argument("node")
+@click.option(
+    "--how",
+    type=click.Choice(FAULTS),
+    default=FAULTS[0],
+    show_default=True,
+    help="A fatal GPU error in its kernel log, a power cut, or a freeze.",
+)
+@_named
+def fail(node: str, how: str, cluster: Lab) -> None:
+    """Break a node."""
+    cluster.fail(node, how)
+
+
+@lab.command()
+@click.argument("node")
+@_named
+def repair(node: str, cluster: Lab) -> None:
+    """Reboot a node and resume it."""
+    cluster.repair(node)
+
+
+@lab.command()
+@click.argument("verb", type=click.Choice(SERVICE_VERBS))
+@click.argument("which", metavar="SERVICE", type=click.Choice(services.NAMES))
+@_named
+def service(verb: str, which: str, cluster: Lab) -> None:
+    """Start or end munged, slurmctld, the daemon or the watcher."""
+    cluster.service(which, verb)
+
+
+@lab.command()
+@_named
+def down(cluster: Lab) -> None:
+    """End the cluster and delete its files."""
+    if not cluster.down():
+        common.say(f"lab {cluster.name} was not up")

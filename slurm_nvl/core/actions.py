@@ -1,0 +1,136 @@
+"""What planners can ask for. Each action is safe to repeat, and reads as a line of the log."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from slurm_nvl.core.fence import Fence
+from slurm_nvl.core.hostlist import fold
+from slurm_nvl.core.marks import Marks
+from slurm_nvl.core.snapshot import Job, Node
+
+
+@dataclass(frozen=True)
+class Drain:
+    node: Node
+    reason: str
+
+    def __str__(self) -> str:
+        return f"drain {self.node.name} ({self.reason})"
+
+
+@dataclass(frozen=True)
+class SetDown:
+    node: Node
+
+    def __str__(self) -> str:
+        return f"set {self.node.name} down, as it has failed and does not let go of its job"
+
+
+@dataclass(frozen=True)
+class ClearReport:
+    node: Node
+
+    def __str__(self) -> str:
+        return f"clear the fault report of {self.node.name}, which is already out of service"
+
+
+@dataclass(frozen=True)
+class SetFence:
+    fence: Fence
+    new: bool
+
+    def __str__(self) -> str:
+        return f"fence {fold(self.fence.nodes)} for job {self.fence.job}"
+
+
+@dataclass(frozen=True)
+class DropFence:
+    fence: Fence
+    job: Job | None
+    why: str
+
+    def __str__(self) -> str:
+        return f"remove the fence of job {self.fence.job}: {self.why}"
+
+
+@dataclass(frozen=True)
+class SetSpares:
+    nodes: frozenset[str]
+    new: bool
+
+    def __str__(self) -> str:
+        return f"hold {fold(self.nodes) or 'no nodes'} as spares"
+
+
+@dataclass(frozen=True)
+class Requeue:
+    job: Job
+    why: str
+
+    def __str__(self) -> str:
+        return f"requeue job {self.job.handle}: {self.why}"
+
+
+@dataclass(frozen=True)
+class Release:
+    job: Job
+
+    def __str__(self) -> str:
+        return f"release job {self.job.handle}, which Slurm held when its launch failed"
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Set a job's reservation and marks, in one update."""
+
+    job: Job
+    reservation: str
+    marks: Marks
+    start_now: bool = False
+
+    def __str__(self) -> str:
+        verb = "start" if self.start_now else "put"
+        return f"{verb} job {self.job.handle} in {self.reservation or 'no reservation'}"
+
+
+@dataclass(frozen=True)
+class Tell:
+    job: Job
+    message: str
+
+    def __str__(self) -> str:
+        return f"tell the owner of job {self.job.handle}: {self.message}"
+
+
+Action = (
+    Drain
+    | SetDown
+    | ClearReport
+    | SetFence
+    | DropFence
+    | SetSpares
+    | Requeue
+    | Release
+    | Assign
+    | Tell
+)
+
+
+@dataclass
+class Plan:
+    """Sequences of actions, and what is left undone and why.
+
+    An action that fails ends its own sequence only.
+    """
+
+    sequences: list[tuple[Action, ...]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, *actions: Action) -> None:
+        if actions:
+            self.sequences.append(actions)
+
+    @property
+    def actions(self) -> list[Action]:
+        return [action for sequence in self.sequences for action in sequence]

@@ -1,0 +1,135 @@
+"""The cluster at one moment: all that a planner knows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from slurm_nvl.core.fence import Fence
+from slurm_nvl.core.marks import Marks
+from slurm_nvl.core.racks import Rack
+
+SPARES = "nvl-spares"
+
+_OUT_OF_SERVICE = {"down", "drain", "fail", "future", "error", "invalid_reg"}
+_UNRELIABLE = {"not_responding", "unknown", "reboot_requested", "reboot_issued"}
+_WAITING_FOR_NODES = ("None", "Priority", "Resources", "Reserv", "ReqNodeNotAvail", "Nodes req")
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    states: frozenset[str] = frozenset({"idle"})  # Slurm's base state and flags, in lower case
+    partitions: frozenset[str] = frozenset()
+    reason: str = ""
+    comment: str = ""
+
+    @property
+    def in_service(self) -> bool:
+        return self.states.isdisjoint(_OUT_OF_SERVICE)
+
+    @property
+    def healthy(self) -> bool:
+        """In service and, as far as Slurm knows, able to start a job."""
+        return self.in_service and self.states.isdisjoint(_UNRELIABLE)
+
+    @property
+    def completing(self) -> bool:
+        return "completing" in self.states
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    state: str
+    user: str
+    partitions: tuple[str, ...]
+    nodes: frozenset[str] = frozenset()  # while COMPLETING, only those that still are
+    size: int = 0
+    priority: int = 1
+    reason: str = "None"
+    qos: str = ""
+    reservation: str = ""
+    batch: bool = True
+    requeue: bool = True
+    submitted: int = 0  # a requeue sets it anew
+    time_limit: float = math.inf  # seconds
+    excluded: frozenset[str] = frozenset()
+    array_task: str = ""  # such as 7_2
+    het_leader: str = ""
+    marks: Marks = field(default_factory=Marks)
+
+    @property
+    def handle(self) -> str:
+        """Its name in commands. The plain id of an array's last task means the whole array."""
+        return self.array_task or self.id
+
+    @property
+    def on_nodes(self) -> bool:
+        return self.state in ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "SIGNALING")
+
+    @property
+    def waits_for_nodes(self) -> bool:
+        """Pending for want of room, not for a hold, a dependency, a start time or a limit."""
+        wanting = self.reason.startswith(_WAITING_FOR_NODES)
+        return self.state == "PENDING" and self.priority > 0 and wanting
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Sorts the most deserving job first."""
+        return -self.priority, int(self.id)
+
+
+@dataclass(frozen=True)
+class Reservation:
+    name: str
+    nodes: frozenset[str]
+    start: int
+    end: int
+    maintenance: bool = False
+
+
+@dataclass(frozen=True)
+class Reservations:
+    """Ours and the site's, told apart."""
+
+    spares: Reservation | None = None
+    fences: Mapping[str, Fence] = field(default_factory=dict)  # by job id
+    foreign: Mapping[str, Reservation] = field(default_factory=dict)
+
+    @property
+    def spare_nodes(self) -> frozenset[str]:
+        return self.spares.nodes if self.spares else frozenset()
+
+    def site_nodes(self, start: float, end: float, but: str = "") -> set[str]:
+        """Nodes that the site has reserved at some time in this span."""
+        return {
+            node
+            for other in self.foreign.values()
+            if other.name != but and other.start <= end and other.end > start
+            for node in other.nodes
+        }
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    now: float
+    racks: tuple[Rack, ...]
+    nodes: Mapping[str, Node]
+    jobs: Mapping[str, Job]
+    reservations: Reservations = field(default_factory=Reservations)
+
+    @cached_property
+    def rack_of(self) -> dict[str, Rack]:
+        return {node: rack for rack in self.racks for node in rack.nodes}
+
+    @cached_property
+    def occupants(self) -> dict[str, list[Job]]:
+        """The jobs on each node that has any."""
+        found: dict[str, list[Job]] = {}
+        for job in self.jobs.values():
+            for node in job.nodes if job.on_nodes else ():
+                found.setdefault(node, []).append(job)
+        return found

@@ -1,0 +1,87 @@
+"""Actions as Slurm commands. Those that could do harm look again just before they write."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+from slurm_nvl.core import actions, spares
+from slurm_nvl.core.errors import Outdated
+from slurm_nvl.core.fence import Fence
+from slurm_nvl.core.hostlist import fold
+from slurm_nvl.core.lending import BARRED_USER
+from slurm_nvl.core.reports import report_in, without_report
+from slurm_nvl.core.snapshot import SPARES, Node
+from slurm_nvl.slurm.client import Client
+
+# FLEX and NO_HOLD_JOBS_AFTER_END make a fence harmless when it expires with its job inside.
+_FENCE_FLAGS = "IGNORE_JOBS,FLEX,NO_HOLD_JOBS_AFTER_END"
+# OVERLAP lets the site, and our fences, reserve nodes that are spares at the time.
+_SPARES_FLAGS = "IGNORE_JOBS,OVERLAP,NO_HOLD_JOBS_AFTER_END"
+
+
+def execute(action: actions.Action, slurm: Client) -> None:
+    match action:
+        case actions.Drain(node, reason):
+            comment = _unchanged(node, slurm).comment
+            cleared = {"Comment": without_report(comment)} if report_in(comment) else {}
+            slurm.control("update", NodeName=node.name, State="DRAIN", Reason=reason, **cleared)
+        case actions.SetDown(node):
+            if not _unchanged(node, slurm).completing:
+                raise Outdated("the node has finished by itself")
+            slurm.control("update", NodeName=node.name, State="DOWN", Reason=node.reason)
+        case actions.ClearReport(node):
+            comment = without_report(_unchanged(node, slurm).comment)
+            slurm.control("update", NodeName=node.name, Comment=comment)
+        case actions.SetFence(fence, new):
+            _set_fence(fence, new, slurm)
+        case actions.DropFence(fence, job):
+            # If the job has just failed again, its hook counts on this fence.
+            if job and (current := slurm.job(job.id)) and current.state != job.state:
+                raise Outdated(f"the job is now {current.state}")
+            slurm.control("delete", ReservationName=fence.name)
+        case actions.SetSpares(nodes, new):
+            _set_spares(nodes, new, slurm)
+        case actions.Requeue(job):
+            # "Incomplete" keeps a job that has just finished, or been cancelled, from running again.
+            slurm.control("requeue", *["Incomplete"] * job.on_nodes, job.handle)
+        case actions.Release(job):
+            if (current := slurm.job(job.id)) and current.reason != job.reason:
+                raise Outdated(f"the job's reason is now {current.reason}")
+            slurm.control("release", job.handle)
+        case actions.Assign(job, reservation, marks, start_now):
+            fields = {"ReservationName": reservation} if reservation != job.reservation else {}
+            fields |= {"StartTime": "now"} if start_now else {}
+            slurm.control("update", JobId=job.handle, AdminComment=marks, **fields)
+        case actions.Tell(job, message):
+            slurm.control("update", JobId=job.handle, AdminComment=replace(job.marks, note=message))
+            if job.state == "RUNNING":
+                slurm.control("notify", job.id, f"slurm-nvl: {message}")
+
+
+def _unchanged(node: Node, slurm: Client) -> Node:
+    current = slurm.node(node.name)
+    if current.reason != node.reason:
+        raise Outdated(f"its reason is now {current.reason!r}")
+    return current
+
+
+def _set_fence(fence: Fence, new: bool, slurm: Client) -> None:
+    fields = {"ReservationName": fence.name, "Nodes": fold(fence.nodes), "Comment": fence.comment}
+    fields["EndTime"] = f"now+{max(1, fence.until - int(time.time()))}"
+    if new:
+        flags = _FENCE_FLAGS + ",OVERLAP" * fence.overlap
+        slurm.control("create", **fields, StartTime="now", Users=fence.user, Flags=flags)
+    else:
+        slurm.control("update", **fields)
+
+
+def _set_spares(nodes: frozenset[str], new: bool, slurm: Client) -> None:
+    fields = {"ReservationName": SPARES, "Nodes": fold(nodes), "EndTime": f"now+{spares.LEASE}"}
+    if not nodes:
+        slurm.control("delete", ReservationName=SPARES)
+    elif new:
+        users = f"-{BARRED_USER}"
+        slurm.control("create", **fields, StartTime="now", Users=users, Flags=_SPARES_FLAGS)
+    else:
+        slurm.control("update", **fields)

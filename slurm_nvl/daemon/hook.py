@@ -1,0 +1,83 @@
+"""EpilogSlurmctld's part: hold the nodes of a job that has just failed, before anyone takes them.
+
+It does not judge why the job failed. The daemon does, and lifts the fence if no node is to blame.
+"""
+
+from __future__ import annotations
+
+import logging
+import logging.handlers
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from slurm_nvl.config import load_config
+from slurm_nvl.core.actions import SetFence
+from slurm_nvl.core.errors import NvlError
+from slurm_nvl.core.fence import Fence
+from slurm_nvl.core.hostlist import expand
+from slurm_nvl.core.settings import Config
+from slurm_nvl.daemon.executor import execute
+from slurm_nvl.slurm.client import Client
+
+LOG_NAME = "hook.log"
+
+_log = logging.getLogger(__name__)
+
+
+def hold(environment: Mapping[str, str], config: Config, slurm: Client) -> None:
+    job, inside = environment["SLURM_JOB_ID"], environment.get("SLURM_JOB_RESERVATION", "")
+    origin = frozenset(expand(environment["SLURM_JOB_NODELIST"]))
+    reservations, now = slurm.reservations(), int(time.time())
+    old = reservations.fences.get(job)
+    if old and old.origin == origin and inside != old.name:
+        return  # the daemon was first
+    until = now + int(config.recovery.fence_lease)
+    taken = reservations.site_nodes(now, until, but=inside).union(
+        *(fence.nodes for fence in reservations.fences.values() if fence is not old)
+    )
+    user, overlap = environment["SLURM_JOB_USER"], inside in reservations.foreign
+    fence = Fence(job, user, origin - taken, origin, now, until, overlap=overlap)
+    if old:
+        fence = replace(fence, nodes=fence.nodes or old.nodes)
+    if fence.nodes:
+        action = SetFence(fence, new=old is None)
+        execute(action, slurm)
+        _log.info("%s", action)
+
+
+def _recover_in_background(config: Config, slurm: Client) -> None:
+    """Do a cron run's work now. Slurm waits for the hook and ends its process group."""
+    parent_waits, child_is_free = os.pipe()
+    if os.fork():
+        os.close(child_is_free)
+        os.read(parent_waits, 1)
+        return
+    os.setsid()
+    os.close(child_is_free)
+    from slurm_nvl.daemon.loop import Daemon  # not before the fence: the nodes are waiting
+
+    Daemon(config, slurm).run_once()
+
+
+def main() -> None:
+    config = load_config()
+    try:
+        path = Path(config.daemon.state_dir, LOG_NAME)
+        file = logging.handlers.RotatingFileHandler(path, maxBytes=2**22, backupCount=1)
+        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=[file])
+    except OSError:
+        return  # with no journal there will be no recovery, so a fence would only idle the nodes
+    slurm = Client(config.daemon.command_timeout)
+    try:
+        hold(os.environ, config, slurm)
+        if config.daemon.start_from_hook:
+            _recover_in_background(config, slurm)
+    except NvlError as error:
+        _log.warning("job %s: %s", os.environ["SLURM_JOB_ID"], error)
+
+
+if __name__ == "__main__":
+    main()

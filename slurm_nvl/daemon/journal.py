@@ -1,0 +1,107 @@
+"""The record of every step, written before the step is taken.
+
+Recoveries keep their state in Slurm, so losing the journal loses history and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sqlite3
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_nvl.core.actions import Action
+from slurm_nvl.core.errors import JournalError
+
+FILE_NAME = "journal.sqlite"
+
+_VERSION = 1
+_KEPT_STEPS = 1_000_000
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE IF NOT EXISTS steps (
+    id INTEGER PRIMARY KEY, at REAL NOT NULL, kind TEXT NOT NULL, what TEXT NOT NULL, outcome TEXT
+);
+PRAGMA user_version = {_VERSION};
+COMMIT;
+"""
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Step:
+    id: int
+    at: float
+    kind: str
+    what: str
+    outcome: str | None  # None while the step is being taken
+
+
+class Journal:
+    """For one writer at a time: whoever holds the state directory's lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / FILE_NAME
+
+    def resume(self) -> None:
+        """Check that the journal can be written, and close what a killed run left open."""
+        for step in self.steps("outcome IS NULL"):
+            _log.warning("the last run ended at: %s; going on from Slurm's state", step.what)
+        self._execute("UPDATE steps SET outcome = 'interrupted' WHERE outcome IS NULL")
+
+    def begin(self, action: Action) -> int:
+        insert = "INSERT INTO steps (at, kind, what) VALUES (?, ?, ?)"
+        _, step = self._execute(insert, time.time(), type(action).__name__, str(action))
+        if step % 1000 == 0:
+            self._execute("DELETE FROM steps WHERE id <= ?", step - _KEPT_STEPS)
+        return step
+
+    def end(self, step: int, outcome: str) -> None:
+        self._execute("UPDATE steps SET outcome = ? WHERE id = ?", ascii(outcome)[1:-1], step)
+
+    def steps(self, where: str = "1") -> list[Step]:
+        rows, _ = self._execute(f"SELECT * FROM steps WHERE {where} ORDER BY id")
+        return [Step(*row) for row in rows]
+
+    def _execute(self, statement: str, *values: object) -> tuple[list[sqlite3.Row], int]:
+        """Opens the file anew each time, so a deleted or replaced one is noticed."""
+        try:
+            try:
+                return self._attempt(statement, values)
+            except sqlite3.DatabaseError as error:
+                # Its subclasses are about locks, permissions and space. It alone means damage.
+                if type(error) is not sqlite3.DatabaseError:
+                    raise
+                aside = self.path.with_name(f"{FILE_NAME}.corrupt-{time.time_ns()}")
+                self.path.rename(aside)
+                _log.warning("%s is corrupt (%s): kept as %s", self.path, error, aside.name)
+                return self._attempt(statement, values)
+        except (sqlite3.Error, OSError) as error:
+            raise JournalError(
+                f"cannot write {self.path} ({getattr(error, 'strerror', error)}), so no step is "
+                "taken: check its owner and the free space, or set daemon.state_dir"
+            ) from None
+
+    def _attempt(self, statement: str, values: tuple[object, ...]) -> tuple[list[sqlite3.Row], int]:
+        if not self.path.exists():
+            self._create()
+        with contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as database:
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > _VERSION:
+                raise JournalError(
+                    f"{self.path} is from a newer slurm-nvl: upgrade, or move the file away"
+                )
+            if version < _VERSION:
+                database.executescript(_SCHEMA)
+            cursor = database.execute(statement, values)
+            return cursor.fetchall(), cursor.lastrowid or 0
+
+    def _create(self) -> None:
+        self.path.touch(0o600)
+        if os.geteuid() == 0:  # a run by hand as root must not lock the service's user out
+            folder = self.path.parent.stat()
+            os.chown(self.path, folder.st_uid, folder.st_gid, follow_symlinks=False)
+        _log.warning("starting a new journal, %s; open recoveries are read from Slurm", self.path)

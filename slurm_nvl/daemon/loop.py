@@ -1,0 +1,127 @@
+"""Snapshot, plan, journal, act; and again."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_nvl.core.actions import Action
+from slurm_nvl.core.errors import JournalError, Outdated, SlurmError
+from slurm_nvl.core.plan import make_plan
+from slurm_nvl.core.settings import Config
+from slurm_nvl.daemon.executor import execute
+from slurm_nvl.daemon.journal import Journal
+from slurm_nvl.daemon.lock import exclusive
+from slurm_nvl.slurm.client import Client
+
+_BRISK = 0.1  # seconds between passes while a fence is young
+_YOUNG = 15
+_LONGEST_BACKOFF = 30
+# A run that is about to end may have missed a fence, so the next one waits this long for its turn.
+_TURN_WAIT = 2
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Pass:
+    acted: bool = False
+    failed: bool = False
+    fence_age: float | None = None  # of the youngest fence
+
+
+class Daemon:
+    def __init__(self, config: Config, slurm: Client, journal: Journal | None = None) -> None:
+        self._config, self._slurm = config, slurm
+        self._folder = Path(config.daemon.state_dir)
+        self._journal = journal or Journal(self._folder)
+        self._said: set[str] = set()
+        self._backoff: dict[str, tuple[float, float]] = {}  # action: delay, time of the next try
+
+    def run_forever(self) -> None:
+        """Outlasts a controller that is down and a disk that is full."""
+
+        def waiting() -> bool:
+            self._say([f"waiting for another run to let go of {self._folder}"])
+            return True
+
+        with exclusive(self._folder, waiting):
+            self._journal.resume()
+            while True:
+                try:
+                    done = self.one_pass()
+                except (SlurmError, JournalError) as error:
+                    self._say([str(error)])
+                    done = Pass()
+                self._pause(done)
+
+    def run_once(self) -> bool:
+        """Bring the cluster up to date, and see recoveries through. False if a step kept failing."""
+        turn = time.monotonic() + _TURN_WAIT
+        with exclusive(self._folder, lambda: time.monotonic() < turn) as locked:
+            if not locked:
+                _log.info("another run holds %s and does the work", self._folder)
+                return True
+            self._journal.resume()
+            settings = self._config.recovery
+            deadline = time.monotonic() + 2 * (settings.give_up_after + settings.fault_grace)
+            done = self.one_pass()
+            while (done.acted or done.fence_age is not None) and time.monotonic() < deadline:
+                self._pause(done)
+                try:
+                    done = self.one_pass()
+                except SlurmError as error:  # a recovery is worth waiting for the controller
+                    self._say([str(error)])
+                    done = Pass(failed=True, fence_age=done.fence_age)
+            return not done.failed
+
+    def one_pass(self) -> Pass:
+        snapshot = self._slurm.snapshot()
+        plan = make_plan(snapshot, self._config)
+        self._say(plan.notes)
+        wanted = set(map(str, plan.actions))
+        self._backoff = {what: wait for what, wait in self._backoff.items() if what in wanted}
+        acted = False
+        for sequence in plan.sequences:
+            for action in sequence:
+                if not self._take(action):
+                    break
+                acted = True
+        ages = [snapshot.now - fence.since for fence in snapshot.reservations.fences.values()]
+        return Pass(acted, bool(self._backoff), min(ages, default=None))
+
+    def _take(self, action: Action) -> bool:
+        what = str(action)
+        delay, due = self._backoff.get(what, (_BRISK, 0))
+        if time.monotonic() < due:
+            return False
+        step = self._journal.begin(action)
+        try:
+            execute(action, self._slurm)
+        except Outdated as change:
+            _log.info("did not %s: %s", what, change)
+            self._journal.end(step, f"skipped: {change}")
+            return False
+        except SlurmError as error:
+            _log.warning("could not %s: %s", what, error)
+            self._backoff[what] = min(2 * delay, _LONGEST_BACKOFF), time.monotonic() + delay
+            self._journal.end(step, f"failed: {error}")
+            return False
+        _log.info("%s", what)
+        self._backoff.pop(what, None)
+        self._journal.end(step, "done")
+        return True
+
+    def _pause(self, done: Pass) -> None:
+        interval = self._config.daemon.poll_interval
+        brisk = done.acted or (done.fence_age is not None and done.fence_age < _YOUNG)
+        time.sleep(min(interval, _BRISK) if brisk else interval)
+
+    def _say(self, notes: Iterable[str]) -> None:
+        """Log each note when it becomes true, not at every pass."""
+        current = set(notes)
+        for note in sorted(current - self._said):
+            _log.warning("%s", note)
+        self._said = current

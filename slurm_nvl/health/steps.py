@@ -1,0 +1,67 @@
+"""Sparing a job the minute that its steps spend waiting for a dead node.
+
+A step's daemons report their end up a tree, and each waits 60 s or more for its children. When a
+child's node is down, its ancestors keep the job COMPLETING for that long. So we give the parent
+the report that the dead child never will.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from slurm_nvl.core.errors import SlurmError
+from slurm_nvl.slurm.client import Client
+from slurm_nvl.slurm.stepd import StepDaemon, child_ranges
+
+_POLL = 0.5
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, extern and interactive steps have no tree
+_log = logging.getLogger(__name__)
+
+
+def release_steps_forever(nodes: Sequence[str], slurm: Client) -> None:
+    spool, earlier = "", set[tuple[str, Path, int, int]]()
+    while True:
+        time.sleep(_POLL)
+        try:
+            spool = spool or slurm.setting("SlurmdSpoolDir")
+            ending = {step for node in nodes for step in _ending(node, spool)}
+            waiting, earlier = ending & earlier, ending
+            down = slurm.down_nodes() if waiting else set()
+            for step in waiting if down else ():
+                with contextlib.suppress(OSError):  # it has ended meanwhile
+                    _release(*step, down, slurm)
+        except SlurmError as error:
+            _log.debug("cannot look for stuck steps: %s", error)
+
+
+def _ending(node: str, spool: str) -> Iterator[tuple[str, Path, int, int]]:
+    """The node's step daemons whose own tasks are over."""
+    folder = Path(spool.replace("%n", node).replace("%h", socket.gethostname().split(".")[0]))
+    for name in os.listdir(folder) if folder.is_dir() else ():
+        found = re.fullmatch(rf"{re.escape(node)}_(\d+)\.(\d+)", name)
+        if found and int(found[2]) < _FIRST_SPECIAL_STEP:
+            with contextlib.suppress(OSError), StepDaemon(folder / name) as daemon:
+                if daemon.is_ending():
+                    yield node, folder / name, int(found[1]), int(found[2])
+
+
+def _release(node: str, path: Path, job_id: int, step: int, down: set[str], slurm: Client) -> None:
+    job = slurm.job(str(job_id))
+    if not job or job.state != "COMPLETING":  # a --no-kill job's other ranks may still be working
+        return
+    ranks = slurm.step_nodes(job_id, step)
+    with StepDaemon(path) as daemon:
+        rank = daemon.rank()
+        if ranks[rank : rank + 1] != (node,):
+            return
+        for child in child_ranges(rank, len(ranks)):
+            if ranks[child[0]] in down:
+                daemon.report_ended(child, step)
+                _log.info("step %s.%s no longer waits for %s", job_id, step, ranks[child[0]])

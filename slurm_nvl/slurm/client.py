@@ -1,0 +1,135 @@
+"""Slurm's commands, run without a shell and with a time limit."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+
+from slurm_nvl.core.errors import HostlistError, SlurmError
+from slurm_nvl.core.hostlist import expand
+from slurm_nvl.core.settings import DaemonSettings
+from slurm_nvl.core.snapshot import Job, Node, Reservations, Snapshot
+from slurm_nvl.slurm import parse
+
+# These would filter or reshape what the commands print, or send them to another cluster.
+_DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL)_\w+|SLURM_(CLUSTERS|JSON|YAML)")
+
+
+class Client:
+    def __init__(self, timeout: float = DaemonSettings.command_timeout) -> None:
+        self._timeout = timeout
+        self._environment = {k: v for k, v in os.environ.items() if not _DROPPED.fullmatch(k)}
+        self._environment["SLURM_TIME_FORMAT"] = "%s"
+
+    def snapshot(self) -> Snapshot:
+        """The whole cluster, in four calls.
+
+        Reservations come last: a hook fences a failed job before its nodes finish, so nodes that
+        look free are never seen without their fence.
+        """
+        now = time.time()
+        blocks = self._run("scontrol", "show", "topology")
+        nodes, jobs = self._nodes(), self._jobs()
+        with _reading("scontrol"):
+            racks = parse.racks(blocks, nodes)
+        return Snapshot(now, racks, nodes, jobs, self.reservations())
+
+    def node(self, name: str) -> Node:
+        found = self._nodes(f"--nodes={name}").get(name)
+        if found is None:
+            raise SlurmError(f"Slurm has no node {name!r} in any partition: check its name")
+        return found
+
+    def job(self, job_id: str) -> Job | None:
+        try:
+            return self._jobs(f"--jobs={job_id}").get(job_id)
+        except SlurmError as error:
+            if "Invalid job id" in str(error):
+                return None
+            raise
+
+    def step_nodes(self, job_id: int, step: int) -> tuple[str, ...]:
+        """A step's nodes in the order of their ranks, or none if Slurm does not know the step."""
+        listed = self._run("scontrol", "--oneliner", "show", "step", f"{job_id}.{step}")
+        found = re.findall(r"^StepId=\S+ .*? NodeList=(\S+)", listed, re.M)
+        with _reading("scontrol"):
+            return expand(found[0]) if len(found) == 1 else ()
+
+    def down_nodes(self) -> set[str]:
+        found = self._nodes("--states=down")
+        return {name for name, node in found.items() if "down" in node.states}
+
+    def reservations(self) -> Reservations:
+        with _reading("scontrol"):
+            return parse.reservations(self._run("scontrol", "--oneliner", "show", "reservation"))
+
+    def setting(self, name: str) -> str:
+        found = re.search(rf"^{name}\s*= (.*)", self._run("scontrol", "show", "config"), re.M)
+        return found[1].strip() if found else ""
+
+    def control(self, *words: str, **fields: object) -> None:
+        """Change something: ``control("update", NodeName="n1", State="DRAIN")``."""
+        self._run("scontrol", *words, *(f"{name}={value}" for name, value in fields.items()))
+
+    def _nodes(self, *options: str) -> dict[str, Node]:
+        with _reading("sinfo"):
+            return parse.nodes(self._table(parse.NODE_FIELDS, "sinfo", "--Node", *options))
+
+    def _jobs(self, *options: str) -> dict[str, Job]:
+        command = ("squeue", "--array", "--states=all", *options)
+        with _reading("squeue"):
+            return parse.jobs(self._table(parse.JOB_FIELDS, *command))
+
+    def _table(self, fields: tuple[str, ...], *command: str) -> list[parse.Row]:
+        delimiter = f"|{os.urandom(6).hex()}|"  # new each time, so no user's text can hold it
+        columns = ",".join(f"{field}:{delimiter}" for field in fields)
+        text = self._run(*command, "--all", "--noheader", f"--Format={columns}")
+        return parse.rows(text, fields, delimiter)
+
+    def _run(self, *command: str) -> str:
+        try:
+            done = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="surrogateescape",
+                env=self._environment,
+                timeout=self._timeout,
+            )
+        except subprocess.TimeoutExpired:
+            problem = f"{command[0]} gave no answer in {self._timeout:g} s: is slurmctld up?"
+            raise SlurmError(problem) from None
+        except OSError as error:
+            raise SlurmError(
+                f"cannot run {command[0]} ({error.strerror}): put Slurm's commands on PATH"
+            ) from None
+        if done.returncode:
+            said = " ".join((done.stderr or done.stdout).split())[:300]
+            raise SlurmError(f"{command[0]} failed: {said or f'exit status {done.returncode}'}")
+        return done.stdout
+
+
+def installed_version() -> tuple[int, ...]:
+    """Of the commands on this machine. It needs neither a controller nor a slurm.conf."""
+    with tempfile.NamedTemporaryFile("w") as conf:
+        print("ClusterName=none", "SlurmctldHost=localhost", sep="\n", file=conf, flush=True)
+        client = Client()
+        client._environment["SLURM_CONF"] = conf.name
+        found = re.search(r"(\d+)\.(\d+)\.(\d+)", client._run("sinfo", "--version"))
+    if not found:
+        raise SlurmError("sinfo --version printed no version")
+    return tuple(map(int, found.groups()))
+
+
+@contextlib.contextmanager
+def _reading(command: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, HostlistError) as error:
+        raise SlurmError(f"cannot read what {command} printed: {error}") from None
