@@ -43,7 +43,7 @@ def execute(action: actions.Action, slurm: Client) -> None:
         case actions.SetSpares(nodes, new):
             _set_spares(nodes, new, slurm)
         case actions.Requeue(job):
-            # "Incomplete" keeps a job that has just finished, or been cancelled, from running again.
+            # "Incomplete" keeps a job that has just ended, or been cancelled, from running again.
             slurm.control("requeue", *["Incomplete"] * job.on_nodes, job.handle)
         case actions.Release(job):
             if (current := slurm.job(job.id)) and current.reason != job.reason:

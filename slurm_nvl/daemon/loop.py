@@ -58,7 +58,7 @@ class Daemon:
                 self._pause(done)
 
     def run_once(self) -> bool:
-        """Bring the cluster up to date, and see recoveries through. False if a step kept failing."""
+        """Bring the cluster up to date, and see recoveries through. False if a step failed."""
         turn = time.monotonic() + _TURN_WAIT
         with exclusive(self._folder, lambda: time.monotonic() < turn) as locked:
             if not locked:

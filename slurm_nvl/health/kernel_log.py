@@ -32,7 +32,7 @@ class KernelLog:
         return [line.decode(errors="replace") for line in lines if line]
 
     def _read(self) -> bytes:
-        chunks = []
+        chunks: list[bytes] = []
         while len(chunks) < 1024:
             try:
                 chunk = os.read(self._descriptor, _CHUNK)

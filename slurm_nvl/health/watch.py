@@ -1,4 +1,4 @@
-"""The watcher that runs on each node. It reports to the daemon through Slurm, and drains nothing."""
+"""Each node's watcher. It reports to the daemon through Slurm, and drains nothing."""
 
 from __future__ import annotations
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass, field
 
 from slurm_nvl.core.errors import UsageError, suggest
 
-_SHORT = {
-    **{"A": "account", "a": "array", "B": "extra-node-info", "b": "begin", "C": "constraint"},
-    **{"c": "cpus-per-task", "D": "chdir", "d": "dependency", "e": "error", "F": "nodefile"},
-    **{"G": "gpus", "h": "help", "i": "input", "J": "job-name", "k": "no-kill", "L": "licenses"},
-    **{"M": "clusters", "m": "distribution", "N": "nodes", "n": "ntasks", "o": "output"},
-    **{"p": "partition", "Q": "quiet", "q": "qos", "S": "core-spec", "t": "time"},
-    **{"V": "version", "w": "nodelist", "x": "exclude"},
-}
+_SHORT = dict(
+    pair.split("=")
+    for pair in """A=account a=array B=extra-node-info b=begin C=constraint c=cpus-per-task D=chdir
+    d=dependency e=error F=nodefile G=gpus h=help i=input J=job-name k=no-kill L=licenses M=clusters
+    m=distribution N=nodes n=ntasks o=output p=partition Q=quiet q=qos S=core-spec t=time V=version
+    w=nodelist x=exclude""".split()
+)
 # Long options whose value may be the next word.
 _WITH_VALUE = frozenset(
     """account acctg-freq array autocomplete batch bb bbf begin chdir cluster cluster-constraint
@@ -28,13 +27,13 @@ _WITH_VALUE = frozenset(
     ntasks-per-node ntasks-per-socket ntasks-per-tres open-mode output partition prefer priority
     profile qos reservation resources segment signal sockets-per-node switches tasks-per-node
     thread-spec threads-per-core time time-min tmp tres-bind tres-per-task uid wait-all-nodes wckey
-    wrap""".split()  # noqa: SIM905
+    wrap""".split()
 )
 _OTHERS = frozenset(
     """consolidate-segments contiguous exclusive external get-user-env help hold ignore-pbs nice
     no-kill no-requeue oom-kill-step overcommit oversubscribe parsable propagate quiet reboot
     requeue resv-ports spread-job spread-segments stepmgr test-only usage use-min-nodes verbose
-    version wait""".split()  # noqa: SIM905
+    version wait""".split()
 )
 _KNOWN = _WITH_VALUE | _OTHERS
 

@@ -115,7 +115,7 @@ def _added(job: CommandLine, decision: Decision) -> list[str]:
             f"{sizes[0]}-{sizes[-1]}:{decision.segment}" if stepped else ",".join(map(str, sizes))
         )
         words += [f"--nodes={nodes}"] * (nodes != asked) + [f"--segment={decision.segment}"]
-    marks = [name for name in ("borrow", "movable") if name in job.hints]
+    marks: list[str] = [name for name in ("borrow", "movable") if name in job.hints]
     marks += ["full-rack"] * decision.full_rack
     left_alone = not decision.segment and decision.sizes[-1:] > (1,)
     marks += ["off"] * ("off" in job.hints or left_alone)

@@ -1,0 +1,64 @@
+"""The main story: a 32-node job loses a node while a second one waits for its racks."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+from drills.cluster import Cluster, by_rack, wait
+
+ORDERS = ("probe", "slurm", "job")  # who notices the fault first
+
+_SHORT_JOB = "#!/bin/sh\nsleep 5\n"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seconds: float  # from the fault to RUNNING
+    before: set[str]
+    after: set[str]
+    victim: str
+    rival_ran: bool
+
+    @property
+    def kept_racks(self) -> bool:
+        """On all its survivors plus a node of the same rack, with no other job in between."""
+        in_place = self.before - self.after == {self.victim}
+        return in_place and by_rack(self.before) == by_rack(self.after) and not self.rival_ran
+
+
+class Story:
+    def __init__(self, cluster: Cluster, *options: str) -> None:
+        self.cluster, self.stock = cluster, cluster.lab.spec.stock
+        self._options = ["-N32", *["--segment=16"] * self.stock]
+        self.job = cluster.start("-J", "training", *self._options, *options)
+        self.nodes = cluster.job(self.job).nodes
+        self.rival = ""
+
+    def add_rival(self) -> None:
+        """It is short, so that a job that loses its racks to it does not wait for it as well."""
+        self.rival = self.cluster.submit("-J", "rival", *self._options, script=_SHORT_JOB)
+        wait("the rival to queue", lambda: self.cluster.job(self.rival).reason != "None")
+
+    def fail(self, rank: int = 4, order: str = "probe", cron: bool = False) -> Outcome:
+        """Break one node, and wait for the job to run again.
+
+        Stock Slurm is given a perfect health check, which sets the node down at once. Under cron
+        a run is due only for a fault that leaves the job running; otherwise the hooks are alone.
+        """
+        cluster, victim = self.cluster, sorted(self.nodes)[rank]
+        if order == "job":
+            cluster.crash_application(self.job)
+            cluster.wait_state(self.job, "FAILED")
+        start = time.monotonic()
+        if self.stock:
+            cluster.admin("update", f"NodeName={victim}", "State=DOWN", "Reason=Xid 79")
+        else:
+            cluster.lab.fail(victim, "crash" if order == "slurm" else "xid")
+        if cron and order == "probe":
+            wait("the watcher's report", lambda: cluster.reported(victim))
+            cluster.cron().check_returncode()
+        after = cluster.wait_running(self.job, restarts=1, limit=300).nodes
+        seconds = time.monotonic() - start
+        rival_ran = bool(self.rival) and cluster.job(self.rival).state != "PENDING"
+        return Outcome(seconds, self.nodes, after, victim, rival_ran)
