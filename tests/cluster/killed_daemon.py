@@ -1,0 +1,39 @@
+"""Run inside a lab: `daemon --once`, which kills itself at one point of its journal.
+
+Point 2n-1 is after step n is journalled and before it is taken. Point 2n is after it is taken and
+before its outcome is journalled.
+"""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from slurm_nvl.config import load_config
+from slurm_nvl.daemon.journal import Journal
+from slurm_nvl.daemon.loop import Daemon
+from slurm_nvl.slurm.client import Client
+
+
+class Fatal(Journal):
+    points_left = int(sys.argv[1])
+
+    def begin(self, action):
+        step = super().begin(action)
+        self.kind = type(action).__name__
+        self.pass_point()
+        return step
+
+    def end(self, step, outcome):
+        self.pass_point()
+        super().end(step, outcome)
+
+    def pass_point(self):
+        self.points_left -= 1
+        if not self.points_left:
+            print(self.kind, flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+config = load_config()
+Daemon(config, Client(), Fatal(Path(config.daemon.state_dir))).run_once()

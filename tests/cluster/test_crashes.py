@@ -1,0 +1,187 @@
+"""The daemon, its journal and the controller fail; the job must not."""
+
+import itertools
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from drills.cluster import by_rack, wait
+from drills.story import Story
+
+JOURNAL = "/var/lib/slurm-nvl/journal.sqlite"
+
+
+def run_until_killed(cluster, point):
+    """The kind of step at which the daemon died, or nothing if it finished first."""
+    script = Path(__file__).with_name("killed_daemon.py").read_text()
+    done = cluster.attempt("python3", "-", str(point), root=True, stdin=script)
+    assert bool(done.returncode) == bool(done.stdout), done.stderr
+    return done.stdout.strip()
+
+
+def report_fault(cluster, node):
+    cluster.lab.fail(node)
+    wait("the report", lambda: cluster.reported(node))
+
+
+def without_daemon(cluster, config=""):
+    cluster.configure(f"daemon: {{start_from_hook: false}}\n{config}")
+    cluster.lab.service("daemon", "stop")
+
+
+@pytest.mark.parametrize("order", ["probe", "job"])
+def test_kill_at_every_journalled_step(cluster, order):
+    without_daemon(cluster, "recovery: {max_restarts: 100, fault_grace: 60}")
+    story = Story(cluster)
+    story.add_rival()
+    kinds = []
+    for point in itertools.count(1):
+        before = cluster.wait_for_tasks(story.job, restarts=point - 1).nodes
+        victim = min(before)
+        if order == "job":
+            cluster.crash_application(story.job)
+            cluster.wait_state(story.job, "FAILED")
+        report_fault(cluster, victim)
+        kind = run_until_killed(cluster, point)
+
+        next_run = cluster.cron()
+
+        assert next_run.returncode == 0, next_run.stderr
+        assert ("the last run ended at" in next_run.stderr) == bool(kind)
+        job = cluster.job(story.job)
+        assert (job.state, job.restarts, job.reservation) == ("RUNNING", point, "")
+        assert f"restarts={point}," in job.comment
+        assert (before - job.nodes, by_rack(job.nodes)) == ({victim}, by_rack(before))
+        assert (cluster.fences(), cluster.job(story.rival).state) == ({}, "PENDING")
+        if not kind:
+            break
+        kinds.append(kind)
+        cluster.lab.repair(victim)
+        cluster.cron()
+    assert set(kinds) == {"Drain", "SetFence", "Requeue", "SetSpares", "Assign", "DropFence"}
+
+
+def test_kill_around_an_eviction(cluster):
+    story = Story(cluster)
+    cluster.start("-N16")
+    array = cluster.submit("--nvl-borrow", "-N1", "--array=1-6", using="nvl-sbatch")
+    for task in range(1, 7):
+        cluster.wait_for_tasks(f"{array}_{task}")
+    wait("the offers to end", lambda: not any(j.reservation for j in cluster.jobs().values()))
+    without_daemon(cluster)
+    report_fault(cluster, min(story.nodes))
+    # Each run goes on from the last, and gets one step further.
+    kinds = list(iter(lambda: run_until_killed(cluster, 2), ""))
+    assert kinds.count("Requeue") == 2
+    assert story.nodes - cluster.job(story.job).nodes == {min(story.nodes)}
+    assert sorted(job.restarts for job in cluster.jobs().values()) == [0] * 6 + [1, 1]
+    assert cluster.fences() == {}
+
+
+@pytest.mark.parametrize("state", ["RUNNING", "PENDING"])
+def test_fence_of_a_daemon_that_never_returns_expires_harmlessly(cluster, state):
+    without_daemon(cluster, "recovery: {fence_lease: 8}")
+    story = Story(cluster, "--time=60")
+    if state == "PENDING":  # nowhere to go
+        cluster.start("-N16")
+        cluster.admin("update", f"NodeName={','.join(cluster.spares())}", "State=DRAIN", "Reason=x")
+    report_fault(cluster, min(story.nodes))
+    while not cluster.job(story.job).reservation:
+        assert run_until_killed(cluster, 2)
+    cluster.wait_state(story.job, state)
+
+    cluster.wait_no_fence(limit=120)
+
+    job = cluster.job(story.job)
+    assert (job.state, job.restarts, job.reservation) == (state, 1, "")
+    cluster.lab.repair(min(story.nodes))
+    cluster.wait_for_tasks(story.job, restarts=1)
+    assert "TimeLimit=01:00:00" in cluster.admin("show", "job", story.job)
+
+
+@pytest.mark.parametrize("point", [4, 6])  # once fenced; once requeued
+def test_controller_restart_half_way(cluster, point):
+    without_daemon(cluster)
+    story = Story(cluster)
+    story.add_rival()
+    report_fault(cluster, min(story.nodes))
+    assert run_until_killed(cluster, point)
+    cluster.lab.service("slurmctld", "restart")
+    cluster.lab.service("daemon", "start")
+    job = cluster.wait_running(story.job, restarts=1, limit=120)
+    assert (story.nodes - job.nodes, job.restarts) == ({min(story.nodes)}, 1)
+    cluster.wait_no_fence()
+    assert cluster.job(story.rival).state == "PENDING"
+
+
+def test_daemon_outlasts_a_controller_that_does_not_answer(cluster):
+    cluster.configure("daemon: {command_timeout: 1}")
+    story = Story(cluster)
+    story.add_rival()
+    cluster.lab.service("slurmctld", "stop")
+    cluster.lab.fail(min(story.nodes))
+    wait("the complaint", lambda: "no answer" in cluster.read("/var/log/slurm/daemon.out"))
+    cluster.lab.service("slurmctld", "start")
+    job = cluster.wait_running(story.job, restarts=1, limit=120)
+    assert story.nodes - job.nodes == {min(story.nodes)}
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [(f"rm {JOURNAL}", "starting a new journal"), (f"yes | head -c 9999 >{JOURNAL}", "is corrupt")],
+    ids=["lost", "corrupt"],
+)
+def test_recovery_survives_its_journal(cluster, damage, message):
+    without_daemon(cluster)
+    story = Story(cluster)
+    story.add_rival()
+    report_fault(cluster, min(story.nodes))
+    assert run_until_killed(cluster, 6) == "Requeue"
+    cluster.run("sh", "-c", damage, root=True)
+    done = cluster.cron()
+    assert (done.returncode, message in done.stderr) == (0, True)
+    assert story.nodes - cluster.job(story.job).nodes == {min(story.nodes)}
+    assert cluster.fences() == {}
+
+
+def test_unwritable_journal_means_no_step(cluster):
+    without_daemon(cluster)
+    story = Story(cluster)
+    report_fault(cluster, min(story.nodes))
+    cluster.run("chmod", "400", JOURNAL, root=True)
+    done = cluster.cron()
+    assert done.returncode == 1
+    assert f"cannot write {JOURNAL}" in done.stderr
+    assert "Traceback" not in done.stderr
+    assert (cluster.drained(), cluster.job(story.job).restarts) == (set(), 0)
+
+
+def test_overlapping_runs_recover_once_and_a_dry_run_not_at_all(cluster):
+    without_daemon(cluster)
+    story = Story(cluster)
+    victim = min(story.nodes)
+    report_fault(cluster, victim)
+    plan = cluster.run("slurm-nvl", "daemon", "--once", "--dry-run")
+    assert f"would drain {victim}" in plan
+    assert f"would requeue job {story.job}" in plan
+    assert (cluster.drained(), cluster.fences()) == (set(), {})
+
+    command = cluster.lab.command(["slurm-nvl", "daemon", "--once"], root=True)
+    runs = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(4)]
+    log = "".join(run.communicate()[1] for run in runs)
+
+    assert [run.returncode for run in runs] == [0] * 4
+    assert (log.count(" requeue job"), log.count(" drain "), log.count("not ")) == (1, 1, 0)
+    assert (cluster.job(story.job).state, cluster.job(story.job).restarts) == ("RUNNING", 1)
+
+
+@pytest.mark.parametrize("bug", ["raise SystemExit(3)", "import time; time.sleep(9999)"])
+def test_a_bug_in_our_hook_neither_drains_nor_stalls_a_node(cluster, bug):
+    cluster.write("/opt/slurm-nvl/slurm_nvl/daemon/hook.py", bug)
+    story = Story(cluster)
+    story.add_rival()
+    cluster.crash_application(story.job)
+    wait("the rival to get the nodes", lambda: cluster.job(story.rival).state != "PENDING")
+    cluster.wait_state(story.job, "FAILED")
+    assert cluster.drained() == set()
