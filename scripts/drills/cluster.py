@@ -10,6 +10,7 @@ import contextlib
 import os
 import re
 import subprocess
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -60,8 +61,13 @@ class JobView:
 
 
 class Cluster:
-    def __init__(self, lab: Lab, version: str) -> None:
-        self.lab, self.version, self.run = lab, version, lab.run
+    def __init__(self, lab: Lab, version: str, stop: threading.Event | None = None) -> None:
+        self.lab, self.version, self._stop = lab, version, stop
+
+    def run(self, *command: str, root: bool = False, stdin: str = "") -> str:
+        if self._stop and self._stop.is_set():
+            raise LabError("the drill was stopped")
+        return self.lab.run(*command, root=root, stdin=stdin)
 
     def attempt(
         self, *command: str, root: bool = False, stdin: str = ""
@@ -112,13 +118,7 @@ class Cluster:
     def wait_for_tasks(self, job: str, restarts: int = 0, limit: float = 60) -> JobView:
         """Wait for the job to run, with a task on each of its nodes."""
         view = self.wait_running(job, restarts, limit)
-
-        def busy() -> bool:
-            script = "for p in $(pgrep -fx '.*sleep infinity'); do grep -azs '^SLURMD_NODENAME=' "
-            script += "/proc/$p/environ; done; true"
-            return view.nodes <= set(re.findall(r"=(\w+)", self.run("sh", "-c", script)))
-
-        wait(f"the tasks of job {job}", busy)
+        wait(f"the tasks of job {job}", lambda: view.nodes <= self.tasks())
         return view
 
     def wait_running(self, job: str, restarts: int = 0, limit: float = 60) -> JobView:
@@ -151,6 +151,12 @@ class Cluster:
 
     def job(self, job: str) -> JobView:
         return self.jobs()[job]
+
+    def tasks(self) -> set[str]:
+        """The nodes on which a training task is really running."""
+        script = "for p in $(pgrep -fx '[a-z/]*sleep infinity'); do "
+        script += "grep -azs '^SLURMD_NODENAME=' /proc/$p/environ; done; true"
+        return set(re.findall(r"=(\w+)", self.run("sh", "-c", script)))
 
     def node_states(self) -> dict[str, set[str]]:
         lines = self.run("sinfo", "-hN", "-O", "NodeList:|,StateComplete:|").split()
@@ -186,8 +192,12 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def cluster(spec: Spec, progress: Callable[[str], None] = lambda _: None) -> Iterator[Cluster]:
-    """A lab of its own for the length of a with block."""
+def cluster(
+    spec: Spec,
+    progress: Callable[[str], None] = lambda _: None,
+    stop: threading.Event | None = None,
+) -> Iterator[Cluster]:
+    """A lab of its own for the length of a with block. `stop` ends its use by another thread."""
     lab = Lab(f"drill-{os.urandom(4).hex()}")
     with lab.running(spec, progress) as version:
-        yield Cluster(lab, version)
+        yield Cluster(lab, version, stop)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from drills.cluster import Cluster, by_rack, wait
@@ -40,7 +41,13 @@ class Story:
         self.rival = self.cluster.submit("-J", "rival", *self._options, script=_SHORT_JOB)
         wait("the rival to queue", lambda: self.cluster.job(self.rival).reason != "None")
 
-    def fail(self, rank: int = 4, order: str = "probe", cron: bool = False) -> Outcome:
+    def fail(
+        self,
+        rank: int = 4,
+        order: str = "probe",
+        cron: bool = False,
+        meanwhile: Callable[[str], None] = lambda victim: None,
+    ) -> Outcome:
         """Break one node, and wait for the job to run again.
 
         Stock Slurm is given a perfect health check, which sets the node down at once. Under cron
@@ -55,6 +62,7 @@ class Story:
             cluster.admin("update", f"NodeName={victim}", "State=DOWN", "Reason=Xid 79")
         else:
             cluster.lab.fail(victim, "crash" if order == "slurm" else "xid")
+        meanwhile(victim)
         if cron and order == "probe":
             wait("the watcher's report", lambda: cluster.reported(victim))
             cluster.cron().check_returncode()

@@ -88,6 +88,7 @@ class Assign:
     reservation: str
     marks: Marks
     start_now: bool = False
+    priority: int = 0  # 0 leaves it as it is
 
     def __str__(self) -> str:
         verb = "start" if self.start_now else "put"

@@ -21,6 +21,7 @@ class Marks:
     restarts: int = 0  # by us; Slurm's own count includes evictions and the owner's requeues
     moved: int = 0  # when we last put the job in one of our reservations
     home: str = ""  # the site's reservation, while the job is in a fence instead
+    priority: int = 0  # its own, while it has a higher one to get ahead in that reservation
     note: str = ""  # the last thing that the owner was told
     site_text: str = ""
 
@@ -42,12 +43,14 @@ class Marks:
             restarts=number("restarts"),
             moved=number("moved"),
             home=unquote(given.get("home", "")),
+            priority=number("priority"),
             note=found[2] or "",
             site_text=comment[: found.start()] + comment[found.end() :],
         )
 
     def __str__(self) -> str:
         values = {"segment": self.segment, "restarts": self.restarts, "moved": self.moved}
+        values["priority"] = self.priority
         items = [f"{name}={value}" for name, value in values.items() if value]
         items += (
             ["borrow"] * self.borrow + ["full-rack"] * self.full_rack + ["movable"] * self.movable

@@ -91,12 +91,12 @@ class Pool:
     def _cost(
         self, node: str, job: Job, origin: frozenset[str], held: frozenset[str]
     ) -> tuple[bool, ...]:
-        """Survivors first, then earlier choices, then whatever is free soonest; spares on a tie."""
+        """Survivors first, then whatever is free soonest, then earlier choices, then spares."""
         return (
             node not in origin,
-            node not in held,
             bool(self._others(node, job)),
-            self._snapshot.nodes[node].completing,
+            self._snapshot.nodes[node].completing and node not in origin,
+            node not in held,
             node not in self._spares,
         )
 

@@ -113,7 +113,8 @@ class _Case:
             patience = (
                 settings.give_up_after if self.state == "COMPLETING" else settings.fault_grace
             )
-            waiting = self.fences and age < patience
+            evicted = self.state in _QUEUED and is_borrower(self.lead, self.config)
+            waiting = self.fences and age < patience and not evicted
             return self._hold() if waiting else self._close("none of its nodes has failed")
         if age > settings.give_up_after:
             why = f"it could not restart within {settings.give_up_after:g} s"
@@ -230,9 +231,22 @@ class _Case:
                 marks = replace(marks, restarts=marks.restarts + 1, home=self._home(job))
             elif job.priority and (not whole or self.now - job.marks.moved < _NUDGE_AFTER):
                 continue
-            steps.append(Assign(job, fence.name, marks, start_now=True))
+            if priority := self._ahead_of_home(job):
+                marks = replace(marks, priority=marks.priority or job.priority)
+            steps.append(Assign(job, fence.name, marks, start_now=True, priority=priority))
             steps += [Release(job)] * (job.priority == 0)
         return steps
+
+    def _ahead_of_home(self, job: Job) -> int:
+        """A priority above every job that waits in its site reservation, if it needs one.
+
+        Slurm keeps all of a reservation's nodes for the first job in it that cannot start.
+        """
+        home = self._home(job)
+        jobs = self.snapshot.jobs.values() if home and job.priority else ()
+        rivals = [other for other in jobs if other.reservation == home and other is not job]
+        top = max((other.priority for other in rivals if other.state == "PENDING"), default=0)
+        return top + 1 if rivals and top >= job.priority else 0
 
     def _close(self, why: str, message: str = "", wake: bool = False) -> list[Action]:
         """Undo what is ours. With `wake`, also spare the job the rest of Slurm's requeue delay."""
@@ -245,8 +259,9 @@ class _Case:
                 steps.append(Release(job))
             inside = job.reservation == PREFIX + job.id
             if start or ((inside or job.marks.home) and (job.on_nodes or job.state in _QUEUED)):
-                marks = replace(job.marks, home="", note=message or job.marks.note)
-                steps.append(Assign(job, self._home(job), marks, start_now=start))
+                marks = replace(job.marks, home="", priority=0, note=message or job.marks.note)
+                priority = job.marks.priority if job.priority else 0  # setting one ends a hold
+                steps.append(Assign(job, self._home(job), marks, start, priority))
             if job.id in self.fences:
                 steps.append(DropFence(self.fences[job.id], job, why))
         return steps

@@ -6,12 +6,12 @@ import time
 from dataclasses import replace
 
 from slurm_nvl.core import actions, spares
-from slurm_nvl.core.errors import Outdated
+from slurm_nvl.core.errors import Outdated, SlurmError
 from slurm_nvl.core.fence import Fence
 from slurm_nvl.core.hostlist import fold
 from slurm_nvl.core.lending import BARRED_USER
 from slurm_nvl.core.reports import report_in, without_report
-from slurm_nvl.core.snapshot import SPARES, Node
+from slurm_nvl.core.snapshot import SPARES, Job, Node
 from slurm_nvl.slurm.client import Client
 
 # FLEX and NO_HOLD_JOBS_AFTER_END make a fence harmless when it expires with its job inside.
@@ -49,14 +49,23 @@ def execute(action: actions.Action, slurm: Client) -> None:
             if (current := slurm.job(job.id)) and current.reason != job.reason:
                 raise Outdated(f"the job's reason is now {current.reason}")
             slurm.control("release", job.handle)
-        case actions.Assign(job, reservation, marks, start_now):
+        case actions.Assign(job, reservation, marks, start_now, priority):
             fields = {"ReservationName": reservation} if reservation != job.reservation else {}
             fields |= {"StartTime": "now"} if start_now else {}
+            fields |= {"Priority": str(priority)} if priority else {}
             slurm.control("update", JobId=job.handle, AdminComment=marks, **fields)
         case actions.Tell(job, message):
-            slurm.control("update", JobId=job.handle, AdminComment=replace(job.marks, note=message))
-            if job.state == "RUNNING":
-                slurm.control("notify", job.id, f"slurm-nvl: {message}")
+            _tell(job, message, slurm)
+
+
+def _tell(job: Job, message: str, slurm: Client) -> None:
+    try:
+        slurm.control("update", JobId=job.handle, AdminComment=replace(job.marks, note=message))
+    except SlurmError as error:
+        if "already finished" not in str(error):  # 24.11 takes no comment on an ended job
+            raise
+    if job.state == "RUNNING":
+        slurm.control("notify", job.id, f"slurm-nvl: {message}")
 
 
 def _unchanged(node: Node, slurm: Client) -> Node:

@@ -22,6 +22,7 @@ Progress = Callable[[str], None]
 _PACKAGES = {
     "unshare": "util-linux",
     "nsenter": "util-linux",
+    "setpriv": "util-linux",
     "mount": "mount",
     "mmdebstrap": "mmdebstrap debian-archive-keyring",
 }

@@ -43,8 +43,13 @@ class Lab:
         self._init()
         return Spec.load(self._folder / layout.SPEC_FILE.name)
 
-    def up(self, spec: Spec, progress: host.Progress = lambda message: None) -> str:
-        """Boot the cluster and give its Slurm version. A failed boot leaves nothing behind."""
+    def up(
+        self, spec: Spec, progress: host.Progress = lambda message: None, tied: bool = False
+    ) -> str:
+        """Boot the cluster and give its Slurm version. A failed boot leaves nothing behind.
+
+        A tied lab ends with the thread that started it, even if that is killed.
+        """
         host.check_namespaces()
         root = roots.ensure_root(spec.release, progress)
         with self._exclusive():
@@ -55,7 +60,7 @@ class Lab:
                 )
             self._remove()
             try:
-                self._boot(spec, root, progress)
+                self._boot(spec, root, progress, tied)
             except BaseException:
                 self._remove()
                 raise
@@ -72,7 +77,7 @@ class Lab:
     @contextlib.contextmanager
     def running(self, spec: Spec, progress: host.Progress = lambda message: None) -> Iterator[str]:
         """`up` for the length of a with block."""
-        version = self.up(spec, progress)
+        version = self.up(spec, progress, tied=True)
         try:
             yield version
         finally:
@@ -136,10 +141,11 @@ class Lab:
             raise LabError(f"lab {self.name!r} is not up: start it with 'slurm-nvl lab up'")
         return init
 
-    def _boot(self, spec: Spec, root: Path, progress: host.Progress) -> None:
+    def _boot(self, spec: Spec, root: Path, progress: host.Progress, tied: bool) -> None:
         (self._folder / "top").mkdir(parents=True)
         spec.save(self._folder / layout.SPEC_FILE.name)
-        command = [host.program("unshare"), *host.NAMESPACES, "--kill-child", sys.executable]
+        command = [host.program("setpriv"), "--pdeathsig=KILL"] if tied else []
+        command += [host.program("unshare"), *host.NAMESPACES, "--kill-child", sys.executable]
         command += ["-m", "slurm_nvl.lab.enter", str(root), str(self._folder)]
         errors = self._folder / "boot.log"
         # Held back until the process is on record, so that an interrupt cannot lose track of it.

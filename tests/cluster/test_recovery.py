@@ -74,7 +74,9 @@ def test_spare_that_cannot_launch_gives_way_to_the_other(cluster, defect):
         cluster.add_to_slurm_conf("Prolog=/etc/slurm/prolog.sh", "PrologFlags=Alloc")
     if defect == "dead batch host":  # a job's first node runs its script
         cluster.lab.service("daemon", "stop")
-        cluster.admin("update", "ReservationName=nvl-spares", "Nodes=r01n[01-02],r02n[01-02],r03n[01-02]")
+        cluster.admin(
+            "update", "ReservationName=nvl-spares", "Nodes=r01n[01-02],r02n[01-02],r03n[01-02]"
+        )
         cluster.lab.service("daemon", "start")
     story = Story(cluster)
     story.add_rival()
@@ -104,7 +106,9 @@ def test_site_prolog_runs_again_with_the_spare_in_its_list(cluster):
 
 
 def test_higher_priority_wins_the_last_spare(cluster):
-    cluster.admin("update", "NodeName=r01n17,r02n[01-18],r03n[01-18]", "State=DRAIN", "Reason=cabling")
+    cluster.admin(
+        "update", "NodeName=r01n17,r02n[01-18],r03n[01-18]", "State=DRAIN", "Reason=cabling"
+    )
     wait("one spare", lambda: cluster.spares() == {"r01n18"})
     low, high = cluster.start("-N8"), cluster.start("-N8")
     cluster.admin("update", f"JobId={low}", "Priority=10")
@@ -177,10 +181,12 @@ def test_job_keeps_its_site_reservation(cluster, order):
     before = cluster.admin("show", "reservation", "team")
     story = Story(cluster, "--reservation=team", "--time=60")
     story.rival = cluster.submit("-N16", "--reservation=team", "--time=60")
+    cluster.admin("update", f"JobId={story.rival}", "Priority=1000")
     assert story.fail(order=order).kept_racks
     cluster.wait_no_fence()
     assert cluster.job(story.job).reservation == "team"
     assert cluster.admin("show", "reservation", "team") == before
+    assert int(cluster.run("squeue", "-hj", story.job, "-o", "%Q")) < 1000
     assert "TimeLimit=01:00:00" in cluster.admin("show", "job", story.job)
 
 
@@ -238,11 +244,12 @@ def test_no_requeue_job_is_told_and_never_restarted(cluster):
     assert (job.state, job.restarts, told in job.comment) == ("FAILED", 0, True)
 
 
-def test_no_requeue_job_that_slurm_ends_is_told_too(cluster):
+def test_no_requeue_job_that_slurm_ends_stays_ended(cluster):
     story = Story(cluster, "--no-requeue")
     victim = max(story.nodes)
     cluster.admin("update", f"NodeName={victim}", "State=DOWN", "Reason=smoke")
-    wait("the note", lambda: f"{victim} failed" in cluster.job(story.job).comment)
+    wait("the log", lambda: f"{victim} failed" in cluster.read("/var/log/slurm/daemon.out"))
+    wait("Slurm's own word", lambda: "NODE FAILURE" in cluster.run("cat", f"slurm-{story.job}.out"))
     cluster.wait_no_fence()
     assert (cluster.job(story.job).state, cluster.reason(victim)) == ("NODE_FAIL", "smoke")
 

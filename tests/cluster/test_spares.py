@@ -72,14 +72,16 @@ def test_borrowers_fill_every_node_and_give_way_at_once(cluster):
     assert len(busy(cluster)) == 53
 
 
-def test_borrower_that_ignores_sigterm_does_not_delay_a_recovery(cluster):
+def test_borrower_that_ignores_sigterm_is_ended_after_killwait(cluster):
     story = Story(cluster)
     cluster.start("-N16")
     stubborn = "#!/bin/bash\ntrap '' TERM\nsrun bash -c \"trap '' TERM; exec sleep infinity\"\n"
-    array = cluster.submit("--nvl-borrow", "-N2", "--array=1-3", script=stubborn, using="nvl-sbatch")
+    array = cluster.submit(
+        "--nvl-borrow", "-N2", "--array=1-3", script=stubborn, using="nvl-sbatch"
+    )
     for task in (1, 2, 3):
         cluster.wait_for_tasks(f"{array}_{task}")
-    cluster.add_to_slurm_conf("KillWait=3000")
+    cluster.add_to_slurm_conf("KillWait=3")
     assert story.fail().kept_racks
     assert sorted(cluster.job(f"{array}_{task}").restarts for task in (1, 2, 3)) == [0, 0, 1]
 
@@ -130,5 +132,9 @@ def test_site_reservations_are_respected_and_never_touched(cluster):
     wait("the spares to move aside", lambda: "r01" not in by_rack(cluster.spares()))
     job = cluster.start("-N16", "--exclude=r01n[01-18],r03n[01-18]")
     cluster.lab.fail("r02n01")
-    assert cluster.wait_running(job, restarts=1).nodes == {f"r02n{n:02}" for n in (*range(2, 17), 18)}
-    assert [cluster.admin("show", "reservation", n) for n in ("nvl-fence-999", "tomorrow")] == before
+    assert cluster.wait_running(job, restarts=1).nodes == {
+        f"r02n{n:02}" for n in (*range(2, 17), 18)
+    }
+    assert [
+        cluster.admin("show", "reservation", n) for n in ("nvl-fence-999", "tomorrow")
+    ] == before

@@ -1,0 +1,95 @@
+"""scripts/demo."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import click
+from rich.console import Console
+
+from drills import options
+from drills.cluster import Cluster, by_rack, cluster, wait
+from drills.picture import LEGEND, picture
+from drills.story import Outcome, Story
+from slurm_nvl.cli.common import progress
+from slurm_nvl.lab.layout import Spec
+from slurm_nvl.lab.roots import SUITES, ensure_root
+
+_out = Console(markup=False, highlight=False)
+
+
+def _step(heading: str, lab: Cluster, letters: dict[str, str]) -> None:
+    _out.print(heading, style="bold")
+    _out.print(picture(lab, letters))
+
+
+def _split(nodes: set[str]) -> str:
+    return " + ".join(f"{count} in {rack}" for rack, count in by_rack(nodes).items())
+
+
+def _ours(release: str, stock_started: threading.Event) -> Outcome:
+    with cluster(Spec(3, release), lambda line: click.echo(line, err=True)) as lab:
+        stock_started.wait(60)
+        _out.print(f"\n{LEGEND}\n")
+        _step(f"1. Three racks on Slurm {lab.version}, with two spares each", lab, {})
+        story = Story(lab)
+        letters = {story.job: "T"}
+        _step(f"2. sbatch -N32 lands as {_split(story.nodes)}", lab, letters)
+        story.add_rival()
+        letters[story.rival] = "R"
+        _step("3. A second 32-node job waits for those racks", lab, letters)
+
+        def drained(victim: str) -> None:
+            wait("the drain", lab.drained)
+            _step(f"4. A GPU of {victim} falls off the bus, and the node is drained", lab, letters)
+
+        outcome = story.fail(meanwhile=drained)
+        lab.wait_no_fence()
+        heading = f"5. {outcome.seconds:.1f} s after the fault, job {story.job} runs again as "
+        _step(heading + _split(outcome.after), lab, letters)
+        return outcome
+
+
+def _stock(release: str, started: threading.Event, stop: threading.Event) -> Outcome:
+    """Runs beside ours, since it spends two minutes waiting."""
+    try:
+        with cluster(Spec(3, release, stock=True), stop=stop) as lab:
+            story = Story(lab)
+            story.add_rival()
+            return story.fail(meanwhile=lambda _: started.set())
+    finally:
+        started.set()
+
+
+def _verdict(name: str, outcome: Outcome) -> None:
+    racks = "kept its racks" if outcome.kept_racks else "lost its racks"
+    rival = "the rival took them" if outcome.rival_ran else "the rival still waits"
+    _out.print(f"{name:12} back after {outcome.seconds:5.1f} s; {racks}; {rival}")
+
+
+@click.command("demo")
+@click.option("--slurm", type=click.Choice(list(SUITES)), default=Spec.release, show_default=True)
+@click.option("--compare", is_flag=True, help="Also run the story on stock Slurm.")
+def main(slurm: str, compare: bool) -> None:
+    """Boot three racks of real Slurm, break a node under a job, and watch the job come back."""
+    with progress() as show:
+        ensure_root(slurm, show)
+    started, stop = threading.Event(), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        try:
+            stock = pool.submit(_stock, slurm, started, stop) if compare else started.set()
+            ours = _ours(slurm, started)
+            if stock:
+                with progress() as show:
+                    show("Waiting for stock Slurm, whose node was set down before ours failed")
+                    _verdict("stock Slurm", stock.result())
+        finally:
+            stop.set()
+    _verdict("slurm-nvl", ours)
+    sys.exit(0 if ours.kept_racks else 1)
+
+
+if __name__ == "__main__":
+    options.run(main)

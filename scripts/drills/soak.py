@@ -1,0 +1,208 @@
+"""scripts/soak."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+import click
+
+from drills import options
+from drills.cluster import Cluster, JobView, by_rack, cluster, names, wait
+from slurm_nvl.cli.common import say
+from slurm_nvl.core.errors import LabError
+from slurm_nvl.lab.layout import Spec
+
+_RACKS = 4
+_SEGMENTS = {32: 16, 24: 8, 16: 16, 8: 8, 4: 4, 2: 2}  # by job size
+_QUEUE = 14  # unfinished jobs, far more than fit
+_BROKEN_AT_ONCE = 5
+# It works until it is told to finish, so it can only be lost or complete. Each run logs its place.
+_JOB = """#!/bin/bash
+echo "$SLURM_JOB_ID $SLURM_JOB_NODELIST" >>placements
+srun sh -c 'until [ -e "finish-$SLURM_JOB_ID" ]; do sleep 2; done' || exit
+echo "$SLURM_JOB_ID" >>completions
+"""
+
+
+@dataclass(frozen=True)
+class _Submitted:
+    size: int
+    borrower: bool
+
+
+class Soak:
+    """The seed fixes the choices. The cluster's timing, and so the history, still varies."""
+
+    def __init__(self, lab: Cluster, seed: int) -> None:
+        self.lab, self.random = lab, random.Random(seed)
+        self.jobs: dict[str, _Submitted] = {}
+        self.finishing: set[str] = set()
+        self.broken: list[str] = []
+        self.counts: Counter[str] = Counter()
+        self.problems: set[str] = set()
+
+    def run(self, faults: int, deadline: float) -> None:
+        self.lab.configure("recovery: {max_restarts: 1000, give_up_after: 20}")
+        # Jobs stay on record, and one that lost its fence does not idle for two minutes.
+        self.lab.add_to_slurm_conf("MinJobAge=0", "AuthInfo=cred_expire=20")
+        while self.counts["faults"] < faults:
+            if time.monotonic() > deadline:
+                self.problems.add(f"out of time after {self.counts['faults']} faults")
+                break
+            self._round()
+        self._wind_down()
+        self._audit()
+
+    def _round(self) -> None:
+        jobs = self.lab.jobs()
+        self._keep_queue_busy(jobs)
+        running = [job for job, view in jobs.items() if view.state == "RUNNING"]
+        targets = [job for job in running if job not in self.finishing]
+        if not targets:
+            time.sleep(1)
+            return
+        for _ in range(self.random.choice([1, 1, 1, 2, 3])):
+            self._fault(jobs[job := self.random.choice(targets)], job)
+        time.sleep(self.random.uniform(0, 2))  # so that what follows hits any step of a recovery
+        chance = self.random.random()
+        if chance < 0.25:
+            self.lab.lab.service("daemon", "kill")
+            time.sleep(self.random.uniform(0, 2))
+            self.lab.lab.service("daemon", "start")
+            self.counts["daemon kills"] += 1
+        elif chance < 0.33:
+            self.lab.lab.service("slurmctld", "restart")
+            wait("the controller", lambda: "is UP" in self.lab.attempt("scontrol", "ping").stdout)
+            self.counts["controller restarts"] += 1
+        time.sleep(self.random.uniform(0, 3))
+        self._check_drains()
+        while len(self.broken) > _BROKEN_AT_ONCE:
+            self._repair(self.broken[0])
+        if self.random.random() < 0.4:
+            self._finish(self.random.choice(targets))
+        say(", ".join(f"{count} {what}" for what, count in sorted(self.counts.items())))
+
+    def _keep_queue_busy(self, jobs: dict[str, JobView]) -> None:
+        for _ in range(_QUEUE - sum(view.state != "COMPLETED" for view in jobs.values())):
+            borrower = self.random.random() < 0.35
+            size = self.random.choice([1, 2] if borrower else list(_SEGMENTS))
+            using = ["--nvl-borrow"] * borrower
+            program = "nvl-sbatch" if borrower else "sbatch"
+            job = self.lab.submit(*using, f"-N{size}", script=_JOB, using=program)
+            self.jobs[job] = _Submitted(size, borrower)
+
+    def _fault(self, view: JobView, job: str) -> None:
+        kinds = ["xid", "job dies too", "set down", "crash", "any node"]
+        (kind,) = self.random.choices(kinds, [50, 20, 15, 3, 12])
+        nodes = self.lab.lab.spec.nodes if kind == "any node" else sorted(view.nodes)
+        node = self.random.choice(nodes)
+        if node in self.broken or (self.jobs[job].size == 1 and kind in ("job dies too", "crash")):
+            return
+        self.broken.append(node)
+        self.counts["faults"] += 1
+        self.counts[f"({kind})"] += 1
+        if kind == "set down":
+            self.lab.admin("update", f"NodeName={node}", "State=DOWN", "Reason=soak")
+            return
+        now = self.lab.job(job)
+        if kind == "job dies too" and now.state == "RUNNING" and node in now.nodes:
+            self.lab.attempt("scancel", "--signal=USR1", job)
+        self.lab.lab.fail(node, "crash" if kind == "crash" else "xid")
+
+    def _finish(self, job: str) -> None:
+        self.finishing.add(job)
+        self.lab.run("touch", f"finish-{job}")
+
+    def _repair(self, node: str) -> None:
+        """Only once it is out of service and its jobs have been dealt with, as on a real floor."""
+
+        def ready() -> bool:
+            states = self.lab.node_states()[node]
+            out = states & {"drain", "down"} and not states & {"allocated", "mixed", "completing"}
+            failed = [view for view in self.lab.jobs().values() if view.state == "FAILED"]
+            return bool(out) and not any(node in view.nodes for view in failed)
+
+        try:
+            wait(f"{node} to be taken out of service", ready, limit=150)
+        except TimeoutError as error:
+            self.problems.add(str(error))
+        self.lab.lab.repair(node)
+        self.broken.remove(node)
+
+    def _check_drains(self) -> None:
+        for node, states in self.lab.node_states().items():
+            if states & {"drain", "down"} and node not in self.broken:
+                self.problems.add(f"healthy node {node} was drained: {self.lab.reason(node)}")
+
+    def _wind_down(self) -> None:
+        for node in list(self.broken):
+            self._repair(node)
+        self.lab.run("touch", *(f"finish-{job}" for job in self.jobs))
+        active = ("PENDING", "RUNNING", "COMPLETING")
+        with contextlib.suppress(TimeoutError):  # the audit names what is left
+            wait(
+                "the queue to empty",
+                lambda: all(view.state not in active for view in self.lab.jobs().values()),
+                limit=400,
+            )
+            self.lab.wait_no_fence()
+            wait("the spares", lambda: len(self.lab.spares()) == 2 * _RACKS)
+
+    def _audit(self) -> None:
+        self._check_drains()
+        jobs, completed = self.lab.jobs(), set(self.lab.run("cat", "completions").split())
+        for job in self.jobs:
+            if job not in jobs or jobs[job].state != "COMPLETED" or job not in completed:
+                self.problems.add(f"job {job} was lost: {jobs.get(job)}")
+        for line in self.lab.run("cat", "placements").splitlines():
+            job, listed = line.split()
+            segment = _SEGMENTS.get(self.jobs[job].size, 1)
+            if any(count % segment for count in by_rack(names(listed)).values()):
+                self.problems.add(f"job {job} had a segment across racks: {listed}")
+            self.counts["launches"] += 1
+        reservations = self.lab.reservations()
+        if list(by_rack(reservations.pop("nvl-spares", ())).values()) != [2] * _RACKS:
+            self.problems.add("the spares did not come back")
+        self.problems |= {f"reservation {name} was leaked" for name in reservations}
+        if "Traceback" in self.lab.read("/var/log/slurm/daemon.out"):
+            self.problems.add("the daemon crashed")
+        self.counts["jobs"] = len(self.jobs)
+
+
+@click.command("soak")
+@options.releases
+@click.option("--faults", type=click.IntRange(1), default=200, show_default=True)
+@click.option("--seed", type=int, default=1, show_default=True)
+@click.option("--minutes", type=float, default=40, show_default=True, help="Limit per release.")
+@click.option("--log", type=click.File("w"), help="Save the daemon's and controller's logs here.")
+def main(
+    releases: tuple[str, ...], faults: int, seed: int, minutes: float, log: click.utils.LazyFile
+) -> None:
+    """Break nodes, kill the daemon and restart the controller under a busy queue; then audit."""
+    clean = True
+    for release in releases:
+        with cluster(Spec(_RACKS, release)) as lab:
+            soak = Soak(lab, seed)
+            try:
+                soak.run(faults, time.monotonic() + 60 * minutes)
+            except (LabError, TimeoutError) as error:
+                soak.problems.add(f"the soak stopped: {error}")
+            if log:
+                files = "/var/log/slurm/daemon.out /var/lib/slurm-nvl/hook.log "
+                files += "/var/log/slurm/watcher.out /var/log/slurm/slurmctld.log"
+                log.write("".join(map(lab.read, files.split())))
+        counts = ", ".join(f"{count} {what}" for what, count in sorted(soak.counts.items()))
+        click.echo(f"Slurm {lab.version}, seed {seed}: {counts}")
+        verdict = "no job lost, no segment across racks, no healthy node drained, no leak"
+        click.echo("\n".join(f"  {line}" for line in sorted(soak.problems) or [verdict]))
+        clean = clean and not soak.problems
+    sys.exit(0 if clean else 1)
+
+
+if __name__ == "__main__":
+    options.run(main)
