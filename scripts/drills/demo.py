@@ -79,7 +79,9 @@ def main(slurm: str, compare: bool) -> None:
     started, stop = threading.Event(), threading.Event()
     with ThreadPoolExecutor() as pool:
         try:
-            stock = pool.submit(_stock, slurm, started, stop) if compare else started.set()
+            stock = pool.submit(_stock, slurm, started, stop) if compare else None
+            if not stock:
+                started.set()
             ours = _ours(slurm, started)
             if stock:
                 with progress() as show:

@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
+from typing import TextIO
 
 import click
 
@@ -181,7 +182,7 @@ class Soak:
 @click.option("--minutes", type=float, default=40, show_default=True, help="Limit per release.")
 @click.option("--log", type=click.File("w"), help="Save the daemon's and controller's logs here.")
 def main(
-    releases: tuple[str, ...], faults: int, seed: int, minutes: float, log: click.utils.LazyFile
+    releases: tuple[str, ...], faults: int, seed: int, minutes: float, log: TextIO | None
 ) -> None:
     """Break nodes, kill the daemon and restart the controller under a busy queue; then audit."""
     clean = True

@@ -1,0 +1,170 @@
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from slurm_nvl.submit import wrapper
+
+PROGRAM = [sys.executable, "-c", "from slurm_nvl.submit.wrapper import main; main()"]
+
+
+@pytest.fixture
+def explain(capsys, tmp_path):
+    def run(arguments, script=None):
+        path = tmp_path / "job.sh"
+        path.write_bytes(script or b"#!/bin/sh\ntrue\n")
+        try:
+            wrapper.main(["--nvl-explain=json", *shlex.split(arguments), str(path)])
+        except SystemExit as stop:
+            printed = capsys.readouterr()
+            assert printed.out == ""
+            return {"status": stop.code, "error": printed.err}
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "nodes", "segment"),
+    [
+        ("-N1", 1, None),
+        ("-N6", 6, 6),
+        ("-N16", 16, 16),
+        ("-N32", 32, 16),
+        ("-N48", 48, 16),
+        ("-N24", 24, 8),
+        ("-N20", 20, 4),
+        ("-N36", 36, 12),
+        ("-N72", 72, 8),
+        ("-N27", 27, 9),
+        ("-N24 --nvl-ep 32", 24, 8),
+        ("-N24 --nvl-tp 8", 24, 12),
+        ("-N24 --nvl-tp 8 --nvl-cp 4", 24, 8),
+        ("-N32 --nvl-tp 2 --nvl-ep 32", 32, 16),
+        ("-N32 --nvl-tp 2 --nvl-etp 1 --nvl-ep 64", 32, 16),
+        ("-N36 --nvl-full-rack", 36, 18),
+        ("-N18 --nvl-tp 8", 18, 6),
+        ("-N17 --nvl-tp 4", 17, 1),
+        ("-N19", 19, None),
+        ("-N37", 37, None),
+        ("-N32 --segment=8", 32, 8),
+        ("-N36 --segment=18", 36, 18),
+        ("-N32 --nvl-ep 128 --nvl-off", 32, None),
+        ("--gpus=128", 32, 16),
+        ("-G gb200:128", 32, 16),
+        ("--gpus=64 --gres=gpu:gb200:2", 32, 16),
+        ("-n128 --gpus-per-task=1", 32, 16),
+        ("-n128 --ntasks-per-node 4", 32, 16),
+        ("-N24 --gpus-per-node=2 --nvl-tp=8", 24, 12),
+        ("-vN 32", 32, 16),
+        ("-J -N8 --nodes 32", 32, 16),
+        ("-N8 --nodes=32", 32, 16),
+        ("--part gpu -N1k", 1024, 16),
+        ("-N2-8", 2, None),
+        ("-N32 -w n[1-32]", 32, None),
+        ("-n128", None, None),
+        ("-N32 : -N16", None, None),
+    ],
+)
+def test_segment(explain, arguments, nodes, segment):
+    found = explain(arguments)
+    assert (found["nodes"], found["segment"]) == (nodes, segment)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("-N17", 1, ["-N16", "--nvl-full-rack", "--segment"]),
+        ("-N18", 1, ["-N16"]),
+        ("-N20 --nvl-ep 32", 1, ["-N16 or -N24"]),
+        ("-N32 --nvl-ep 128", 1, ["--nvl-off"]),
+        ("-N24 --segment=12 --nvl-ep 32", 1, ["multiple of 8"]),
+        ("-N32 --segment=32", 1, ["larger than a rack"]),
+        ("--nvl-ep 32", 1, ["add --nodes"]),
+        ("-N2 --nvl-borrow --no-requeue", 1, ["requeued"]),
+        ("--nvl-tp 2 -N2 : -N2", 1, ["heterogeneous"]),
+        ("-N2 --nvl-pe 4", 2, ["did you mean"]),
+        ("-N2 --nvl-tp 0", 2, ["--nvl-tp", "from 1"]),
+        ("-N many", 2, ["--nodes"]),
+        ("-N 1-99999999999", 2, ["65536"]),
+    ],
+)
+def test_refusal_names_a_way_out(explain, arguments, status, words):
+    found = explain(arguments)
+    assert found["status"] == status
+    assert all(word in found["error"] for word in words), found
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"),
+    [("16-32", "16,32"), ("16-70", "16-64:16"), ("8-24", "8,24"), ("16,20,32", "16,32")],
+)
+def test_range_keeps_only_valid_sizes(explain, asked, given):
+    assert f"--nodes={given}" in explain(f"-N{asked}")["command"]
+
+
+def test_odd_size_gets_a_notice(explain):
+    assert "-N16 or -N20" in explain("-N19")["notices"][0]
+    assert "--segment=1" in explain("-N53")["notices"][0]
+
+
+def test_command_line_beats_environment_beats_script(explain, monkeypatch):
+    script = b"#!/bin/sh\n#SBATCH -J 'a b' --nodes=24 # -N2\n#NVL --nvl-tp=8\ntrue\n#SBATCH -N2\n"
+    assert explain("", script)["segment"] == 12
+    assert explain("", script.replace(b"\n", b"\r\n"))["segment"] == 12
+    monkeypatch.setenv("NVL_TP", "32")
+    assert explain("", script)["segment"] == 8
+    assert explain("--nvl-tp 8", script)["segment"] == 12
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["#NVL --nvl-pe=2", "#NVL ep=2", "#SBATCH --nvl-ep=2", "#SBATCH -J 'a", "x\n#NVL --nvl-off"],
+)
+def test_bad_script_line_is_named(explain, line):
+    found = explain("-N2", f"#!/bin/sh\n{line}\n".encode())
+    assert f"job.sh:{2 + line.count(chr(10))}:" in found["error"]
+
+
+def test_site_settings(explain, monkeypatch, tmp_path):
+    config = tmp_path / "nvl.yaml"
+    config.write_text(
+        "partitions: {gpu: , half: {nodes: 9, spares: 1}}\ndefault_partition: gpu\n"
+        "submit: {allow_full_rack: no, declared_segment: smallest}\n"
+    )
+    monkeypatch.setenv("SLURM_NVL_CONFIG", str(config))
+    asked = ["-N32", "-N32 -p half", "-N32 -p gpu,half", "-N32 -p cpu", "-N32 --nvl-tp 8"]
+    assert [explain(arguments)["segment"] for arguments in asked] == [16, 8, 8, None, 2]
+    assert explain("-N36 --segment=18")["status"] == explain("-N36 --nvl-full-rack")["status"] == 1
+
+
+def test_sbatch_gets_the_words_the_script_and_the_last_word(tmp_path):
+    sbatch = tmp_path / "sbatch"
+    sbatch.write_text('#!/bin/sh\nprintf "%s\\n" "$@"; cat; exit 7\n')
+    sbatch.chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+
+    def run(*arguments, stdin=""):
+        done = subprocess.run(
+            [*PROGRAM, *arguments], input=stdin, env=environment, capture_output=True, text=True
+        )
+        return done.returncode, done.stdout.splitlines()
+
+    piped = "#!/bin/sh\n#SBATCH -N32\n"
+    assert run("--odd=$x y", stdin=piped) == (
+        7,
+        ["--odd=$x y", "--segment=16", *piped.splitlines()],
+    )
+    assert run("--nvl-borrow", "--extra", "mine", "-N1", str(sbatch), "--nvl-tp", "-N2")[1] == [
+        *("--extra", "mine", "-N1", "--extra=mine nvl:borrow", str(sbatch), "--nvl-tp", "-N2")
+    ]
+
+
+def test_wrapper_imports_no_heavy_library():
+    code = "import sys, slurm_nvl.submit.wrapper; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "slurm_nvl.core.segments" in loaded
+    assert loaded.isdisjoint({"click", "rich", "yaml", "ClusterShell"})
