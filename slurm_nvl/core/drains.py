@@ -58,7 +58,8 @@ def _may_drain(node: Node) -> bool:
 
 
 def _fault(node: Node, overdue: bool) -> str | None:
-    if "down" in node.states and node.reason == _LOST:
+    # A down node that answers again is left to the site's ReturnToService.
+    if node.states >= {"down", "not_responding"} and node.reason == _LOST:
         return "lost by Slurm, not responding"
     if overdue and node.completing and "not_responding" in node.states:
         return "not responding since its job failed"

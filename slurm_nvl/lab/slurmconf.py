@@ -7,6 +7,8 @@ from slurm_nvl.lab import layout
 _FIRST_PORT = 17000
 
 # Timers are Slurm's defaults, but for SlurmdTimeout: 300 s would make a lost node a long wait.
+# A dead node stalls a round of pings for MessageTimeout, which must stay well under two thirds of
+# SlurmdTimeout, or healthy nodes are set down with it.
 _BASE = f"""\
 ClusterName=lab
 SlurmctldHost=lab(127.0.0.1)
@@ -19,7 +21,8 @@ SlurmdSpoolDir=/var/spool/slurmd/%n
 SlurmdPidFile=/var/spool/slurmd/%n.pid
 SlurmdLogFile={layout.LOG_DIR}/%n.log
 SlurmdParameters=config_overrides
-SlurmdTimeout=10
+SlurmdTimeout=15
+MessageTimeout=6
 TreeWidth=1024
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none

@@ -113,16 +113,17 @@ def test_full_rack_job_runs_and_the_spares_come_back(cluster):
 
 
 def test_full_rack_job_gets_its_turn_in_a_busy_cluster(cluster):
-    first = cluster.start("-N16")
-    cluster.start("-N32")
+    for _ in range(3):
+        cluster.start("-N16")
     job = cluster.submit("-N18", "--nvl-full-rack", using="nvl-sbatch")
+    cluster.admin("update", f"JobId={job}", "Priority=1000")
     later = cluster.submit("-N16")
     wait("a rack to open", lambda: len(cluster.spares()) == 4)
     (opened,) = {"r01", "r02", "r03"} - by_rack(cluster.spares()).keys()
     inside = [name for name, view in cluster.jobs().items() if opened in by_rack(view.nodes)]
     cluster.run("scancel", *inside)
     assert by_rack(cluster.wait_running(job).nodes) == {opened: 18}
-    assert cluster.job(later).state == "PENDING" or inside != [first]
+    assert cluster.job(later).state == "PENDING"
 
 
 def test_site_reservations_are_respected_and_never_touched(cluster):

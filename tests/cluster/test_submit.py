@@ -24,7 +24,7 @@ def test_jobs_land_in_whole_segments(cluster):
     for request, segment, size in PLACEMENTS:
         program, *options = request.split()
         job = cluster.submit(*options, using=program)
-        view = cluster.wait_running(job)
+        view = cluster.wait_for_tasks(job)
         counts = by_rack(view.nodes).values()
         assert (sum(counts), {count % segment for count in counts}) == (size, {0}), request
         assert view.comment == f"nvl:segment={segment}"

@@ -85,6 +85,15 @@ def test_fault_in_most_of_a_rack_is_reported_and_not_acted_on():
     assert "over half of rack a" in plan.notes[0]
 
 
+def test_lost_node_is_drained_unless_it_answers_again():
+    lost = {"states": frozenset({"down", "not_responding"}), "reason": "Not responding"}
+    back = lost | {"states": frozenset({"down"})}
+    drains = [
+        step for step in steps(snapshot(changed={"a01": lost, "b01": back})) if "drain" in step
+    ]
+    assert drains == ["drain a01 (nvl: lost by Slurm, not responding)"]
+
+
 def test_unmanaged_partition_is_left_alone():
     state = snapshot(job(1), changed={"a05": REPORT}, spares="")
     assert steps(state, Config(partitions={"other": Shape()})) == []
