@@ -33,7 +33,7 @@ install_package() {
     [ -x .venv/bin/python ] || python3 -m venv .venv
     .venv/bin/python -m pip install --quiet --disable-pip-version-check -e ".${1:+[$1]}" \
         >.venv/pip.log 2>&1 || { cat .venv/pip.log >&2; die "pip failed"; }
-    echo "$wanted" >"$stamp"
+    echo "$wanted" | tee .venv/installed-base >"$stamp"
 }
 
 # Becomes Python from .venv, as root, with the drills on its path.

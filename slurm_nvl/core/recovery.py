@@ -131,8 +131,7 @@ class _Case:
 
     def _cause(self, failed: set[str]) -> frozenset[str]:
         origin = {node for job in self.jobs for node in self._origin(job)}
-        if not origin <= self.snapshot.rack_of.keys():
-            return frozenset()
+        origin &= self.snapshot.rack_of.keys()
         cause = origin & failed
         if not self.lead.on_nodes:
             nodes = self.snapshot.nodes
@@ -168,7 +167,8 @@ class _Case:
             requeue = [Requeue(self.lead, self.story)]
         wanted: dict[str, frozenset[str]] = {}
         whole = True
-        for job in () if self._unfenced() else self.jobs:
+        racked = [job for job in self.jobs if self._origin(job) <= self.snapshot.rack_of.keys()]
+        for job in () if self._unfenced() else racked:
             origin, fence = self._origin(job), self.fences.get(job.id)
             nodes = self.pool.place(job, origin, fence.nodes if fence else frozenset())
             whole = whole and nodes is not None
@@ -178,7 +178,7 @@ class _Case:
             return requeue or self._close("it has no nodes to keep", wake=True)
         steps: list[Action] = []
         evictions: dict[str, Action] = {}
-        for job in (job for job in self.jobs if wanted[job.id]):
+        for job in (job for job in racked if wanted[job.id]):
             steps += self._set_fence(job, wanted[job.id])
             for borrower in self.pool.borrowers_on(wanted[job.id] - self._origin(job), job):
                 evictions[borrower.id] = Requeue(borrower, f"job {job.handle} needs its nodes")

@@ -77,8 +77,9 @@ class Value:
 
 def parse(path: Path, text: str) -> Value | None:
     """The file's one document, or None if it has none."""
+    plain = textwrap.dedent(text.replace("\N{NO-BREAK SPACE}", " "))
     try:
-        documents = yaml.compose_all(textwrap.dedent(text), Loader=yaml.SafeLoader)
+        documents = yaml.compose_all(plain, Loader=yaml.SafeLoader)
         values = [value for node in documents if not (value := Value(path, node)).is_empty]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None

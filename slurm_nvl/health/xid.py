@@ -20,7 +20,7 @@ _ASKS_FOR_RESET = re.compile(r"\bto 0x[0-9a-fA-F]+ \((GPU Reset|Node Reboot)", r
 
 def fault_in(line: str) -> str | None:
     """A short name for the fatal fault in a kernel log line, if it has one."""
-    event = _EVENT.search(line)
+    event = _EVENT.search(" ".join(line.split()))
     if not event:
         return None
     number, text = int(event[1]), event[2]

@@ -18,8 +18,8 @@ def directives(name: str, script: bytes) -> options.CommandLine:
     found = options.CommandLine()
     words: list[str] = []
     in_header = True
-    for number, line in enumerate(script.decode(errors="surrogateescape").split("\n"), 1):
-        line = line.removeprefix("\ufeff")
+    for number, raw in enumerate(script.splitlines(), 1):
+        line = raw.decode(errors="surrogateescape").removeprefix("\ufeff")
         try:
             if hint := _HINT.match(line):
                 if in_header:

@@ -94,6 +94,14 @@ def test_lost_node_is_drained_unless_it_answers_again():
     assert drains == ["drain a01 (nvl: lost by Slurm, not responding)"]
 
 
+def test_component_outside_the_racks_restarts_with_the_rest():
+    parts = [job(1, "cpu1", het_leader="1", marks={}), job(2, het_leader="1")]
+    assert steps(snapshot(*parts, changed={"a05": REPORT}))[1:3] == [
+        f"fence {MENDED} for job 2",
+        "requeue job 1: a05 failed",
+    ]
+
+
 def test_unmanaged_partition_is_left_alone():
     state = snapshot(job(1), changed={"a05": REPORT}, spares="")
     assert steps(state, Config(partitions={"other": Shape()})) == []
