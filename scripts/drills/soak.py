@@ -50,7 +50,7 @@ class Soak:
     def run(self, faults: int, deadline: float) -> None:
         self.lab.configure("recovery: {max_restarts: 1000, give_up_after: 20}")
         # Jobs stay on record, and one that lost its fence does not idle for two minutes.
-        self.lab.add_to_slurm_conf("MinJobAge=0", "AuthInfo=cred_expire=20")
+        self.lab.add_to_slurm_conf("MinJobAge=86400", "AuthInfo=cred_expire=20")
         while self.counts["faults"] < faults:
             if time.monotonic() > deadline:
                 self.problems.add(f"out of time after {self.counts['faults']} faults")

@@ -116,10 +116,13 @@ class _Case:
             evicted = self.state in _QUEUED and is_borrower(self.lead, self.config)
             waiting = self.fences and age < patience and not evicted
             return self._hold() if waiting else self._close("none of its nodes has failed")
+        if self.state == "COMPLETING" and (age > settings.give_up_after or self._unfenced()):
+            # It may yet turn out FAILED, and then only the fence remembers why.
+            return self._hold() if awaited else self._hold_failed_nodes_only()
         if age > settings.give_up_after:
             why = f"it could not restart within {settings.give_up_after:g} s"
             return self._close(why, f"{self.story}, and {why}; it now queues as usual", wake=True)
-        return self._hold() if awaited and self._unfenced() else self._recover()
+        return self._recover()
 
     def _origin(self, job: Job) -> frozenset[str]:
         """Where the run in question was."""
@@ -157,7 +160,9 @@ class _Case:
         return name if name in self.snapshot.reservations.foreign else ""
 
     def _unfenced(self) -> bool:
-        """Borrowers have no claim to a place, and no fence can overlap a maintenance window."""
+        """No fence for a borrower, inside a maintenance window, or if -w names the failed node."""
+        if any(job.required & self.cause for job in self.jobs):
+            return True
         homes = [self.snapshot.reservations.foreign.get(self._home(job)) for job in self.jobs]
         return is_borrower(self.lead, self.config) or any(h and h.maintenance for h in homes)
 
@@ -175,6 +180,8 @@ class _Case:
             wanted[job.id] = nodes or self.pool.survivors(job, origin)
             self.pool.claim(job.id, wanted[job.id])
         if not any(wanted.values()):
+            if self.state == "COMPLETING":
+                return self._hold()
             return requeue or self._close("it has no nodes to keep", wake=True)
         steps: list[Action] = []
         evictions: dict[str, Action] = {}
@@ -207,6 +214,13 @@ class _Case:
 
     def _hold(self) -> list[Action]:
         return [step for fence in self.fences.values() for step in self._keep(fence)]
+
+    def _hold_failed_nodes_only(self) -> list[Action]:
+        steps: list[Action] = []
+        for fence in self.fences.values():
+            nodes = fence.origin & self.cause or fence.nodes
+            steps += self._keep(replace(fence, nodes=nodes, cause=self.cause))
+        return steps
 
     def _start(self, whole: bool) -> list[Action]:
         """Let the job into its fence, once Slurm's best choice is to start it there.

@@ -56,6 +56,7 @@ class Job:
     requeue: bool = True
     submitted: int = 0  # a requeue sets it anew
     time_limit: float = math.inf  # seconds
+    required: frozenset[str] = frozenset()
     excluded: frozenset[str] = frozenset()
     array_task: str = ""  # such as 7_2
     het_leader: str = ""

@@ -20,7 +20,7 @@ NODE_FIELDS = ("NodeList", "StateComplete", "PartitionName", "Reason", "Comment"
 JOB_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "State", "Reason", "UserName"),
     *("Partition", "QOS", "Reservation", "NodeList", "NumNodes", "ExcNodes", "PriorityLong"),
-    *("BatchFlag", "Requeue", "SubmitTime", "TimeLimit", "admin_comment"),
+    *("BatchFlag", "Requeue", "SubmitTime", "TimeLimit", "ReqNodes", "admin_comment"),
 )
 
 Row = Mapping[str, str]
@@ -78,6 +78,7 @@ def _job(row: Row) -> Job:
         requeue=row["Requeue"] != "0",
         submitted=_leading_number(row["SubmitTime"]),
         time_limit=_seconds(row["TimeLimit"]),
+        required=frozenset(expand(row["ReqNodes"])),
         excluded=frozenset(expand(row["ExcNodes"])),
         array_task=f"{row['ArrayJobID']}_{task}" if task.isdigit() else "",
         het_leader=row["HetJobID"].lstrip("0"),

@@ -102,6 +102,22 @@ def test_component_outside_the_racks_restarts_with_the_rest():
     ]
 
 
+def test_job_that_is_slow_to_end_frees_its_nodes_and_is_still_restarted():
+    old = fence(1, MENDED, cause="a05", age=999)
+    assert steps(snapshot(job(1, "a01", "COMPLETING"), fences=[old], **AFTER)) == [
+        "fence a05 for job 1"
+    ]
+    ended = snapshot(
+        job(1, state="FAILED"), fences=[fence(1, "a05", cause="a05", age=999)], **AFTER
+    )
+    assert steps(ended)[:2] == [f"fence {MENDED} for job 1", "requeue job 1: a05 failed"]
+
+
+def test_job_that_insists_on_the_failed_node_gets_no_fence():
+    state = snapshot(job(1, required=nodes("a05")), **AFTER)
+    assert steps(state) == ["requeue job 1: a05 failed"]
+
+
 def test_unmanaged_partition_is_left_alone():
     state = snapshot(job(1), changed={"a05": REPORT}, spares="")
     assert steps(state, Config(partitions={"other": Shape()})) == []
