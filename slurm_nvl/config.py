@@ -5,17 +5,16 @@ from __future__ import annotations
 import dataclasses
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from slurm_nvl.core.errors import suggest
 from slurm_nvl.core.settings import Config, Shape
+from slurm_nvl.files import yamltree
+from slurm_nvl.files.places import CONFIG_VARIABLE, DEFAULT_CONFIG
 from slurm_nvl.files.text import read_text
+from slurm_nvl.files.yamltree import Value
 
-if TYPE_CHECKING:
-    from slurm_nvl.files.yamltree import Value
-
-DEFAULT_PATH = Path("/etc/slurm/nvl.yaml")
-PATH_VARIABLE = "SLURM_NVL_CONFIG"
+DEFAULT_PATH = Path(DEFAULT_CONFIG)
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _Section = TypeVar("_Section")
@@ -23,7 +22,7 @@ _Section = TypeVar("_Section")
 
 def named_path(path: Path | None = None) -> Path | None:
     """The config file that the user named, by argument or in the environment."""
-    return path or (Path(named) if (named := os.environ.get(PATH_VARIABLE)) else None)
+    return path or (Path(named) if (named := os.environ.get(CONFIG_VARIABLE)) else None)
 
 
 def load_config(path: Path | None = None) -> Config:
@@ -31,8 +30,6 @@ def load_config(path: Path | None = None) -> Config:
     path = named_path(path)
     if path is None and not os.path.lexists(DEFAULT_PATH):
         return Config()
-    from slurm_nvl.files import yamltree  # the wrapper pays for YAML only when there is a file
-
     path = path or DEFAULT_PATH
     top = yamltree.parse(path, read_text(path, 2**20))
     return _config(top) if top else Config()
@@ -86,6 +83,9 @@ def _section(value: Value, where: str, base: _Section) -> _Section:
 
 def _setting(value: Value, where: str, spec: dataclasses.Field[Any]) -> object:
     default = spec.default
+    if spec.default_factory is dict:
+        entries = value.fields(where).items()
+        return {name: _choice(given, f"{where}.{name}", spec) for name, given in entries}
     if isinstance(default, tuple):
         names = (name for item in value.items() for name in item.text(where).split(","))
         return tuple(name.strip() for name in names if name.strip())
@@ -103,10 +103,15 @@ def _setting(value: Value, where: str, spec: dataclasses.Field[Any]) -> object:
             pass
         kind = "a whole number" if isinstance(default, int) else "a number of seconds"
         raise value.error(f"{where} is {text!r}: use {kind} from {least} to {most}")
-    if choices := spec.metadata.get("one_of"):
-        if text.lower() not in choices:
-            raise value.error(f"{where} is {text!r}: {suggest(text, choices)}")
-        return text.lower()
+    if "one_of" in spec.metadata:
+        return _choice(value, where, spec)
     if spec.metadata.get("path") and not text.startswith("/"):
         raise value.error(f"{where} is {text!r}: use an absolute path")
     return text
+
+
+def _choice(value: Value, where: str, spec: dataclasses.Field[Any]) -> str:
+    text, choices = value.text(where), spec.metadata["one_of"]
+    if text.lower() not in choices:
+        raise value.error(f"{where} is {text!r}: {suggest(text, choices)}")
+    return text.lower()

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 import click
 
-from slurm_nvl.config import DEFAULT_PATH, PATH_VARIABLE, load_config
+from slurm_nvl.config import load_config
 from slurm_nvl.core.settings import Config
+from slurm_nvl.files.places import CONFIG_VARIABLE, DEFAULT_CONFIG
 
 FILE = click.Path(path_type=Path, readable=False)
 
@@ -26,7 +27,7 @@ def config_option(command: _Command) -> _Command:
         if path:
             context.meta["config"] = path
 
-    explanation = f"The config file. [default: ${PATH_VARIABLE}, or {DEFAULT_PATH}]"
+    explanation = f"The config file. [default: ${CONFIG_VARIABLE}, or {DEFAULT_CONFIG}]"
     option = click.option(
         "--config", type=FILE, expose_value=False, callback=remember, help=explanation
     )

@@ -8,7 +8,7 @@ import sys
 import click
 
 import slurm_nvl
-from slurm_nvl.cli import common, lab, services, site
+from slurm_nvl.cli import common, lab, services, site, verify
 from slurm_nvl.core.errors import NvlError
 
 
@@ -19,7 +19,14 @@ def cli() -> None:
     """Rack-sized segments, spares and in-place recovery for NVL72 racks on Slurm."""
 
 
-for _command in (site.init, site.topology, services.daemon, services.health, lab.lab):
+for _command in (
+    site.init,
+    site.topology,
+    services.daemon,
+    services.health,
+    verify.verify,
+    lab.lab,
+):
     cli.add_command(_command)
 
 

@@ -33,6 +33,10 @@ class HostlistError(NvlError):
 class Refused(NvlError):
     """A job request that would cut a group across racks or leave a rack without headroom."""
 
+    def __init__(self, why: str, fixes: Iterable[list[str]] = ()) -> None:
+        super().__init__(why)
+        self.fixes = list(fixes)  # each is options that, added to the request, may make it pass
+
 
 class SlurmError(NvlError):
     """A Slurm command that failed, timed out or printed something unreadable."""
@@ -54,6 +58,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """The second half of an "unknown X" message: the nearest known word, or all of them."""
     import difflib  # only paid for on a mistake
 
-    choices = sorted(known)
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
-    return f"did you mean {nearest[0]!r}?" if nearest else f"use one of {', '.join(choices)}"
+    choices = {choice.lower(): choice for choice in sorted(known)}
+    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"did you mean {choices[nearest[0]]!r}?"
+    return f"use one of {', '.join(choices.values())}"

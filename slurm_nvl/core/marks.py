@@ -7,17 +7,22 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote, unquote
 
 _TOKEN = re.compile(r"(?:^| )nvl:(\S*)(?: \(nvl: ([^()]*)\))?")
+_NUMBERS = ("segment", "group", "restarts", "moved", "priority")
+_SWITCHES = {"full_rack": "full-rack", "borrow": "borrow", "movable": "movable", "off": "off"}
 
 
 @dataclass(frozen=True)
 class Marks:
     segment: int = 0
-    borrow: bool = False
+    group: int = 0  # the fewest GPUs that hold a whole number of every declared group
     full_rack: bool = False
+    borrow: bool = False
     movable: bool = False
+    off: bool = False
     restarts: int = 0  # by us; Slurm's own count includes evictions and the owner's requeues
     moved: int = 0  # when we last put the job in one of our reservations
     home: str = ""  # the site's reservation, while the job is in a fence instead
@@ -31,30 +36,19 @@ class Marks:
         if not found:
             return cls(site_text=comment)
         given = dict(item.partition("=")[::2] for item in found[1].split(","))
-
-        def number(name: str) -> int:
-            return int(given[name]) if re.fullmatch("[0-9]{1,18}", given.get(name, "")) else 0
-
+        values: dict[str, Any] = {name: word in given for name, word in _SWITCHES.items()}
+        for name in _NUMBERS:
+            values[name] = (
+                int(given[name]) if re.fullmatch("[0-9]{1,18}", given.get(name, "")) else 0
+            )
+        rest = comment[: found.start()] + comment[found.end() :]
         return cls(
-            segment=number("segment"),
-            borrow="borrow" in given,
-            full_rack="full-rack" in given,
-            movable="movable" in given,
-            restarts=number("restarts"),
-            moved=number("moved"),
-            home=unquote(given.get("home", "")),
-            priority=number("priority"),
-            note=found[2] or "",
-            site_text=comment[: found.start()] + comment[found.end() :],
+            **values, home=unquote(given.get("home", "")), note=found[2] or "", site_text=rest
         )
 
     def __str__(self) -> str:
-        values = {"segment": self.segment, "restarts": self.restarts, "moved": self.moved}
-        values["priority"] = self.priority
-        items = [f"{name}={value}" for name, value in values.items() if value]
-        items += (
-            ["borrow"] * self.borrow + ["full-rack"] * self.full_rack + ["movable"] * self.movable
-        )
+        items = [f"{name}={getattr(self, name)}" for name in _NUMBERS if getattr(self, name)]
+        items += [word for name, word in _SWITCHES.items() if getattr(self, name)]
         items += [f"home={quote(self.home)}"] * bool(self.home)
         note = f" (nvl: {self.note})" if self.note else ""
         return " ".join(filter(None, [self.site_text, f"nvl:{','.join(items)}{note}"]))

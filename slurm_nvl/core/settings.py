@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from slurm_nvl.core.segments import MODES
+
 
 def _number(default: float, least: float, most: float) -> Any:
     return field(default=default, metadata={"range": (least, most)})
@@ -27,6 +29,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class SubmitSettings:
+    mode: str = field(default="enforce", metadata={"one_of": MODES})
+    partition_modes: Mapping[str, str] = field(default_factory=dict, metadata={"one_of": MODES})
     allow_full_rack: bool = True
     declared_segment: str = field(default="largest", metadata={"one_of": ("largest", "smallest")})
 
@@ -60,7 +64,7 @@ class Config:
     rack: Shape = Shape()
     partitions: Mapping[str, Shape] = field(default_factory=dict)
     default_partition: str | None = None
-    submit: SubmitSettings = SubmitSettings()
+    submit: SubmitSettings = field(default_factory=SubmitSettings)
     lending: LendingSettings = LendingSettings()
     recovery: RecoverySettings = RecoverySettings()
     daemon: DaemonSettings = DaemonSettings()

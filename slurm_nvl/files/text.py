@@ -48,26 +48,30 @@ def _decode(data: bytes) -> str | None:
 
 
 def write_text(path: Path, text: str, mode: int = 0o644) -> None:
+    write_bytes(path, text.encode(), mode)
+
+
+def write_bytes(path: Path, data: bytes, mode: int = 0o644) -> None:
     """Replace the file in one step. An existing file keeps its mode and, if we may, its owner."""
     try:
         if path.exists() and not path.is_file():  # /dev/stdout, a pipe, or a mistaken directory
-            path.write_text(text, encoding="utf-8")
+            path.write_bytes(data)
         else:
-            _replace(path.resolve(), text, mode)
+            _replace(path.resolve(), data, mode)
     except OSError as error:
         raise FileError(path, f"cannot write it: {error.strerror}") from None
 
 
-def _replace(path: Path, text: str, mode: int) -> None:
+def _replace(path: Path, data: bytes, mode: int) -> None:
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with open(draft, "x", encoding="utf-8") as file:
+        with open(draft, "xb") as file:
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 old = path.stat()
                 mode = stat.S_IMODE(old.st_mode)
                 os.fchown(file.fileno(), old.st_uid, old.st_gid)
             os.fchmod(file.fileno(), mode)
-            file.write(text)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

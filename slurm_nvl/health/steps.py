@@ -18,10 +18,9 @@ from pathlib import Path
 
 from slurm_nvl.core.errors import SlurmError
 from slurm_nvl.slurm.client import Client
-from slurm_nvl.slurm.stepd import StepDaemon, child_ranges
+from slurm_nvl.slurm.stepd import FIRST_SPECIAL_STEP, StepDaemon, child_ranges
 
 _POLL = 0.5
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, extern and interactive steps have no tree
 _log = logging.getLogger(__name__)
 
 
@@ -46,7 +45,7 @@ def _ending(node: str, spool: str) -> Iterator[tuple[str, Path, int, int]]:
     folder = Path(spool.replace("%n", node).replace("%h", socket.gethostname().split(".")[0]))
     for name in os.listdir(folder) if folder.is_dir() else ():
         found = re.fullmatch(rf"{re.escape(node)}_(\d+)\.(\d+)", name)
-        if found and int(found[2]) < _FIRST_SPECIAL_STEP:
+        if found and int(found[2]) < FIRST_SPECIAL_STEP:
             with contextlib.suppress(OSError), StepDaemon(folder / name) as daemon:
                 if daemon.is_ending():
                     yield node, folder / name, int(found[1]), int(found[2])

@@ -24,7 +24,12 @@ from slurm_nvl.topology.render import render_conf
 
 READY = "READY"
 _BOOT_LIMIT = 120
-_PROGRAMS = {"slurm-nvl": "slurm_nvl.cli.main", "nvl-sbatch": "slurm_nvl.submit.wrapper"}
+_PROGRAMS = {
+    "slurm-nvl": ("slurm_nvl.cli.main", "main"),
+    "nvl-sbatch": ("slurm_nvl.submit.wrapper", "main"),
+    "nvl-salloc": ("slurm_nvl.submit.wrapper", "salloc"),
+    "nvl-srun": ("slurm_nvl.submit.wrapper", "srun"),
+}
 
 
 def _say(message: str) -> None:
@@ -76,8 +81,8 @@ def _install_product(spec: layout.Spec) -> list[str]:
     packages.mkdir(parents=True)
     (packages / "slurm-nvl.pth").write_text(f"{layout.CODE_DIR}\n")
     Path("/usr/local/bin").mkdir()
-    for name, module in _PROGRAMS.items():
-        script = f"#!/usr/bin/python3\nfrom {module} import main\n\nmain()\n"
+    for name, (module, function) in _PROGRAMS.items():
+        script = f"#!/usr/bin/python3\nfrom {module} import {function}\n\n{function}()\n"
         write_text(Path("/usr/local/bin", name), script, 0o755)
     _folder(Config().daemon.state_dir, "slurm", 0o700)
     inventory = layout.SLURM_DIR / "inventory.csv"

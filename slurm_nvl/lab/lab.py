@@ -22,7 +22,7 @@ from slurm_nvl.lab.process import Process
 FAULTS = ("xid", "crash", "hang")
 SERVICE_VERBS = ("start", "stop", "kill", "restart")
 
-_PASSED_IN = re.compile(r"(NVL|SBATCH|SQUEUE|SINFO)_\w+|TERM|COLUMNS|NO_COLOR")
+_PASSED_IN = re.compile(r"(NVL|SBATCH|SALLOC|SRUN|SQUEUE|SINFO)_\w+|TERM|COLUMNS|NO_COLOR")
 
 
 class Lab:

@@ -13,14 +13,14 @@ from pathlib import Path
 from slurm_nvl.config import DEFAULT_PATH, load_config, named_path
 from slurm_nvl.core.errors import FileError, SlurmError
 from slurm_nvl.core.settings import Config
-from slurm_nvl.files.text import read_text, write_text
+from slurm_nvl.files.text import read_text, write_bytes, write_text
 from slurm_nvl.inventory import read_inventory
 from slurm_nvl.site import hooks
 from slurm_nvl.submit import plugins
+from slurm_nvl.submit.policy import STORED_SUFFIX, policy_of, stored_form
 from slurm_nvl.topology import render
 
 _OLDEST = (24, 11)
-_PLUGIN_KEYS = {"job_submit": "JobSubmitPlugins", "cli_filter": "CliFilterPlugins"}
 
 
 @dataclass
@@ -45,20 +45,21 @@ def install(
     config_path = named_path(config_path) or folder / DEFAULT_PATH.name
     config = load_config(config_path) if config_path.exists() else Config()
     inventory = read_inventory(inventories, render.largest_rack(config))
-    user = _slurm_user(folder)
+    conf = read_text(folder / "slurm.conf") if (folder / "slurm.conf").exists() else ""
+    user, policy = _slurm_user(conf), policy_of(config, _default_partition(conf))
     writer = _Writer(folder.absolute())
-    names = plugins.plugin_names(version)
-    chained = {name: writer.site_plugin(name) for name in names}
+    chained = {name: writer.site_plugin(name) for name in plugins.PLUGINS.values()}
 
     if not config_path.exists():
         writer.write(config_path, hooks.shipped(DEFAULT_PATH.name))
+    stored = stored_form(policy, config_path.read_bytes())
+    write_bytes(config_path.with_name(config_path.name + STORED_SUFFIX), stored)
     writer.topology(render.render_conf(inventory, render.block_size(inventory, config)))
     lines = ["TopologyPlugin=topology/block"]
-    for name in names:
-        writer.plugin(
-            name, plugins.render_plugin(name, config, version, user.pw_uid, chained[name])
-        )
-        lines.append(f"{_PLUGIN_KEYS[name]}=lua")
+    for key, name in plugins.PLUGINS.items():
+        text = plugins.render_plugin(name, policy, version, user.pw_uid, chained[name])
+        writer.plugin(name, text)
+        lines.append(f"{key}=lua")
     for key, name in hooks.HOOKS.items():
         path = writer.folder / f"nvl-{name}"
         writer.write(path, hooks.render_hook(name, config, config_path), 0o755)
@@ -68,11 +69,15 @@ def install(
     return Installation(lines, writer.messages)
 
 
-def _slurm_user(folder: Path) -> pwd.struct_passwd:
+def _default_partition(conf: str) -> str | None:
+    line = r'^\s*PartitionName="?([^\s"]+)[^#\n]*\sDefault="?(?:YES|TRUE|UP|1)\b'
+    found = re.findall(line, conf.replace("\\\n", ""), re.I | re.M)
+    return str(found[-1]) if found else None
+
+
+def _slurm_user(conf: str) -> pwd.struct_passwd:
     """SlurmUser, who runs the daemon and the controller's hook."""
-    conf = folder / "slurm.conf"
-    text = read_text(conf) if conf.exists() else ""
-    named = re.findall(r'^\s*SlurmUser\s*=\s*"?([^\s#"]+)', text, re.I | re.M)
+    named = re.findall(r'^\s*SlurmUser\s*=\s*"?([^\s#"]+)', conf, re.I | re.M)
     for name in [*named[-1:], "slurm"]:
         try:
             return pwd.getpwnam(name)

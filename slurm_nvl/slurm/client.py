@@ -8,16 +8,18 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from slurm_nvl.core.errors import HostlistError, SlurmError
 from slurm_nvl.core.hostlist import expand
+from slurm_nvl.core.racks import Rack
 from slurm_nvl.core.settings import DaemonSettings
 from slurm_nvl.core.snapshot import Job, Node, Reservations, Snapshot
 from slurm_nvl.slurm import parse
 
 # These would filter or reshape what the commands print, or send them to another cluster.
 _DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL)_\w+|SLURM_(CLUSTERS|JSON|YAML)")
+_NODE_NAME = ("--output=all", "--input=none", "/usr/bin/printenv", "SLURMD_NODENAME")
 
 
 class Client:
@@ -29,15 +31,26 @@ class Client:
     def snapshot(self) -> Snapshot:
         """The whole cluster, in four calls.
 
-        Reservations come last: a hook fences a failed job before its nodes finish, so nodes that
+        Reservations follow nodes: a hook fences a failed job before its nodes finish, so nodes that
         look free are never seen without their fence.
         """
         now = time.time()
-        blocks = self._run("scontrol", "show", "topology")
         nodes, jobs = self._nodes(), self._jobs()
+        reservations = self.reservations()
+        return Snapshot(now, self.racks(nodes), nodes, jobs, reservations)
+
+    def racks(self, nodes: Collection[str]) -> tuple[Rack, ...]:
+        """The blocks, cut to these nodes."""
         with _reading("scontrol"):
-            racks = parse.racks(blocks, nodes)
-        return Snapshot(now, racks, nodes, jobs, self.reservations())
+            return parse.racks(self._run("scontrol", "show", "topology"), nodes)
+
+    def launch_order(self) -> list[str]:
+        """Inside a job: the node of each task that a plain srun starts, found by running one."""
+        said = self._run("srun", "--overlap", "--label", "--job-name=nvl-verify", *_NODE_NAME)
+        found = sorted((int(n), node) for n, node in re.findall(r"^ *(\d+): (\S+)$", said, re.M))
+        if not found or [number for number, _ in found] != list(range(len(found))):
+            raise SlurmError("not every task of srun answered: check the job's nodes")
+        return [node for _, node in found]
 
     def node(self, name: str) -> Node:
         found = self._nodes(f"--nodes={name}").get(name)

@@ -9,6 +9,8 @@ import socket
 import struct
 from pathlib import Path
 
+FIRST_SPECIAL_STEP = 0xFFFFFFF0  # from here on: the batch, extern and interactive steps
+
 _TESTED_PROTOCOLS = (42 << 8, 45 << 8)  # 24.11 and 26.05
 _ASK_STATE, _TELL_COMPLETION, _ASK_RANK = 5, 18, 21
 _ENDING = 4

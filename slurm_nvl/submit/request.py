@@ -1,139 +1,113 @@
-"""From sbatch's options and our hints to a decision."""
+"""From a command line, its environment and its script to the command that Slurm should get."""
 
 from __future__ import annotations
 
-import math
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
 
-from slurm_nvl.core.errors import Refused, UsageError, suggest
-from slurm_nvl.core.segments import Decision, Parallelism, Request, decide
-from slurm_nvl.core.settings import Config, Shape
-from slurm_nvl.submit.options import NUMBER_HINTS, SWITCH_HINTS, CommandLine, checked_hint
+from slurm_nvl.core.errors import Refused
+from slurm_nvl.core.segments import Decision, Request, decide, group_size
+from slurm_nvl.submit import hints, sizes
+from slurm_nvl.submit.options import CommandLine, Component
+from slurm_nvl.submit.policy import Policy
 
-MAX_NODES = 65_536
-
-_VARIABLES = {
-    "SBATCH_PARTITION": "partition",
-    "SBATCH_GPUS": "gpus",
-    "SBATCH_GPUS_PER_NODE": "gpus-per-node",
-    "SBATCH_GPUS_PER_TASK": "gpus-per-task",
-    "SBATCH_GRES": "gres",
-    "SBATCH_SEGMENT_SIZE": "segment",
-}
-_HINT_VARIABLES = {f"NVL_{n.upper().replace('-', '_')}": n for n in (*NUMBER_HINTS, *SWITCH_HINTS)}
+_INHERITED = ("extra", "no-requeue")  # by later components, as in Slurm
 
 
-def merge(command: CommandLine, environment: Mapping[str, str], script: CommandLine) -> CommandLine:
-    """The command line wins over the environment, and that over the script."""
-    given = {name: text for name, text in environment.items() if text}
-    options = {option: given[name] for name, option in _VARIABLES.items() if name in given}
-    hints = {
-        hint: checked_hint(hint, given[name], name)
-        for name, hint in _HINT_VARIABLES.items()
-        if name in given
-    }
-    return CommandLine(
-        script.options | options | command.options,
-        {name: value for name, value in (script.hints | hints | command.hints).items() if value},
-        heterogeneous=command.heterogeneous or script.heterogeneous,
-    )
+class Part(NamedTuple):
+    """One component, with all its sources merged, and what was decided for it."""
+
+    typed: Component
+    options: dict[str, str]
+    hints: hints.Hints
+    decision: Decision
+    decided: bool  # False where only the controller knows enough
 
 
-def unknown_variables(environment: Mapping[str, str]) -> list[str]:
-    """A notice for each NVL_ variable that is not a hint."""
-    names = [name for name in environment if name.startswith("NVL_")]
-    known = [name.lower() for name in _HINT_VARIABLES]
-    return [
-        f"{name} is not a hint, and is ignored: "
-        + re.sub(r"nvl_\w+", lambda found: found[0].upper(), suggest(name, known))
-        for name in sorted(set(names) - _HINT_VARIABLES.keys())
-    ]
+class Submission:
+    def __init__(
+        self,
+        line: CommandLine,
+        environment: Mapping[str, str],
+        script: Sequence[Component],
+        policy: Policy,
+    ) -> None:
+        """The command line wins over the environment, and that over the script."""
+        self._tool, self._policy = line.tool, policy
+        variables = line.tool.variables.items()
+        ambient = {option: text for name, option in variables if (text := environment.get(name))}
+        ambient_hints = hints.from_environment(environment)
+        self._several = max(len(line.components), len(script)) > 1
+        self.parts: list[Part] = []
+        inherited: dict[str, str] = {}
+        for typed, written in zip_longest(line.components, script, fillvalue=Component()):
+            options = inherited | written.options | ambient | typed.options
+            inherited = {name: options[name] for name in _INHERITED if name in options}
+            self.parts.append(
+                self._judge(typed, options, written.hints | ambient_hints | typed.hints)
+            )
 
+    @property
+    def notices(self) -> list[str]:
+        return [part.decision.notice for part in self.parts if part.decision.notice]
 
-def judge(job: CommandLine, config: Config) -> Decision:
-    """`sizes` is empty where the request does not tell its node count."""
-    options, hints = job.options, job.hints
-    numbers = {name: int(hints[name]) for name in NUMBER_HINTS if name in hints}
-    shaped = bool(numbers) or "full-rack" in hints
-    if "borrow" in hints and ("no-requeue" in options or job.heterogeneous):
-        raise Refused(
-            "a borrower must be a plain job that can be requeued: "
-            "drop --nvl-borrow, or --no-requeue and any further components"
-        )
-    if job.heterogeneous:
-        if shaped or "off" in hints:
+    def words(self) -> list[str]:
+        """Our options go last in each component, where they win."""
+        marked = any(part.decision.notice or part.hints for part in self.parts)
+        words: list[str] = []
+        for index, part in enumerate(self.parts):
+            words += [":"] * bool(index) + part.typed.words + _sizing(part)
+            if marked and "jobid" not in part.options:
+                words.append(_marks(part))
+            words += part.typed.command if self._tool.name == "srun" else []
+        if self._tool.name != "srun":
+            words += [word for part in self.parts for word in part.typed.command]
+        return words
+
+    def _judge(self, typed: Component, options: dict[str, str], given: hints.Hints) -> Part:
+        own = sizes.number(options.get("segment", "")) or None
+        if "jobid" in options:
+            notice = "hints do nothing for a step: give them to the job" if typed.hints else None
+            return Part(
+                typed, options, {}, Decision((), own, "it is a step of a job", notice), True
+            )
+        batch = self._tool.name == "sbatch" and "no-requeue" not in options
+        if given.get("borrow") and (self._several or not batch):
             raise Refused(
-                "hints cannot be given for a heterogeneous job: give each part a --segment"
+                "a borrower must be a batch job of one component that can be requeued: "
+                "drop --nvl-borrow",
+                [["--nvl-borrow=0"]],
             )
-        return Decision((), None, "Slurm's plugin segments each part of a heterogeneous job")
-    partitions = options["partition"].split(",") if options.get("partition") else [None]
-    shapes = config.shapes_of(partitions)
-    shape = min(shapes, key=lambda shape: (shape.slice, shape.gpus_per_node), default=config.rack)
-    gpus = _gpus(options.get("gpus-per-node", "")) or _gres_gpus(options.get("gres", ""))
-    sizes = _sizes(options, gpus, shape)
-    own = _number(options.get("segment", "")) or None
-    if "off" in hints:
-        return Decision(sizes, own, "--nvl-off was given")
-    if not shapes:
-        notices = ("slurm-nvl does not manage this partition, so the hints do nothing",) * shaped
-        return Decision(sizes, own, "the partition is not managed", notices)
-    if not sizes:
-        if shaped:
-            raise Refused("the hints need the job's node count: add --nodes")
-        return Decision((), own, "the job does not say how many nodes it needs")
-    parallelism = Parallelism(**numbers) if numbers else None
-    decision = decide(
-        Request(sizes, own, parallelism, "full-rack" in hints, gpus), shape, config.submit
-    )
-    named = options.get("nodelist") or options.get("nodefile")
-    if named and not (own or shaped) and (decision.segment or math.inf) < sizes[0]:
-        notice = "a job that names its nodes gets no segments, so groups may straddle racks"
-        return Decision(sizes, None, "the job names its nodes", (notice,))
-    return decision
-
-
-def _number(text: str) -> int:
-    found = re.fullmatch(r"\s*\+?([0-9]{1,12})([km]?)\s*", text, re.I)
-    return int(found[1]) << {"": 0, "k": 10, "m": 20}[found[2].lower()] if found else 0
-
-
-def _gpus(text: str) -> int:
-    """The total of a list such as ``gb200:4``."""
-    return sum(_number(item.rpartition(":")[2]) for item in text.split(","))
-
-
-def _gres_gpus(text: str) -> int:
-    items = [item.removeprefix("gres/").split(":") for item in text.split(",")]
-    return sum(_number(item[-1]) or 1 for item in items if item[0] == "gpu")
-
-
-def _sizes(options: Mapping[str, str], gpus_per_node: int, shape: Shape) -> tuple[int, ...]:
-    if "nodes" in options:
-        return _listed_sizes(options["nodes"])
-    tasks = _number(options.get("ntasks", ""))
-    per_node = _number(options.get("ntasks-per-node") or options.get("tasks-per-node", ""))
-    per_task = _gpus(options.get("gpus-per-task", ""))
-    gpus_per_node = gpus_per_node or shape.gpus_per_node
-    if tasks and (per_node or per_task):
-        nodes = math.ceil(tasks / (per_node or max(1, gpus_per_node // per_task)))
-    else:
-        nodes = math.ceil(_gpus(options.get("gpus", "")) / gpus_per_node)
-    return _listed_sizes(str(nodes)) if nodes else ()
-
-
-def _listed_sizes(text: str) -> tuple[int, ...]:
-    """Every count in ``32``, ``16-32``, ``16,32`` or ``16-64:16``."""
-    sizes: set[int] = set()
-    for item in text.split(",", 1000):
-        found = re.fullmatch(r"([^-:]+)(?:-([^-:]+)(?::([^-:]+))?)?", item)
-        first, last, step = (
-            map(_number, (found[1], found[2] or found[1], found[3] or "1")) if found else (0, 0, 0)
+        limits = self._policy.limits(options.get("partition"))
+        if limits is None:
+            reason = "the default partition is not known here, so the controller decides"
+            return Part(typed, options, given, Decision((), own, reason), False)
+        request = Request(
+            sizes.node_counts(options, limits.gpus_per_node),
+            own,
+            group_size(*(given.get(name, 0) for name in hints.NUMBERS)),
+            bool(given.get("full-rack")),
+            bool(given.get("off")),
+            sizes.gpus_per_node(options),
+            "nodelist" in options or "nodefile" in options,
+            sizes.number(options.get("ntasks", "")),
         )
-        if not (step and 0 < first <= last <= MAX_NODES):
-            raise UsageError(
-                f"--nodes is {text[:40]!r}: give a count from 1 to {MAX_NODES}, "
-                "or a range such as 16-32"
-            )
-        sizes.update(range(first, last + 1, step))
-    return tuple(sorted(sizes))
+        return Part(typed, options, given, decide(request, limits), True)
+
+
+def _sizing(part: Part) -> list[str]:
+    counts, segment = part.decision.sizes, part.decision.segment
+    if not segment or "segment" in part.options:
+        return []
+    if len(counts) > 2 and counts == tuple(range(counts[0], counts[-1] + 1, segment)):
+        nodes = f"{counts[0]}-{counts[-1]}:{segment}"
+    else:
+        nodes = ",".join(map(str, counts))
+    return [f"--nodes={nodes}"] * (nodes != part.options.get("nodes")) + [f"--segment={segment}"]
+
+
+def _marks(part: Part) -> str:
+    """job_submit.lua takes these out of --extra again. "told": the user has had the notices."""
+    marks = ["wrapped", *["told"] * part.decided, *(f"{k}={v}" for k, v in part.hints.items())]
+    return "--extra=" + f"{part.options.get('extra', '')} nvl:{','.join(marks)}".lstrip()

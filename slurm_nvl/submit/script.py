@@ -2,56 +2,98 @@
 
 from __future__ import annotations
 
-import re
-import shlex
+import os
 
 from slurm_nvl.core.errors import FileError, UsageError
-from slurm_nvl.submit import options
+from slurm_nvl.submit import hints
+from slurm_nvl.submit.options import CommandLine, Component, Unreadable, find_program
+from slurm_nvl.submit.tools import Tool
 
-_DIRECTIVE = re.compile(r"#SBATCH|#SLURM")
-_HINT = re.compile(r"\s*#NVL(?=\s|-|$)")
-_NEXT_COMPONENT = re.compile(r"\s*(hetjob|packjob)\b", re.I)
+MAX_BYTES = 64 * 2**20
 
 
-def directives(name: str, script: bytes) -> options.CommandLine:
+def load(command: list[str]) -> tuple[str, bytes]:
+    """The script's name and text. One that can be read only once is put back, from memory."""
+    at = int(command[:1] == ["--"])
+    path = command[at] if command[at:] else None
+    path = path and (find_program(path, os.R_OK) or path)
+    name = path or "standard input"
+    try:
+        with open(path or 0, "rb", closefd=bool(path)) as file:
+            text = file.read(MAX_BYTES + 1)
+            lasting = path and os.path.isfile(path)
+    except OSError as error:
+        raise Unreadable(f"{name}: cannot read the script: {error.strerror}") from None
+    if len(text) > MAX_BYTES:
+        raise FileError(name, "a script over 64 MiB is refused: move its data to another file")
+    if not lasting:
+        descriptor = os.memfd_create("script", 0)
+        with open(descriptor, "wb", closefd=False) as copy:
+            copy.write(text)
+        os.lseek(descriptor, 0, os.SEEK_SET)
+        if path:
+            command[at] = f"/dev/fd/{descriptor}"
+        else:
+            os.dup2(descriptor, 0)
+    return name, text
+
+
+def directives(tool: Tool, name: str, script: bytes) -> list[Component]:
     """Read as sbatch does: down to the first command. A hint below that is an error."""
-    found = options.CommandLine()
-    words: list[str] = []
+    words: list[list[str]] = [[]]
+    found: list[hints.Hints] = [{}]
     in_header = True
     for number, raw in enumerate(script.splitlines(), 1):
-        line = raw.decode(errors="surrogateescape").removeprefix("\ufeff")
+        line = os.fsdecode(raw).removeprefix("\ufeff")
         try:
-            if hint := _HINT.match(line):
+            if line.lstrip().startswith("#NVL") and line.lstrip()[4:5] in " \t-":
                 if in_header:
-                    found.hints |= _hints(line[hint.end() :])
+                    found[-1] |= _hints(line.lstrip()[4:])
                 elif "--nvl" in line:
                     raise UsageError("this #NVL line is below the first command: move it up")
-            elif in_header and (directive := _DIRECTIVE.match(line)):
-                text = line[directive.end() :]
-                found.heterogeneous |= bool(_NEXT_COMPONENT.match(text))
-                words += _split(text) if not _NEXT_COMPONENT.match(text) else []
-                if any(word.startswith("--nvl") for word in _split(text)[:1]):
-                    raise UsageError("sbatch rejects our flags: start this line with #NVL")
+            elif in_header and line.startswith(("#SBATCH", "#SLURM")):
+                given = _split(line[7 if line.startswith("#SBATCH") else 6 :])
+                if given and given[0].lower() in ("hetjob", "packjob"):
+                    words, found, given = [*words, []], [*found, {}], given[1:]
+                if any(word.startswith("--nvl-") for word in given):
+                    raise UsageError("sbatch rejects our flags: put them on a #NVL line")
+                words[-1] += given
             elif line.strip() and not line.lstrip().startswith("#"):
                 in_header = False
+                if b"#NVL" not in script:
+                    break
+        except Unreadable as error:
+            raise Unreadable(f"{name}:{number}: {error}") from None
         except UsageError as error:
             raise FileError(name, str(error), number) from None
-    try:
-        found.options = options.parse(words).options
-    except UsageError as error:
-        raise FileError(name, f"in its #SBATCH lines, {error}") from None
+    components = [CommandLine(tool, given).components[0] for given in words]
+    for component, given_hints in zip(components, found, strict=True):
+        component.hints = given_hints
+    return components
+
+
+def _hints(text: str) -> hints.Hints:
+    found: hints.Hints = {}
+    queue = iter(text.partition("#")[0].replace('"', "").replace("'", "").split())
+    for word in queue:
+        found |= hints.read_flag(word, queue)
     return found
 
 
-def _hints(text: str) -> dict[str, str]:
-    line = options.parse(_split(text))
-    if stray := [*line.passed, *line.rest, *["--nvl-explain"] * ("explain" in line.hints)]:
-        raise UsageError(f"{stray[0]!r} is not a hint: write one such as '#NVL --nvl-ep=32'")
-    return line.hints
-
-
 def _split(text: str) -> list[str]:
-    try:
-        return shlex.split(text.rstrip().removesuffix("\\"), comments=True)
-    except ValueError:
-        raise UsageError("a quote is not closed: close it") from None
+    """A directive's words. Unlike a shell, sbatch takes a # inside a word as a comment too."""
+    words, quote, letters = [""], "", iter(text)
+    for letter in letters:
+        if letter == "\\":
+            words[-1] += next(letters, "")
+        elif letter == quote or (not quote and letter in "\"'"):
+            quote = "" if quote else letter
+        elif not quote and letter == "#":
+            break
+        elif not quote and letter.isspace():
+            words.append("")
+        else:
+            words[-1] += letter
+    if quote:
+        raise Unreadable("a quote is not closed: close it")
+    return [word for word in words if word]

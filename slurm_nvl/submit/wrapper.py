@@ -1,166 +1,160 @@
-"""nvl-sbatch: sbatch, with the job cut into segments that suit its parallel groups."""
+"""nvl-sbatch, nvl-salloc and nvl-srun: Slurm's own, with the job cut into segments.
+
+Each ends by becoming the real command, so output, exit status and signals are that command's.
+Whatever is slow to import is imported only where it is needed.
+"""
 
 from __future__ import annotations
 
 import os
-import shlex
-import shutil
-import signal
 import sys
 from collections.abc import Sequence
 
-from slurm_nvl.config import load_config
-from slurm_nvl.core.errors import FileError, NvlError, Refused, SlurmError
-from slurm_nvl.core.segments import Decision
-from slurm_nvl.submit import options, request, script
-from slurm_nvl.submit.options import CommandLine
-
-MAX_SCRIPT_BYTES = 64 * 2**20
-
-_HELP = """\
-Usage: nvl-sbatch [--nvl-OPTION...] [SBATCH-OPTION...] [SCRIPT [ARGUMENT...]]
-
-  --nvl-tp N, --nvl-cp N   GPUs in a tensor-parallel and a context-parallel group
-  --nvl-ep N, --nvl-etp N  the same for experts, and for tensors within an expert
-  --nvl-full-rack          use a rack's spares too, and go without their protection
-  --nvl-borrow             also run on idle spares, and be requeued when one is needed
-  --nvl-movable            agree to be moved; no feature acts on this yet
-  --nvl-off                choose no segment
-  --nvl-explain[=json]     show what would be submitted, and submit nothing
-
-They also work on '#NVL' lines of the script, and as NVL_TP, NVL_FULL_RACK and so on.
-"""
+from slurm_nvl.core.errors import NvlError, Refused, SlurmError
+from slurm_nvl.submit import hints, script, tools
+from slurm_nvl.submit.options import CommandLine, Component, Unreadable
+from slurm_nvl.submit.policy import load_policy
+from slurm_nvl.submit.request import Submission
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def main(arguments: Sequence[str] | None = None, tool: str = "sbatch") -> None:
+    wrapper = _Wrapper(tools.tool(tool), sys.argv[1:] if arguments is None else arguments)
     try:
-        _run(options.parse(sys.argv[1:] if arguments is None else arguments))
+        wrapper.run()
     except NvlError as error:
-        _say(f"refused: {error}" if isinstance(error, Refused) else f"error: {error}")
+        wrapper.say(f"error: {error}")
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+        sys.exit(130)
 
 
-def _say(message: str) -> None:
-    print(f"nvl-sbatch: {message}", file=sys.stderr)
+def salloc() -> None:
+    main(tool="salloc")
 
 
-def _run(line: CommandLine) -> None:
-    if line.options.keys() & {"help", "usage", "version"}:
-        if "version" not in line.options:
-            print(_HELP, flush=True)
-            if not _sbatch():
+def srun() -> None:
+    main(tool="srun")
+
+
+class _Wrapper:
+    def __init__(self, tool: tools.Tool, words: Sequence[str]) -> None:
+        self._tool, self._words = tool, list(words)
+        self._script = ("", b"")
+        self._written: list[Component] = []
+
+    def say(self, message: str) -> None:
+        print(f"nvl-{self._tool.name}: {message}", file=sys.stderr)
+
+    def run(self) -> None:
+        try:
+            line = CommandLine(self._tool, self._words)
+            if line.components[0].options.keys() & {"help", "usage", "version"}:
+                return self._help(line.components[0])
+            self._read_script(line)
+            submission = self._judged(line)
+        except Unreadable:
+            if self._has_hints():
+                raise
+            return self._become(self._words)
+        except Refused as refusal:
+            self.say(f"refused: {refusal}{self._ways_out(refusal)}")
+            sys.exit(refusal.exit_status)
+        for notice in [*hints.misspelled_variables(os.environ), *submission.notices]:
+            self.say(notice)
+        if not line.explain:
+            return self._become(submission.words())
+        from slurm_nvl.submit.explain import explanation
+
+        return print(explanation(self._tool.name, submission, line.explain))
+
+    def _judged(self, line: CommandLine) -> Submission:
+        return Submission(line, os.environ, self._written, load_policy())
+
+    def _has_hints(self) -> bool:
+        flags = any(word.startswith("--nvl") for word in self._words)
+        return flags or b"--nvl" in self._script[1] or bool(hints.from_environment(os.environ))
+
+    def _read_script(self, line: CommandLine) -> None:
+        command = line.components[-1].command
+        if self._tool.name != "sbatch" or any("wrap" in part.options for part in line.components):
+            return
+        if command or not line.explain or _is_piped():
+            self._script = script.load(command)
+            self._written = script.directives(self._tool, *self._script)
+
+    def _ways_out(self, refusal: Refused) -> str:
+        """The user's command with each fix, where that is then accepted."""
+        from slurm_nvl.submit.explain import shown
+
+        at = len(self._words) - len(CommandLine(self._tool, self._words).components[-1].command)
+        found = []
+        for fix in refusal.fixes:
+            words = [*self._words[:at], *fix, *self._words[at:]]
+            try:
+                self._judged(CommandLine(self._tool, words))
+            except NvlError:
+                continue
+            found.append(f"\n  {shown([f'nvl-{self._tool.name}', *words])}")
+        return "\nThese would work:" * bool(found) + "".join(found)
+
+    def _help(self, first: Component) -> None:
+        if "version" not in first.options and os.path.basename(sys.argv[0]) != self._tool.name:
+            from slurm_nvl.submit.explain import HELP
+
+            print(HELP.format(tool=self._tool.name), flush=True)
+            if not _real(self._tool.name):
                 return
-        _become_sbatch(line.passed)
-    job = request.merge(line, os.environ, _directives(line))
-    decision = request.judge(job, load_config())
-    words = [*line.passed, *_added(job, decision), *line.rest]
-    notices = [*request.unknown_variables(os.environ), *decision.notices]
-    for notice in () if "quiet" in job.options else notices:
-        _say(notice)
-    if form := line.hints.get("explain"):
-        print(_explanation(decision, words, form))
-    else:
-        _become_sbatch(words)
+        self._become(first.words)
+
+    def _become(self, words: list[str]) -> None:
+        name = self._tool.name
+        path = _real(name)
+        if not path:
+            raise SlurmError(
+                f"{name} is not on PATH: add it, or use --nvl-explain, which needs none"
+            )
+        import signal
+
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
+            signal.signal(number, signal.SIG_DFL)
+        try:
+            os.execve(path, [name, *words], _original_environment())
+        except OSError as error:
+            raise SlurmError(f"cannot run {path}: {error.strerror}") from None
 
 
-def _directives(line: CommandLine) -> CommandLine:
-    """Read the script. One that can be read only once is handed on to sbatch from memory."""
-    at = int(line.rest[:1] == ["--"])
-    path = line.rest[at] if line.rest[at:] else None
-    if "wrap" in line.options or (not path and "explain" in line.hints and _nothing_piped()):
-        return CommandLine()
-    if path and not os.path.exists(path):
-        path = shutil.which(path, os.R_OK) or path  # sbatch searches PATH too
-    name = path or "standard input"
-    try:
-        with open(path or 0, "rb", closefd=bool(path)) as file:
-            text = file.read(MAX_SCRIPT_BYTES + 1)
-    except OSError as error:
-        raise FileError(name, f"cannot read the script: {error.strerror}") from None
-    if len(text) > MAX_SCRIPT_BYTES:
-        raise FileError(name, "a script over 64 MiB is refused: move its data to another file")
-    if not (path and os.path.isfile(path)) and "explain" not in line.hints:
-        copy = os.memfd_create("script", 0)
-        with open(copy, "wb", closefd=False) as file:
-            file.write(text)
-        os.lseek(copy, 0, os.SEEK_SET)
-        if path:
-            line.rest[at] = f"/dev/fd/{copy}"
-        else:
-            os.dup2(copy, 0)
-    return script.directives(name, text)
-
-
-def _nothing_piped() -> bool:
+def _is_piped() -> bool:
     """An explanation needs no script, so it does not wait long for one."""
     import select
 
     try:
-        return os.isatty(0) or not select.select([0], [], [], 0.5)[0]
+        return not os.isatty(0) and bool(select.select([0], [], [], 0.5)[0])
     except OSError:
-        return True
+        return False
 
 
-def _added(job: CommandLine, decision: Decision) -> list[str]:
-    """Our options. They go last, where they win. The plugin moves the marks out of --extra."""
-    words = []
-    if decision.segment and "segment" not in job.options:
-        sizes, asked = decision.sizes, job.options.get("nodes")
-        stepped = len(sizes) > 2 and sizes == tuple(
-            range(sizes[0], sizes[-1] + 1, decision.segment)
-        )
-        nodes = (
-            f"{sizes[0]}-{sizes[-1]}:{decision.segment}" if stepped else ",".join(map(str, sizes))
-        )
-        words += [f"--nodes={nodes}"] * (nodes != asked) + [f"--segment={decision.segment}"]
-    marks: list[str] = [name for name in ("borrow", "movable") if name in job.hints]
-    marks += ["full-rack"] * decision.full_rack
-    left_alone = not decision.segment and decision.sizes[-1:] > (1,)
-    marks += ["off"] * ("off" in job.hints or left_alone)
-    if marks:
-        extra = f"{job.options.get('extra', '')} nvl:{','.join(marks)}"
-        words.append(f"--extra={extra.lstrip()}")
-    return words
+def _real(name: str) -> str | None:
+    """The first such command on PATH that is not a link to us, a copy of us or a shim for us."""
+    for folder in os.environ.get("PATH", os.defpath).split(":"):
+        path = os.path.join(folder or ".", name)
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            try:
+                with open(path, "rb") as file:
+                    head = file.read(4096)
+            except OSError:
+                return path
+            if head[:2] != b"#!" or not (b"slurm_nvl" in head or f"nvl-{name}".encode() in head):
+                return path
+    return None
 
 
-def _explanation(decision: Decision, words: list[str], form: str) -> str:
-    nodes = decision.sizes[0] if decision.sizes else None
-    if form == "json":
-        import json
-
-        return json.dumps(
-            {
-                "nodes": nodes,
-                "segment": decision.segment,
-                "reason": decision.reason,
-                "notices": decision.notices,
-                "command": ["sbatch", *words],
-            }
-        )
-    command = os.fsencode(shlex.join(["sbatch", *words])).decode(errors="replace")
-    return (
-        f"nodes:   {nodes or 'unknown'}\n"
-        f"segment: {decision.segment or 'none'} ({decision.reason})\n"
-        f"command: {command}"
-    )
-
-
-def _sbatch() -> str | None:
-    """The first sbatch on PATH that is not this program under another name."""
-    me = os.path.realpath(sys.argv[0])
-    found = (shutil.which("sbatch", path=folder or ".") for folder in os.get_exec_path())
-    return next((path for path in found if path and os.path.realpath(path) != me), None)
-
-
-def _become_sbatch(words: list[str]) -> None:
-    path = _sbatch()
-    if not path:
-        raise SlurmError("sbatch is not on PATH: add it, or use --nvl-explain, which needs none")
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
-        signal.signal(number, signal.SIG_DFL)
+def _original_environment() -> dict[bytes, bytes]:
+    """Without the LC_CTYPE that Python adds under the C locale, which the job would inherit."""
+    environment = dict(os.environb)
     try:
-        os.execv(path, ["sbatch", *words])
-    except OSError as error:
-        raise SlurmError(f"cannot run {path}: {error.strerror}") from None
+        with open("/proc/self/environ", "rb") as file:
+            entries = [entry for entry in file.read().split(b"\0") if entry[:9] == b"LC_CTYPE="]
+    except OSError:
+        return environment
+    environment.pop(b"LC_CTYPE", None)
+    return environment | ({b"LC_CTYPE": entries[0][9:]} if entries else {})

@@ -1,55 +1,186 @@
-"""Requests, as a real controller places them."""
+"""Every way of submitting, on a real controller."""
+
+import re
+
+import pytest
 
 from drills.cluster import by_rack, wait
+from drills.cluster import cluster as boot
+from slurm_nvl.lab.layout import Spec
 
-PLACEMENTS = [
-    ("sbatch -N32", 16, 32),
-    ("sbatch -N24", 8, 24),
-    ("sbatch -N20", 4, 20),
-    ("sbatch -N6", 6, 6),
-    ("sbatch -N32 --segment=8", 8, 32),
-    ("sbatch --gpus=128", 16, 32),
-    ("sbatch -n128 --gpus-per-task=1", 16, 32),
-    ("sbatch -n128 --ntasks-per-node=4", 16, 32),
-    ("nvl-sbatch -N24 --nvl-tp 8", 12, 24),
-    ("nvl-sbatch -N18 --nvl-tp 8", 6, 18),
-    ("nvl-sbatch --gpus=96 --nvl-ep 32", 8, 24),
-    ("nvl-sbatch -N16-40", 16, 32),
+REFUSED = "refused"
+# Slurm's options, hints, and the nodes and segment that the job must get.
+ROWS = [
+    ("-N1", "", 1, None),
+    ("-N6", "", 6, 6),
+    ("-N16", "", 16, 16),
+    ("-N32", "", 32, 16),
+    ("-N48", "", 48, 16),
+    ("-N24", "", 24, 8),
+    ("-N20", "", 20, 4),
+    ("-N36", "", 36, 12),
+    ("-N72", "", 72, 8),
+    ("-N27", "", 27, 9),
+    ("-N24", "ep=32", 24, 8),
+    ("-N24", "tp=8", 24, 12),
+    ("-N32", "tp=2 ep=32", 32, 16),
+    ("-N32", "tp=2 etp=1 ep=64", 32, 16),
+    ("-N36", "full-rack=1", 36, 18),
+    ("--gpus=128", "", 32, 16),
+    ("-n128 --gpus-per-task=1", "", 32, 16),
+    ("-N17", "", REFUSED, "-N16"),
+    ("-N18", "", REFUSED, "--nvl-full-rack"),
+    ("-N18", "tp=8", 18, 6),
+    ("-N19", "", 19, None),
+    ("-N37", "", 37, None),
+    ("-N20", "ep=32", REFUSED, "-N16 or -N24"),
+    ("-N32", "ep=128", REFUSED, "--nvl-off"),
+    ("-N32", "ep=128 off=1", 32, None),
+    ("-N32 --segment=8", "", 32, 8),
+    ("-N36 --segment=18", "", 36, 18),
+    ("-N24 --segment=12", "ep=32", REFUSED, "multiple of 8"),
+    ("-N16-20", "", 16, 16),
+    ("-N32 -n24", "", 24, 8),
+    ("-N4 -n1", "", 1, None),
+    ("-n96 --ntasks-per-node=4 -x r01n01", "", 24, 8),
 ]
+NOTICED = ["-N19", "-N37", "-N36 --segment=18", "-N16-20"]
 
 
-def test_jobs_land_in_whole_segments(cluster):
-    # With every rack cut down, Slurm's own packing would split these jobs unevenly.
-    cluster.admin("update", "NodeName=r01n[01-05]", "State=DRAIN", "Reason=cabling")
-    for request, segment, size in PLACEMENTS:
-        program, *options = request.split()
-        job = cluster.submit(*options, using=program)
-        view = cluster.wait_for_tasks(job)
-        counts = by_rack(view.nodes).values()
-        assert (sum(counts), {count % segment for count in counts}) == (size, {0}), request
-        assert view.comment == f"nvl:segment={segment}"
-        assert "Extra=" not in cluster.admin("show", "job", job)
-        cluster.run("scancel", job)
-        cluster.wait_state(job, "CANCELLED")
+def through(door, cluster, options, hints):
+    hints = [hint.split("=") for hint in hints.split()]
+    flags = [f"--nvl-{name}={value}" for name, value in hints]
+    lines = [f"#NVL {flag}\n" for flag in flags] if door == "lines" else []
+    cluster.write("/tmp/job.sh", "".join(["#!/bin/sh\n", *lines, "true\n"]))
+    variables = [f"NVL_{name.upper().replace('-', '_')}={value}" for name, value in hints]
+    command = {
+        "wrapper": ["nvl-sbatch", *flags],
+        "lines": ["sbatch"],
+        "variables": ["env", *variables, "sbatch", "--export=NIL"],
+    }[door]
+    return cluster.attempt(*command, "--parsable", *options.split(), "/tmp/job.sh")
 
 
-def test_refusals_and_notices_reach_the_user(cluster):
-    for program in ("sbatch", "nvl-sbatch"):
-        refused = cluster.attempt(program, "-N17", "--wrap=true")
-        assert (refused.returncode, refused.stdout) == (1, "")
-        assert "use -N16" in refused.stderr
-        odd = cluster.attempt(program, "--parsable", "-H", "-N19", "--wrap=true")
-        assert odd.stdout.strip().isdigit()
-        assert odd.stderr.count("-N16 or -N20") == 1
-    untouched = cluster.submit("--nvl-off", "-H", "-N17", "--extra=mine", using="nvl-sbatch")
-    assert "Extra=mine\n" in cluster.admin("show", "job", untouched)
-    assert "nvl" not in cluster.job(untouched).comment
+@pytest.mark.parametrize("door", ["wrapper", "lines", "variables"])
+def test_every_row_of_the_rule(release, door):
+    with boot(Spec(5, release)) as cluster:
+        # Beside the spares, Slurm's own packing would give 16s by luck. Without them it gives 18s.
+        cluster.lab.service("daemon", "stop")
+        cluster.admin("delete", "ReservationName=nvl-spares")
+        for row in ROWS:
+            options, hints, size, segment = row
+            done = through(door, cluster, options, hints)
+            if size == REFUSED:
+                assert (done.returncode, done.stdout, segment in done.stderr) == (1, "", True), row
+                continue
+            assert done.returncode == 0, (row, done.stderr)
+            assert len(re.findall("(?:slurm-nvl|nvl-sbatch): ", done.stderr)) == (
+                options in NOTICED
+            )
+            cluster.wait_state(job := done.stdout.strip(), "COMPLETED")
+            view = cluster.job(job)
+            assert len(view.nodes) == size, row
+            assert {count % (segment or 1) for count in by_rack(view.nodes).values()} == {0}, row
+            assert re.findall(r"segment=(\d+)", view.comment) == [str(segment)] * bool(segment), row
+            assert "Extra=" not in cluster.admin("show", "job", job)
 
 
-def test_srun_is_segmented_and_its_steps_are_not(cluster):
-    hosts = cluster.run("srun", "-N24", "hostname").split()
-    assert sorted(by_rack(hosts).values()) in ([8, 16], [8, 8, 8])
-    assert len(cluster.run("salloc", "-N32", "srun", "-N17", "hostname").split()) == 17
+def test_hints_on_standard_input_are_honoured_or_refused(cluster, release):
+    script = "#!/bin/sh\n#SBATCH -N24\n#NVL --nvl-tp=8\ntrue\n"
+    plain = cluster.attempt("sbatch", "--parsable", "-H", stdin=script)
+    if release == "24.11":
+        assert (plain.returncode, "submit it with nvl-sbatch" in plain.stderr) == (1, True)
+    else:
+        assert "segment=12" in cluster.job(plain.stdout.strip()).comment
+    job = cluster.submit(script=script, using="nvl-sbatch")
+    cluster.wait_state(job, "COMPLETED")
+    assert list(by_rack(cluster.job(job).nodes).values()) == [12, 12]
+
+
+@pytest.mark.parametrize("program", ["sbatch", "nvl-sbatch"])
+def test_misspelled_hints_are_never_silent(cluster, program):
+    cluster.write("/tmp/job.sh", "#!/bin/sh\n#NVL --nvl-pe=32\ntrue\n")
+    line = cluster.attempt(program, "-N24", "/tmp/job.sh")
+    assert (line.returncode != 0, "'--nvl-pe' is not a hint" in line.stderr) == (True, True)
+    variable = cluster.attempt("env", "NVL_PE=32", program, "-N24", "--wrap=true")
+    assert (variable.returncode, variable.stderr.count("'NVL_PE' is not a hint")) == (0, 1)
+
+
+@pytest.mark.parametrize("program", ["sbatch", "nvl-sbatch"])
+def test_each_component_gets_its_own_segments(cluster, program):
+    cluster.add_to_slurm_conf("SchedulerParameters=batch_sched_delay=1,bf_interval=2")
+    parts = [
+        "#SBATCH -N1 --extra=mine\n",
+        "#SBATCH -N24\n#NVL --nvl-tp=8\n",
+        "#SBATCH -N1\n",
+        "#SBATCH -N8\n",
+    ]
+    cluster.write("/tmp/job.sh", "#!/bin/sh\n" + "#SBATCH hetjob\n".join(parts) + "sleep 1000\n")
+    job = cluster.run(program, "--parsable", "/tmp/job.sh").strip()
+    views = [cluster.wait_running(f"{job}+{part}") for part in range(4)]
+    assert [list(by_rack(view.nodes).values()) for view in views] == [[1], [12, 12], [1], [8]]
+    assert [view.comment for view in views[1::2]] == ["nvl:segment=12,group=8", "nvl:segment=8"]
+    assert cluster.admin("show", "job", job).count("Extra=mine\n") == 4
+
+
+def test_allocations_are_segmented_and_their_steps_are_not(cluster):
+    def split(*command):
+        return sorted(by_rack(cluster.run(*command, "hostname").split()).values())
+
+    assert split("srun", "-N24") in ([8, 16], [8, 8, 8])
+    assert split("env", "NVL_TP=8", "srun", "-N24") == [12, 12]
+    assert split("nvl-srun", "--nvl-tp=8", "-N24") == [12, 12]
+    assert split("env", "NVL_TP=8", "salloc", "-N24", "srun") == [12, 12]
+    assert split("nvl-salloc", "--nvl-tp=8", "--gpus=96", "srun") == [12, 12]
+    assert sum(split("salloc", "-N32", "srun", "-N17")) == 17
+    assert sum(split("salloc", "-N32", "nvl-srun", "-N17")) == 17
+
+
+def test_job_that_bypasses_the_filter(cluster, release):
+    conf = cluster.read("/etc/slurm/slurm.conf").replace("CliFilterPlugins=lua", "")
+    cluster.write("/tmp/own.conf", conf)
+    done = cluster.attempt("env", "SLURM_CONF=/tmp/own.conf", "sbatch", "-H", "-N24", "--wrap=true")
+    logged = "went through unsegmented" in cluster.read("/var/log/slurm/slurmctld.log")
+    reported = (
+        logged,
+        "add --segment=8" in done.stderr,
+        "segment=8" not in cluster.job("1").comment,
+    )
+    assert (done.returncode, *reported) == (0, *[release == "24.11"] * 3)
+
+
+def test_size_update_is_guarded(cluster):
+    def resize(job, nodes):
+        return cluster.attempt("scontrol", "update", f"JobId={job}", f"NumNodes={nodes}")
+
+    job = cluster.submit("-H", "-N32")
+    assert "do not suit" in resize(job, 24).stderr
+    assert resize(cluster.submit("-H", "-N1"), 32).returncode
+    assert resize(job, 48).returncode == 0
+    cluster.run("scontrol", "release", job)
+    nodes = sorted(cluster.wait_for_tasks(job).nodes)
+    assert list(by_rack(nodes).values()) == [16, 16, 16]
+    assert resize(job, 20).returncode
+    assert cluster.attempt(
+        "scontrol", "update", f"JobId={job}", f"NodeList={','.join(nodes[:20])}"
+    ).returncode
+    assert len(cluster.job(job).nodes) == 48
+
+
+@pytest.mark.parametrize("program", ["sbatch", "nvl-sbatch"])
+def test_modes_by_partition(cluster, program):
+    cluster.configure("submit: {mode: advise, partition_modes: {gpu: enforce, free: off}}")
+    cluster.add_to_slurm_conf("PartitionName=trial Nodes=ALL", "PartitionName=free Nodes=ALL")
+
+    def submit(*options):
+        done = cluster.attempt(program, "--parsable", "-H", "--wrap=true", *options)
+        comment = cluster.job(done.stdout.strip()).comment
+        return re.findall("advice: .{22}", done.stderr), "segment=8" in comment
+
+    assert submit("-N24") == submit("-N24", "-p", "free,gpu") == ([], True)
+    assert submit("-N17", "-p", "free") == submit("-N24", "-p", "free") == ([], False)
+    assert submit("-N24", "-p", "trial") == (["advice: this job would get --s"], False)
+    assert submit("-N17", "-p", "trial") == (["advice: this job would be refu"], False)
 
 
 def test_users_cannot_help_themselves_to_the_spares(cluster):
@@ -66,7 +197,7 @@ def test_users_cannot_help_themselves_to_the_spares(cluster):
 def test_site_with_its_own_plugin_and_partitions(cluster):
     plugin = "function slurm_job_submit(job) job.comment = 'seen' return 0 end\n"
     cluster.write("/etc/slurm/job_submit.lua", plugin + "function slurm_job_modify() return 0 end")
-    cluster.configure("partitions: [gpu]\ndefault_partition: gpu\nsubmit: {allow_full_rack: no}")
+    cluster.configure("partitions: [gpu]\nsubmit: {allow_full_rack: no}")
     cluster.add_to_slurm_conf("PartitionName=other Nodes=ALL")
     assert "keeps spares" in cluster.attempt("sbatch", "-N36", "--segment=18", "--wrap=true").stderr
     assert "nvl" not in cluster.job(cluster.submit("-H", "-N17", "-p", "other")).comment

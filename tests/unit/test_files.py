@@ -99,6 +99,7 @@ def test_hostlist_keeps_padding():
         ("rack: {spares: 18}", "leaves none for jobs"),
         ("rack: {nodes: 1.5}", "use a whole number"),
         ("recovery: {give_up_after: nan}", "from 5 to"),
+        ("submit: {partition_modes: {gpu: advice}}", "partition_modes.gpu .* mean 'advise'"),
         ("daemon: {state_dir: here}", "absolute path"),
         ("rack:\n\tnodes: 9\n", ":2: this is not valid YAML"),
     ],
@@ -134,9 +135,11 @@ def test_init_keeps_the_sites_files_and_can_be_repeated(tmp_path):
 
     with pytest.raises(SlurmError, match="or later"):
         init((23, 11, 4))
-    assert "CliFilterPlugins=lua" not in init((26, 5, 5)).conf_lines
+    assert "JobSubmitPlugins=lua" in init((26, 5, 5)).conf_lines
+    assert '["sets_segment"] = true' in (tmp_path / "job_submit.lua").read_text()
     assert init((26, 5, 5)).messages == []
-    assert "CliFilterPlugins=lua" in init((24, 11, 5)).conf_lines
+    init((24, 11, 5))
+    assert '["sets_segment"] = false' in (tmp_path / "job_submit.lua").read_text()
     assert (tmp_path / "job_submit.site.lua").read_text() == "-- the site's"
     assert "job_submit.site.lua" in (tmp_path / "job_submit.lua").read_text()
     assert [path.read_text() for path in tmp_path.glob("*.bak")] == ["# the site's"]

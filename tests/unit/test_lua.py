@@ -1,13 +1,21 @@
 """The plugins under Lua 5.1, with a stand-in for Slurm. tests/cluster has the real thing."""
 
+import functools
+import math
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from lupa.lua51 import LuaRuntime
 
 from slurm_nvl.core.errors import Refused
 from slurm_nvl.core.marks import Marks
-from slurm_nvl.core.segments import Request, decide
-from slurm_nvl.core.settings import Config, Shape, SubmitSettings
-from slurm_nvl.submit.plugins import plugin_names, render_plugin
+from slurm_nvl.core.segments import MODES, Limits
+from slurm_nvl.submit import script, tools
+from slurm_nvl.submit.options import CommandLine
+from slurm_nvl.submit.plugins import PLUGINS, render_plugin
+from slurm_nvl.submit.policy import Policy
+from slurm_nvl.submit.request import Submission
 
 OLD, NEW = (24, 11, 5), (26, 5, 5)
 SLURM = """
@@ -16,70 +24,203 @@ local function into(list) return function(...) list[#list + 1] = string.format(.
 slurm = {SUCCESS = 0, ERROR = -1, NO_VAL = 4294967294, NO_VAL16 = 65534,
          log_user = into(said), log_error = into(errors), log_info = into(errors)}
 """
+SBATCH = tools.tool("sbatch")
 
 
 class Controller:
-    def __init__(self, config=None, version=NEW, site=None):
+    def __init__(self, policy=None, version=NEW, site=None):
         self.lua = LuaRuntime()
         self.lua.execute(SLURM)
-        for name in plugin_names(version):
-            self.lua.execute(render_plugin(name, config or Config(), version, 64030, site))
+        for name in reversed(PLUGINS.values()):  # a site's file must not have the last word
+            text = render_plugin(name, policy or Policy(Limits(), {}, None), version, 64030, site)
+            self.lua.execute(text)
         self.globals = self.lua.globals()
 
     def submit(self, **fields):
-        job = self.lua.table_from({"script": "#!/bin/sh", "partition": "gpu"} | fields)
+        defaults = {"script": "#!/bin/sh", "partition": "gpu", "environment": {}}
+        job = self.lua.table_from(defaults | fields, recursive=True)
         return self.globals.slurm_job_submit(job, self.lua.table(), 1000), job
+
+    def resize(self, comment, nodes):
+        job = self.lua.table_from({"admin_comment": comment, "partition": "gpu"})
+        change = self.lua.table_from({"min_nodes": nodes, "max_nodes": nodes})
+        return self.globals.slurm_job_modify(change, job, None, 1000)
 
     def take(self, name):
         return [self.lua.eval(f"table.remove({name}, 1)") for _ in list(self.globals[name])]
 
 
-@pytest.mark.parametrize("allow", [True, False])
-@pytest.mark.parametrize("shape", [Shape(), Shape(9, 4, 1), Shape(18, 4, 3), Shape(36, 2, 0)])
-def test_lua_and_python_apply_one_rule(shape, allow):
-    config = Config(shape, submit=SubmitSettings(allow))
-    controller = Controller(config)
-    for nodes in range(1, 300):
-        status, job = controller.submit(min_nodes=nodes, max_nodes=nodes)
-        try:
-            decision = decide(Request((nodes,)), shape, config.submit)
-            expected = 0, decision.segment, list(decision.notices)
-        except Refused as refusal:
-            expected = -1, None, [str(refusal)]
-        said = [line.removeprefix("slurm-nvl: ") for line in controller.take("said")]
-        assert (status, job.segment_size, said) == expected, nodes
-        assert Marks.parse(job.admin_comment or "").segment == (job.segment_size or 0)
+@functools.cache
+def controller_for(limits):
+    return Controller(Policy(limits, {}, None))
+
+
+def both_answers(limits, options, hints):
+    """Status, node count, segment and message, from Lua and from Python, for one script."""
+    text = "#!/bin/sh\n" + "".join(f"#SBATCH --{name}={value}\n" for name, value in options.items())
+    text += "".join(f"#NVL --nvl-{name}={value}\n" for name, value in hints.items())
+    renamed = {
+        "ntasks": "num_tasks",
+        "ntasks-per-node": "ntasks_per_node",
+        "segment": "segment_size",
+    }
+    renamed |= {"ntasks-per-gpu": "ntasks_per_tres", "nodelist": "req_nodes"}
+    counted = {"gpus": "job", "gpus-per-node": "node", "gpus-per-task": "task"}
+    fields = {renamed[name]: value for name, value in options.items() if name in renamed}
+    fields |= {
+        f"tres_per_{to}": f"gres/gpu:{options[n]}" for n, to in counted.items() if n in options
+    }
+    if "nodes" in options:
+        least, _, most = str(options["nodes"]).partition("-")
+        fields |= {"min_nodes": int(least), "max_nodes": int(most or least)}
+
+    controller = controller_for(limits)
+    status, job = controller.submit(script=text, **fields)
+    said = "".join(controller.take("said")).removeprefix("slurm-nvl: ").partition(" (flags")[0]
     assert controller.take("errors") == []
+    chosen = job.segment_size and "segment" not in options
+    lua = (
+        status,
+        job.min_nodes if chosen else None,
+        job.segment_size if not status else None,
+        said,
+    )
+    if not status:
+        assert Marks.parse(job.admin_comment or "").segment == (job.segment_size or 0)
+
+    written = script.directives(SBATCH, "job.sh", text.encode())
+    try:
+        (part,) = Submission(CommandLine(SBATCH, []), {}, written, Policy(limits, {}, None)).parts
+    except Refused as refusal:
+        return lua, (-1, None, None, str(refusal)), []
+    sizes, segment, _, notice, _ = part.decision
+    nodes = sizes[0] if segment and "segment" not in options else None
+    if nodes:  # a plugin cannot give Slurm a list, so it may keep fewer of a range's sizes
+        assert set(range(job.min_nodes, job.max_nodes + 1, segment)) <= set(sizes)
+        notice = said if len(sizes) > 1 else notice
+    return lua, (0, nodes, segment, notice or ""), sizes
 
 
-def test_every_size_left_in_a_range_is_valid():
+@pytest.mark.parametrize("limits", [Limits(), Limits(9, 8), Limits(18, 15), Limits(36, 36, 2)])
+def test_lua_and_python_agree_on_every_plain_size(limits):
+    for nodes in range(1, 300):
+        lua, python, _ = both_answers(limits, {"nodes": nodes}, {})
+        assert lua == python, nodes
+
+
+def some(**choices):
+    optional = {name.replace("_", "-"): values for name, values in choices.items()}
+    return st.fixed_dictionaries({}, optional=optional)
+
+
+POWERS = st.sampled_from([1, 2, 4, 8, 3])
+NODES = st.sampled_from([1, 2, 6, 8, 16, 17, 18, 19, 20, 24, 32, 36, 48, 53, 72, 96])
+RANGES = st.builds("{}-{}".format, st.sampled_from([1, 2, 8, 16, 24]), st.sampled_from([24, 64]))
+SITES = st.builds(
+    lambda shape, *rest: Limits(*shape, *rest),
+    st.sampled_from([(18, 16, 4), (18, 16, 4), (9, 8, 4), (18, 15, 8)]),
+    st.sampled_from([*MODES, *["enforce"] * 6]),
+    st.booleans(),
+    st.booleans(),
+)
+OPTIONS = (
+    st.fixed_dictionaries({"nodes": NODES | RANGES})
+    | st.fixed_dictionaries({"nodes": NODES, "segment": st.integers(1, 20)})
+    | some(
+        nodes=NODES | RANGES,
+        ntasks=st.sampled_from([1, 24, 96, 128]),
+        ntasks_per_node=POWERS,
+        ntasks_per_gpu=POWERS,
+        gpus=st.sampled_from([8, 70, 96, 128]),
+        gpus_per_node=st.sampled_from([1, 2, 4]),
+        gpus_per_task=POWERS,
+        nodelist=st.sampled_from(["n1", "a[1-16],b[01-04,09-12]"]),
+    )
+)
+GROUPS = some(tp=POWERS, cp=POWERS, ep=st.sampled_from([2, 8, 9, 32, 72]), etp=POWERS)
+SWITCHES = st.sampled_from([{}, {}, {}, {"full-rack": 1}, {"off": 1}])
+
+
+@settings(max_examples=2000)
+@given(SITES, OPTIONS, GROUPS, SWITCHES)
+def test_lua_and_python_agree_and_never_cut_a_declared_group(limits, options, groups, switches):
+    lua, python, sizes = both_answers(limits, options, groups | switches)
+    assert lua == python
+    status, _, segment, _ = python
+    if status or not groups or "off" in switches or limits.mode != "enforce" or sizes == (1,):
+        return
+    # With no segment, a rack may end after any node.
+    gpus = (segment or 1) * options.get("gpus-per-node", limits.gpus_per_node)
+    tp = groups.get("tp", 1)
+    assert gpus % (tp * groups.get("cp", 1)) == 0
+    assert gpus % (groups.get("etp", tp) * groups.get("ep", 1)) == 0
+    assert (segment or 1) <= limits.rack
+    assert "segment" in options or math.gcd(*sizes) % (segment or 1) == 0
+
+
+def test_environment_beats_script_and_the_wrappers_word_is_final():
     controller = Controller()
-    for least in (2, 6, 8, 12, 16, 20, 24, 32):
-        _, job = controller.submit(min_nodes=least, max_nodes=100)
-        valid = decide(Request(tuple(range(least, 101))), Shape(), SubmitSettings()).sizes
-        assert set(range(job.min_nodes, job.max_nodes + 1, job.segment_size)) <= set(valid)
+    job = {"min_nodes": 24, "max_nodes": 24, "script": "#!/bin/sh\r\n#NVL --nvl-tp '8' # x\r\n"}
+    assert controller.submit(**job)[1].segment_size == 12
+    assert controller.submit(**job, environment={"NVL_TP": "32"})[1].segment_size == 8
+    assert controller.submit(**job, extra="nvl:wrapped")[1].segment_size == 8
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"script": "#!/bin/sh\n\n#NVL --nvl-pe=2"}, "line 3 of the script: '--nvl-pe' is not"),
+        ({"script": "#!/bin/sh\n#NVL --nvl-ep=%s\x1b"}, "--nvl-ep is '%s?': give a number"),
+        ({"script": "#!/bin/sh\nls\n#NVL --nvl-off"}, "below the first command"),
+        ({"script": "#!/bin/sh\n#SBATCH hetjob\n#NVL --nvl-off"}, "a later component"),
+        ({"environment": {"NVL_BORROW": "maybe"}}, "NVL_BORROW is 'maybe'"),
+    ],
+)
+def test_bad_hint_is_refused(fields, message):
+    controller = Controller()
+    assert controller.submit(**fields)[0] == -1
+    assert message in controller.take("said")[0]
+
+
+@pytest.mark.parametrize(
+    ("comment", "accepted", "refused"),
+    [
+        ("nvl:segment=16", [16, 48, 1], [8, 24]),
+        ("site nvl:segment=8,restarts=1 (nvl: x)", [8, 40], [32, 20]),
+        ("nvl:segment=8,group=32", [32], [20]),
+        (None, [2, 16], [17, 32]),
+        ("nvl:off", [17, 32], []),
+    ],
+)
+def test_new_size_must_suit_the_segment(comment, accepted, refused):
+    controller = Controller()
+    statuses = [controller.resize(comment, nodes) for nodes in accepted + refused]
+    assert statuses == [0] * len(accepted) + [-1] * len(refused)
+    assert controller.take("errors") == []
 
 
 def test_filter_and_controller_agree_where_only_the_filter_can_set_a_segment():
     controller = Controller(version=OLD)
     options = {"type": "sbatch", "nodes": "24", "segment": "unset", "extra": "mine nvl:borrow"}
-    options = controller.lua.table_from(options)
+    options = controller.lua.table_from(options | {"wrap": "true"})
     assert controller.globals.slurm_cli_pre_submit(options, 0) == 0
     _, job = controller.submit(min_nodes=24, max_nodes=24, extra=options.extra, admin_comment="hi")
     assert (options.segment, job.segment_size, job.extra) == ("8", None, "mine")
     assert job.admin_comment == "hi nvl:segment=8,borrow"
 
 
-def test_job_that_bypassed_the_filter_is_logged_and_not_marked():
+def test_job_that_bypassed_the_filter_is_reported():
     controller = Controller(version=OLD)
     _, job = controller.submit(min_nodes=32, max_nodes=32)
     assert job.admin_comment is None
-    assert "bypassed" in controller.take("errors")[0]
+    assert "unsegmented" in controller.take("errors")[0]
+    assert "add --segment=16" in controller.take("said")[0]
+    assert controller.submit(min_nodes=32, max_nodes=32, environment={"NVL_EP": "8"})[0] == -1
 
 
 def test_owner_cannot_forge_marks_or_use_a_fence():
     controller = Controller()
-    _, job = controller.submit(min_nodes=2, extra="nvl:home=x,priority=9,full-rack,segment=18")
+    _, job = controller.submit(min_nodes=2, extra="nvl:home=x,priority=9,segment=18,tp=0")
     assert job.admin_comment == "nvl:segment=2"
     assert controller.submit(reservation="team,nvl-fence-7")[0] == -1
 
@@ -93,7 +234,7 @@ def test_an_error_of_ours_accepts_the_job_unchanged():
 
 def test_config_values_stay_data():
     name = 'a"]] os.exit() \\ \n%s é1'
-    controller = Controller(Config(partitions={name: Shape(9, 4, 1)}))
+    controller = Controller(Policy(Limits(mode="off"), {name: Limits(9, 8)}, None))
     assert controller.submit(min_nodes=32, partition=name)[1].segment_size == 8
     assert controller.submit(min_nodes=32, partition="cpu")[1].segment_size is None
 

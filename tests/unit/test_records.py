@@ -19,7 +19,14 @@ def test_marks_keep_their_stored_form_and_the_sites_text():
     stored = "ticket 7 nvl:segment=16,restarts=2,moved=99,priority=5,borrow,home=a%2Cb (nvl: hi, x)"
     marks = Marks.parse(stored)
     assert marks == Marks(
-        16, True, restarts=2, moved=99, home="a,b", priority=5, note="hi, x", site_text="ticket 7"
+        16,
+        borrow=True,
+        restarts=2,
+        moved=99,
+        home="a,b",
+        priority=5,
+        note="hi, x",
+        site_text="ticket 7",
     )
     assert str(marks) == stored
     assert Marks.parse("nvl:segment=² later").segment == 0

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
+from slurm_nvl.core.segments import Limits
 from slurm_nvl.submit import wrapper
+from slurm_nvl.submit.policy import Policy, stored_form
 
 PROGRAM = [sys.executable, "-c", "from slurm_nvl.submit.wrapper import main; main()"]
 
@@ -66,7 +68,13 @@ def explain(capsys, tmp_path):
         ("-N2-8", 2, None),
         ("-N32 -w n[1-32]", 32, None),
         ("-n128", None, None),
-        ("-N32 : -N16", None, None),
+        ("-N32 : -N16", 32, 16),
+        ("-N32 -n24", 24, 8),
+        ("-N2-64 --gpus=128", 32, 16),
+        ("-n64 --tres-per-task=cpu=2,gres/gpu=2", 32, 16),
+        ("-n256 --ntasks-per-gpu=2", 32, 16),
+        ("-w n[1-24] --nvl-tp=8", 24, 12),
+        ("--container-image ubuntu -N24 --spank-switch", 24, 8),
     ],
 )
 def test_segment(explain, arguments, nodes, segment):
@@ -85,7 +93,7 @@ def test_segment(explain, arguments, nodes, segment):
         ("-N32 --segment=32", 1, ["larger than a rack"]),
         ("--nvl-ep 32", 1, ["add --nodes"]),
         ("-N2 --nvl-borrow --no-requeue", 1, ["requeued"]),
-        ("--nvl-tp 2 -N2 : -N2", 1, ["heterogeneous"]),
+        ("--nvl-borrow -N2 : -N2", 1, ["one component"]),
         ("-N2 --nvl-pe 4", 2, ["did you mean"]),
         ("-N2 --nvl-tp 0", 2, ["--nvl-tp", "from 1"]),
         ("-N many", 2, ["--nodes"]),
@@ -106,6 +114,84 @@ def test_range_keeps_only_valid_sizes(explain, asked, given):
     assert f"--nodes={given}" in explain(f"-N{asked}")["command"]
 
 
+@pytest.mark.parametrize(
+    ("arguments", "count"),
+    [
+        ("-N18", 3),
+        ("-N20 --nvl-ep 32", 2),
+        ("-N32 --nvl-ep 128", 1),
+        ("-N36 --nvl-ep 72", 2),
+        ("-N24 --segment=12 --nvl-ep 32", 2),
+        ("-N32 --segment=32", 1),
+        ("-N2 --nvl-borrow --no-requeue", 1),
+    ],
+)
+def test_refusal_gives_commands_that_work(explain, arguments, count):
+    commands = explain(arguments)["error"].partition("These would work:\n")[2].splitlines()
+    assert len(commands) == count
+    for command in commands:
+        assert "command" in explain(shlex.join(shlex.split(command)[1:-1]))
+
+
+def test_each_component_has_its_own_size_and_hints(explain):
+    script = b"#!/bin/sh\n#SBATCH -N24\n#SBATCH hetjob\n#SBATCH -N24\n#NVL --nvl-tp=8\n"
+    found = explain("", script)
+    assert [part["segment"] for part in found["components"]] == [8, 12]
+    assert found["command"][1:-1] == [
+        *("--segment=8", "--extra=nvl:wrapped,told", ":"),
+        *("--segment=12", "--extra=nvl:wrapped,told,tp=8"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "expected"),
+    [
+        ("salloc", "-K -N24 sh -N2 : x", "-K -N24 --segment=8 sh -N2 : x"),
+        ("srun", "-W 5 -lN24 a -N2 : -N32 b", "-W 5 -lN24 --segment=8 a -N2 : -N32 --segment=16 b"),
+        ("srun", "--jobid 7 -N17 --nvl-tp 8 a", "--jobid 7 -N17 a"),
+    ],
+)
+def test_salloc_and_srun(capsys, tool, arguments, expected):
+    wrapper.main(["--nvl-explain=json", *arguments.split()], tool)
+    assert json.loads(capsys.readouterr().out)["command"] == [tool, *expected.split()]
+
+
+def test_misspelled_variable_is_named(capsys, monkeypatch):
+    monkeypatch.setenv("NVL_FULLRACK", "1")
+    wrapper.main(["--nvl-explain", "--wrap=true"])
+    assert "did you mean 'NVL_FULL_RACK'" in capsys.readouterr().err
+
+
+def test_modes(explain, monkeypatch, tmp_path):
+    config = tmp_path / "nvl.yaml"
+    config.write_text("submit: {mode: advise, partition_modes: {a: enforce, b: off}}")
+    monkeypatch.setenv("SLURM_NVL_CONFIG", str(config))
+    asked = [
+        "-N32 -p a",
+        "-N32 -p b,a",
+        "-N32 -p b",
+        "-N32 -p c",
+        "-N17 -p c",
+        "-N8 -pb --nvl-tp 8",
+    ]
+    assert [explain(arguments)["segment"] for arguments in asked] == [16, 16, *[None] * 4]
+    notices = [" ".join(explain(arguments)["notices"]) for arguments in asked[2:]]
+    assert notices[:2] == ["", "advice: this job would get --segment=16"]
+    assert ("would be refused" in notices[2], "is off" in notices[3]) == (True, True)
+
+
+def test_stored_policy_is_used_only_while_the_config_is_unchanged(explain, monkeypatch, tmp_path):
+    config, stored = tmp_path / "nvl.yaml", tmp_path / "nvl.yaml.compiled"
+    monkeypatch.setenv("SLURM_NVL_CONFIG", str(config))
+    config.write_text("rack: {spares: 14}")
+    stored.write_bytes(stored_form(Policy(Limits(slice=8), {}, None), config.read_bytes()))
+    assert explain("-N32")["segment"] == 8
+    config.write_text("rack: {spares: 16}")
+    assert explain("-N32")["segment"] == 2
+    stored.write_bytes(b"damaged")
+    assert explain("-N32")["segment"] == 2
+
+
 def test_odd_size_gets_a_notice(explain):
     assert "-N16 or -N20" in explain("-N19")["notices"][0]
     assert "--segment=1" in explain("-N53")["notices"][0]
@@ -122,7 +208,7 @@ def test_command_line_beats_environment_beats_script(explain, monkeypatch):
 
 @pytest.mark.parametrize(
     "line",
-    ["#NVL --nvl-pe=2", "#NVL ep=2", "#SBATCH --nvl-ep=2", "#SBATCH -J 'a", "x\n#NVL --nvl-off"],
+    ["#NVL --nvl-pe=2", "#NVL ep=2", "#SBATCH --nvl-ep=2", "x\n#NVL --nvl-off"],
 )
 def test_bad_script_line_is_named(explain, line):
     found = explain("-N2", f"#!/bin/sh\n{line}\n".encode())
@@ -159,7 +245,15 @@ def test_sbatch_gets_the_words_the_script_and_the_last_word(tmp_path):
         ["--odd=$x y", "--segment=16", *piped.splitlines()],
     )
     assert run("--nvl-borrow", "--extra", "mine", "-N1", str(sbatch), "--nvl-tp", "-N2")[1] == [
-        *("--extra", "mine", "-N1", "--extra=mine nvl:borrow", str(sbatch), "--nvl-tp", "-N2")
+        *(
+            "--extra",
+            "mine",
+            "-N1",
+            "--extra=mine nvl:wrapped,told,borrow=1",
+            str(sbatch),
+            "--nvl-tp",
+            "-N2",
+        )
     ]
 
 
@@ -167,4 +261,4 @@ def test_wrapper_imports_no_heavy_library():
     code = "import sys, slurm_nvl.submit.wrapper; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "slurm_nvl.core.segments" in loaded
-    assert loaded.isdisjoint({"click", "rich", "yaml", "ClusterShell"})
+    assert loaded.isdisjoint({"click", "rich", "yaml", "ClusterShell", "dataclasses"})

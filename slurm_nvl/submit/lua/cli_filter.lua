@@ -1,39 +1,98 @@
--- In sbatch, salloc and srun, for a Slurm whose job_submit.lua can neither see nor set a segment.
--- It sets the segment and says so in --extra. Refusals and notices are left to the controller.
+-- In sbatch, salloc and srun. It passes on the hints that Slurm would not show to job_submit.lua,
+-- and sets the segment on a Slurm where that plugin cannot. The controller has the last word.
+
+local function say(message)
+  io.stderr:write("slurm-nvl: ", message, "\n")
+end
+
+local function contents(path)
+  -- "r+" first, because that does not wait on a named pipe. A pipe cannot be read again anyway.
+  local file = path and (io.open(path, "r+b") or io.open(path, "rb"))
+  if not file then return nil end
+  local text = file:seek("set") and file:read(2 ^ 26)
+  file:close()
+  return text
+end
+
+local function warn_of_misspelled_variables()
+  for name in ("\0" .. (contents("/proc/self/environ") or "")):gmatch("[^%w%p ]+(NVL_[%w_]*)=") do
+    if os.getenv(name) and not VARIABLES[name] then
+      say(quoted(name) .. " is not a hint, and is ignored: use NVL_TP, NVL_CP, NVL_EP, NVL_ETP, "
+        .. "NVL_FULL_RACK, NVL_BORROW, NVL_MOVABLE or NVL_OFF")
+    end
+  end
+end
 
 local function number(text)
   local value = tonumber(text or "")
-  return value and value > 0 and value < slurm.NO_VAL16 and value or nil
+  return value and value > 0 and value < slurm.NO_VAL - 1 and value or nil
 end
 
-local function read(options)
-  local least, most = string.match(options["nodes"] or "", "^(%d+)%-?(%d*)$")
-  local tasks = number(options["ntasks"])
+local function read_job(options)
+  local least, most = (options["nodes"] or ""):match("^(%d+)%-?(%d*)$")  -- unset reads "1-0"
+  local tasks = number(options["ntasks"])  -- and unset here reads "1"
+  if tasks == 1 and not slurm.json_cli_options(options):find('[{,]%s*"ntasks"%s*:') then tasks = nil end
+  local nodelist, file = options["nodelist"], options["nodefile"]
+  if file or (nodelist and nodelist:find("/", 1, true)) then
+    nodelist = (contents(file or nodelist) or ""):gsub("[#*][^\n]*", ""):gsub("%s+", ",")
+  end
   return {
-    least = most ~= "0" and number(least) or nil,  -- unset reads "1-0"
-    most = number(most),
+    least = most ~= "0" and number(least) or nil,
+    most = most ~= "0" and (number(most) or number(least)) or nil,
     segment = number(options["segment"]),
-    tasks = tasks ~= 1 and tasks or nil,
+    tasks = tasks,
     tasks_per_node = number(options["ntasks-per-node"]),
+    tasks_per_gpu = number(options["ntasks-per-gpu"]) or number(options["ntasks-per-tres"]),
     gpus = count_gpus(options["gpus"], true),
     gpus_per_node = count_gpus(options["gpus-per-node"], true) or count_gpus(options["gres"]),
-    gpus_per_task = count_gpus(options["gpus-per-task"], true),
-    names_nodes = options["nodelist"] or options["nodefile"],
+    gpus_per_socket = options["gpus-per-socket"],
+    gpus_per_task = count_gpus(options["gpus-per-task"], true) or count_gpus(options["tres-per-task"]),
+    nodelist = nodelist,
   }
 end
 
-local function pre_submit(options)
-  local is_step = options["type"] == "srun" and (os.getenv("SLURM_JOB_ID") or number(options["jobid"]))
-  local shape = shape_of(options["partition"])
-  if is_step or not shape then return end
-  local extra = options["extra"]
-  local marks, text = split_marks(extra)
-  local job = read(options)
-  local result = decide(job, shape, marks)
-  if not (job.segment or result.segment) then return end
-  local mark = job.segment and string.format("own=%d", job.segment) or "filtered"
-  if not job.segment then options["segment"] = string.format("%d", result.segment) end
-  options["extra"] = text and extra .. "," .. mark or (extra and extra .. " " or "") .. "nvl:" .. mark
+-- Gives the hints and the marks that carry them, or nil after telling the user of a mistake.
+local function read_hints(options, component, marks)
+  local hints, added = {}, {}
+  if marks.wrapped then
+    take_marked(hints, marks)
+    return hints, added
+  end
+  if component == 0 then warn_of_misspelled_variables() end
+  local script = options["type"] == "sbatch" and not options["wrap"] and contents(options["argv"][1])
+  local mistake, later = read_script(hints, script or "", component)
+  mistake = mistake or read_variables(hints, os.getenv)
+  if mistake then return say(mistake) end
+  for name, value in pairs(hints) do added[#added + 1] = string.format("%s=%d", name, value) end
+  if later then added[#added + 1] = "script" end
+  return hints, added
+end
+
+local written, typed  -- --extra carries over to later components, which must not get our marks
+
+local function pre_submit(options, component)
+  if options["type"] == "srun" and (os.getenv("SLURM_JOB_ID") or number(options["jobid"])) then
+    return
+  end
+  local current = options["extra"]
+  if current ~= written then typed = current end
+  local marks, text = split_marks(typed)
+  local hints, added = read_hints(options, component, marks)
+  if not hints then return slurm.ERROR end
+  local limits = not settings.sets_segment and limits_of(options["partition"])
+  local job = not settings.sets_segment and read_job(options)
+  local segment = limits and not job.segment and decide(job, hints, limits).segment
+  if job and (job.segment or segment) then
+    added[#added + 1] = string.format("%s=%d", segment and "set" or "own", segment or job.segment)
+  end
+  local start = text and typed .. "," or (typed and typed .. " " or "") .. "nvl:"
+  written = added[1] and start .. table.concat(added, ",") or typed
+
+  if segment then options["segment"] = string.format("%d", segment) end
+  if written ~= current then
+    written = written or "nvl:"  -- an option cannot be unset
+    options["extra"] = written
+  end
 end
 
 local site_pre_submit

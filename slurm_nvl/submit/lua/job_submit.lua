@@ -1,86 +1,155 @@
 -- In the controller: refuses, sets the segment where Slurm allows that, and records the marks.
+-- It runs inside the controller's lock, so it does no I/O. It changes a job only at its very end.
 
-local SPARES = "nvl-spares"
+local SPARES, RUNNING = "nvl-spares", 1
+local USE_WRAPPER = ": submit it with nvl-sbatch, nvl-salloc or nvl-srun"
 
 -- Slurm fills an unset number with one of the two highest values of its width.
 local function given(number, unset)
   return number and number > 0 and number < (unset or slurm.NO_VAL) and number or nil
 end
 
+local function tell(message)
+  slurm.log_user("slurm-nvl: %s", message)
+end
+
 local function refuse(why)
-  slurm.log_user("slurm-nvl: %s", why)
+  local flags = why:find("add --nvl-", 1, true)
+  tell(flags and why .. " (flags go to nvl-sbatch, or on a #NVL line of the script)" or why)
   return slurm.ERROR
 end
 
 local function is_ours(reservations)
   local list = "," .. (reservations or "") .. ","
-  return string.find(list, ",nvl%-fence%-") or string.find(list, "," .. SPARES .. ",", 1, true)
+  return list:find(",nvl-fence-", 1, true) or list:find("," .. SPARES .. ",", 1, true)
 end
 
 local function default_partition(partitions)
+  if not next(settings.partitions) then return nil end  -- they are all alike
   for name, partition in pairs(partitions) do
     if partition.flag_default == 1 then return name end
   end
 end
 
-local function read(desc, marks)
+local function read_job(desc, marks)
+  local own = marks.own
+  if settings.sets_segment and not marks.set then own = given(desc.segment_size, slurm.NO_VAL16) end
   return {
     least = given(desc.min_nodes),
-    most = given(desc.max_nodes),
-    segment = settings.sets_segment and given(desc.segment_size, slurm.NO_VAL16)
-      or tonumber(marks.own or ""),
+    most = given(desc.min_nodes) and given(desc.max_nodes),
+    segment = given(own),
     tasks = given(desc.num_tasks),
     tasks_per_node = given(desc.ntasks_per_node, slurm.NO_VAL16),
+    tasks_per_gpu = given(desc.ntasks_per_tres, slurm.NO_VAL16),
     gpus = count_gpus(desc.tres_per_job),
     gpus_per_node = count_gpus(desc.tres_per_node),
+    gpus_per_socket = count_gpus(desc.tres_per_socket),
     gpus_per_task = count_gpus(desc.tres_per_task),
-    names_nodes = desc.req_nodes,
+    nodelist = desc.req_nodes,
   }
+end
+
+-- Slurm shows the script and the environment only for the first component of a batch job.
+local function read_hints(desc, script, marks)
+  local hints, mistake, later = {}
+  if script and not marks.wrapped then
+    local environment = desc.environment
+    mistake, later = read_script(hints, script, 0)
+    mistake = mistake or read_variables(hints, function(name) return environment[name] end)
+    if later and not marks.script then
+      mistake = mistake or "the #NVL lines of a later component cannot be read here" .. USE_WRAPPER
+    end
+  end
+  take_marked(hints, marks)
+  return hints, mistake
+end
+
+-- Where only the client can set a segment: what to do if it did not set the right one.
+local function without_segment(desc, result, hints, marks)
+  if group_size(hints) or hints["full-rack"] == 1 or hints.off == 1 then
+    return refusal("this Slurm cannot honour the hints as they were given%s", USE_WRAPPER)
+  end
+  slurm.log_info("slurm-nvl: a job of uid %s went through unsegmented, past cli_filter.lua",
+    tostring(desc.user_id))
+  return { segment = given(marks.set), notice = result.segment and string.format(
+    "this job did not get segments of %d nodes, so groups may straddle racks: add --segment=%d",
+    result.segment, result.segment) }
+end
+
+local function admin_comment(desc, result, hints)
+  local kept, group = {}, hints.off ~= 1 and group_size(hints)
+  if result.segment then kept[#kept + 1] = string.format("segment=%d", result.segment) end
+  if group then kept[#kept + 1] = string.format("group=%.0f", group) end
+  if result.full_rack then kept[#kept + 1] = "full-rack" end
+  for _, name in ipairs({ "borrow", "movable", "off" }) do
+    if hints[name] == 1 then kept[#kept + 1] = name end
+  end
+  local sites = desc.admin_comment
+  return kept[1] and (sites and sites .. " " or "") .. "nvl:" .. table.concat(kept, ",")
 end
 
 local function submit(desc, partitions)
   local marks, extra = split_marks(desc.extra)
-  local on_spares = desc.reservation == SPARES
-  local borrow = marks.borrow or on_spares
-  if is_ours(desc.reservation) and not on_spares then
+  local script, on_spares = desc.script, desc.reservation == SPARES
+  local hints, mistake = read_hints(desc, script, marks)
+  if mistake then return refuse(mistake) end
+  if on_spares then
+    hints.borrow = 1  -- the daemon lends them, when they are idle
+  elseif is_ours(desc.reservation) then
     return refuse("that reservation is not for submitting to: leave --reservation out")
   end
-  if borrow and (desc.requeue == 0 or not desc.script) then
-    return refuse("a borrower must be a batch job that can be requeued: use sbatch, "
-      .. "without --no-requeue")
+  if hints.borrow == 1 and (desc.requeue == 0 or not script or given((desc.het_job_offset or -1) + 1)) then
+    return refuse("a borrower must be a batch job of one component that can be requeued: "
+      .. "drop --nvl-borrow")
   end
-  local shape = shape_of(desc.partition or default_partition(partitions))
-  local job = read(desc, marks)
-  local result = shape and decide(job, shape, marks) or {}
+  local limits = limits_of(desc.partition or default_partition(partitions)) or settings.others
+  local result = decide(read_job(desc, marks), hints, limits)
+  if not (settings.sets_segment or result.refusal) and result.segment ~= (marks.own or marks.set) then
+    result = without_segment(desc, result, hints, marks)
+  end
   if result.refusal then return refuse(result.refusal) end
-  if result.segment and not (settings.sets_segment or marks.own or marks.filtered) then
-    slurm.log_info("slurm-nvl: a job of uid %s bypassed cli_filter.lua, and has no segment",
-      tostring(desc.user_id))
-    result = {}
-  end
-
-  local kept = {}
-  if result.segment then kept[#kept + 1] = string.format("segment=%d", result.segment) end
-  if borrow then kept[#kept + 1] = "borrow" end
-  if result.full_rack then kept[#kept + 1] = "full-rack" end
-  if marks.movable then kept[#kept + 1] = "movable" end
-  local comment = (desc.admin_comment and desc.admin_comment .. " " or "") .. "nvl:"
+  local comment = admin_comment(desc, result, hints)
 
   if result.least then desc.min_nodes, desc.max_nodes = result.least, result.most end
   if result.least and settings.sets_segment then desc.segment_size = result.segment end
   if extra then desc.extra = extra end
-  if on_spares then desc.reservation = "" end  -- the daemon lends them, when they are idle
-  if borrow then desc.requeue = 1 end
-  if kept[1] then desc.admin_comment = comment .. table.concat(kept, ",") end
-  if result.notice then slurm.log_user("slurm-nvl: %s", result.notice) end
+  if on_spares then desc.reservation = "" end
+  if hints.borrow == 1 then desc.requeue = 1 end
+  if comment then desc.admin_comment = comment end
+  if result.notice and not marks.told then tell(result.notice) end
+end
+
+-- No update changes a job's segment, so a new size must suit the one that it has.
+local function check_size(desc, job, marks)
+  local limits = limits_of(desc.partition or job.partition)
+  local least = given(desc.min_nodes)
+    or (job.job_state == RUNNING and desc.req_nodes and count_hosts(desc.req_nodes))
+  if not (least and limits) or limits.mode == "off" or marks.off then return end
+  local segment, most = marks.segment, given(desc.max_nodes) or least
+  for nodes = least, most, segment or most do
+    local fits = most <= limits.slice and not marks.group
+    if segment then
+      local unit = (marks.group or marks["full-rack"]) and 1 or default_unit(nodes, limits.slice)
+      fits = nodes % segment == 0 and segment % unit == 0
+    end
+    if not fits and most > 1 then
+      local why = string.format("%d nodes do not suit this job's segments, which cannot change: "
+        .. "cancel it and submit it at the new size", nodes)
+      if limits.mode == "enforce" then return refuse(why) end
+      return tell("advice: " .. why)
+    end
+    if nodes > least + 16 * (segment or 0) then break end  -- the pattern only repeats from here
+  end
 end
 
 local function modify(desc, job, _, uid)
-  if uid == 0 or uid == settings.slurm_uid then return end
+  local marks = split_marks((" " .. (job.admin_comment or "")):match(" (nvl:%S*)"))
+  local status = check_size(desc, job, marks)
+  if status or uid == 0 or uid == settings.slurm_uid then return status end
   if is_ours(desc.reservation) then
     return refuse("only the daemon puts jobs in that reservation: submit with --nvl-borrow")
   end
-  if desc.requeue == 0 and string.find(job.admin_comment or "", "nvl:%S*borrow") then
+  if desc.requeue == 0 and marks.borrow then
     return refuse("a borrower must stay able to be requeued: cancel it and submit it anew")
   end
 end

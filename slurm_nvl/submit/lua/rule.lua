@@ -1,41 +1,58 @@
--- The segment rule for a job that declares no parallelism: the twin of core/segments.py.
--- `settings` is defined above this text.
+-- The segment rule: the twin of core/segments.py. `settings` is defined at the top of the file.
 
-local function words(text)
-  return string.gmatch(text or "", "[^,]+")
-end
+local STRICTNESS = { enforce = 1, advise = 2, off = 3 }
 
--- The tightest rack shape among the job's partitions, or nil if none is managed.
-local function shape_of(partitions)
-  if not next(settings.partitions) then return settings.rack end
-  local best
-  for name in words(partitions or settings.default_partition) do
-    local shape = settings.partitions[name]
-    if shape and (not best or shape.slice < best.slice) then best = shape end
+-- The strictest limits among the job's partitions, or nil if that hangs on an unknown default.
+local function limits_of(partitions)
+  partitions = partitions or settings.default_partition
+  if not partitions then return not next(settings.partitions) and settings.others or nil end
+  local best, best_rank
+  for name in items(partitions) do
+    local limits = settings.partitions[name] or settings.others
+    local rank = (STRICTNESS[limits.mode] * 8192 + limits.slice) * 8192 + limits.gpus_per_node
+    if not best or rank < best_rank then best, best_rank = limits, rank end
   end
   return best
 end
 
-local function unit(nodes, limit)
+local function lcm(a, b)
+  local x, y = a, b
+  while y > 0 do x, y = y, x % y end
+  return math.floor(a / x) * b
+end
+
+local function group_size(hints)
+  if not (hints.tp or hints.cp or hints.ep or hints.etp) then return nil end
+  return lcm((hints.tp or 1) * (hints.cp or 1), (hints.etp or hints.tp or 1) * (hints.ep or 1))
+end
+
+local function default_unit(nodes, limit)
   local size = 1
   while nodes % (2 * size) == 0 and 2 * size <= limit do size = 2 * size end
   return size
 end
 
-local function largest_segment(nodes, limit)
-  local step = unit(nodes, limit)
-  for size = limit - limit % step, step, -step do
-    if nodes % size == 0 then return size end
+local function refusal(...) return { refusal = string.format(...) } end
+
+-- The largest and the smallest valid segment, or nil.
+local function valid_segments(case, nodes)
+  local unit = case.declared or (case.full_rack and 1) or default_unit(nodes, case.limit)
+  if nodes % unit ~= 0 then return nil end
+  for size = case.limit - case.limit % unit, unit, -unit do
+    if nodes % size == 0 then return size, unit end
   end
 end
 
-local function nearest(nodes, shape)
+local function wants_one_rack(case, nodes)
+  return not case.declared and case.limit < nodes and nodes <= case.limits.rack
+end
+
+local function nearest(case, nodes)
   local found = {}
-  for direction = -1, 1, 2 do
-    for step = 1, shape.slice + 1 do
-      local other = nodes + direction * step
-      if other > 1 and largest_segment(other, shape.slice) > 1
-        and (other <= shape.slice or other > shape.nodes) then
+  for way = -1, 1, 2 do
+    for step = 1, case.limit + 1 do
+      local other = nodes + way * step
+      if other > 1 and (valid_segments(case, other) or 1) > 1 and not wants_one_rack(case, other) then
         found[#found + 1] = string.format("-N%d", other)
         break
       end
@@ -44,102 +61,91 @@ local function nearest(nodes, shape)
   return found[1] and table.concat(found, " or ") or "-N1"
 end
 
--- The total of a list such as "4", "gb200:4" or "gres/gpu:gb200=4,cpu=8", or nil.
-local function count_gpus(text, bare)
-  local total
-  for item in words(text) do
-    if bare or string.find(item .. ":", "^gres[/:]gpu[:=]") or string.find(item .. ":", "^gpu:") then
-      total = (total or 0) + (tonumber(string.match(":" .. item, "[:=](%d+)$") or "") or 1)
-    end
+local function check_own(case, own, asked_full_rack)
+  local limits = case.limits
+  if own > limits.rack then
+    return refusal("--segment=%d is larger than a rack of %d nodes: use --segment=%d or less, "
+      .. "or leave it out", own, limits.rack, limits.slice)
   end
-  return total ~= 0 and total or nil
+  if case.declared and own % case.declared ~= 0 then
+    return refusal("--segment=%d would cut its groups of %d nodes: leave it out, "
+      .. "or use a multiple of %d", own, case.declared, case.declared)
+  end
+  return { segment = own, notice = own > limits.slice and not asked_full_rack and string.format(
+    "--segment=%d takes a rack's spares, as --nvl-full-rack does", own) or nil }
 end
 
-local function implied_nodes(job, shape)
-  local gpus_per_node = job.gpus_per_node or shape.gpus_per_node
-  if job.tasks and (job.tasks_per_node or job.gpus_per_task) then
-    local per_node = job.tasks_per_node or math.max(1, math.floor(gpus_per_node / job.gpus_per_task))
-    return math.ceil(job.tasks / per_node)
+local function choose(case, nodes, most, names_nodes)
+  local limits, shaped = case.limits, case.declared or case.full_rack
+  if not shaped and most <= limits.slice and (nodes < most or names_nodes) then return {} end
+  if wants_one_rack(case, nodes) then
+    return refusal("%d nodes in one rack leave it too few spares: use -N%d%s, or name a --segment "
+      .. "to split the job", nodes, case.limit, limits.allow_full_rack and ", add --nvl-full-rack" or "")
   end
-  return job.gpus and math.ceil(job.gpus / gpus_per_node)
-end
-
-local function check_own(job, shape, marks)
-  local own = job.segment
-  if own <= shape.slice then return { segment = own } end
-  if not settings.allow_full_rack then
-    return { refusal = string.format(
-      "this site keeps spares in every rack: ask for segments of at most %d nodes", shape.slice) }
-  end
-  if own > shape.nodes then
-    return { refusal = string.format(
-      "--segment=%d is larger than a rack of %d nodes: use --segment=%d or less, or leave it out",
-      own, shape.nodes, shape.slice) }
-  end
-  return { segment = own, full_rack = true, notice = not marks["full-rack"] and string.format(
-    "--segment=%d takes a rack's spares, as --nvl-full-rack does", own) }
-end
-
--- Gives any of: refusal, notice, segment, full_rack, and the node range `least` to `most`.
-local function decide(job, shape, marks)
-  if job.segment then return check_own(job, shape, marks) end
-  local nodes = job.least or implied_nodes(job, shape)
-  local most = job.least and job.most or nodes
-  if marks.off or not nodes or most == 1 or (nodes < most and most <= shape.slice) then
-    return {}
-  end
-  if shape.slice < nodes and nodes <= shape.nodes then
-    return { refusal = string.format(
-      "%d nodes in one rack leave it too few spares: use -N%d%s, or name a --segment to split the job",
-      nodes, shape.slice, settings.allow_full_rack and ", add --nvl-full-rack to nvl-sbatch" or "") }
-  end
-  local segment = largest_segment(nodes, shape.slice)
-  if segment == 1 then
-    local crowded = nodes > shape.slice * math.ceil(nodes / shape.nodes)
-    return { notice = string.format(
-      "%d nodes cannot be cut into equal segments, so groups may straddle racks: consider %s%s",
-      nodes, nearest(nodes, shape),
-      crowded and ". It cannot start beside the spares without --segment=1" or "") }
-  end
-  if job.names_nodes and segment < nodes then
+  if names_nodes and not shaped then
     return { notice = "a job that names its nodes gets no segments, so groups may straddle racks" }
   end
-  local last = nodes
-  if segment % unit(2 * segment, shape.slice) == 0 then
-    last = most - most % segment  -- every multiple of this segment is valid
+  local largest, smallest = valid_segments(case, nodes)
+  if not largest then
+    return refusal("groups of %d nodes do not tile %d nodes: use %s",
+      case.declared, nodes, nearest(case, nodes))
   end
+  local crowded = nodes > limits.slice * math.ceil(nodes / limits.rack)
+  if largest == 1 and not (crowded and case.declared) then
+    return { notice = string.format(
+      "%d nodes cannot be cut into equal segments, so groups may straddle racks: consider %s%s",
+      nodes, nearest(case, nodes),
+      crowded and ". It cannot start beside the spares without --segment=1" or "") }
+  end
+  local segment = case.declared and limits.smallest and smallest or largest
+  -- A plugin can give Slurm a range but no list, so the range ends before the first bad size.
+  local any_multiple = shaped or segment % default_unit(2 * segment, case.limit) == 0
+  local last = any_multiple and most - most % segment or nodes
   return { segment = segment, least = nodes, most = last, notice = last < most and string.format(
-    "only sizes that suit segments of %d nodes are kept from the range", segment) }
+    "only sizes that suit segments of %d nodes are kept from the range", segment) or nil }
 end
 
--- The wrapper and the filter reach the controller through a last word of --extra: "nvl:a,b=1".
-local function split_marks(extra)
-  local text, listed = string.match(" " .. (extra or ""), "^(.*) nvl:(%S*)$")
-  local marks = {}
-  for item in words(listed) do
-    marks[string.match(item, "^[^=]*")] = tonumber(string.match(item, "=(%d%d?%d?%d?)$") or "") or true
+local function enforce(job, hints, limits)
+  local off, asked_full_rack = hints.off == 1, hints["full-rack"] == 1
+  local gpus, group = job.gpus_per_node or limits.gpus_per_node, not off and group_size(hints)
+  local case = { limits = limits, declared = group and math.floor(lcm(group, gpus) / gpus),
+    full_rack = (asked_full_rack and not off) or (job.segment or 0) > limits.slice }
+  case.limit = case.full_rack and limits.rack or limits.slice
+  if case.full_rack and not limits.allow_full_rack then
+    return refusal("this site keeps spares in every rack: ask for segments of at most %d nodes, "
+      .. "without --nvl-full-rack", limits.slice)
   end
-  return marks, text and string.sub(text, 2)
+  local least, most = node_range(job, limits.gpus_per_node)
+  if most == 1 and not job.segment then return {} end
+  if case.declared and case.declared > case.limit then
+    local fits = case.declared <= limits.rack and limits.allow_full_rack
+    return refusal("its groups need %.0f nodes together, and a rack offers %d: use smaller groups, "
+      .. "%sor add --nvl-off to submit it untouched",
+      case.declared, case.limit, fits and "add --nvl-full-rack, " or "")
+  end
+  if job.segment then return check_own(case, job.segment, asked_full_rack) end
+  if off then return {} end
+  if least then return choose(case, least, most, job.nodelist) end
+  if case.declared or case.full_rack then
+    return refusal("the hints need the job's node count: add --nodes")
+  end
+  return { notice = (job.tasks or 0) > limits.slice and
+    "without a node count it gets no segments, so groups may straddle racks: add --nodes" or nil }
 end
 
--- Runs the site's own plugin, if `slurm-nvl init` found one, and gives its functions.
-local function site_functions(...)
-  local found = {}
-  if settings.site_plugin then dofile(settings.site_plugin) end
-  for _, name in ipairs({ ... }) do
-    found[#found + 1] = settings.site_plugin and _G[name] or function() return slurm.SUCCESS end
+-- Gives any of: refusal, notice, segment, full_rack, and a new node range `least` to `most`.
+local function decide(job, hints, limits)
+  if limits.mode == "off" then
+    return { segment = job.segment, notice = (group_size(hints) or hints["full-rack"] == 1)
+      and "slurm-nvl is off in this partition, so the hints choose no segment" or nil }
   end
-  return (table.unpack or unpack)(found)
-end
-
--- The site's function, then ours. An error of ours is logged, and the job goes through.
-local function chained(sites, ours)
-  return function(...)
-    local status = sites(...)
-    if type(status) == "number" and status ~= slurm.SUCCESS then return status end
-    local ok, result = pcall(ours, ...)
-    if ok then return result or slurm.SUCCESS end
-    slurm.log_error("slurm-nvl left a job unchanged: %s", tostring(result))
-    return slurm.SUCCESS
+  local result = enforce(job, hints, limits)
+  if limits.mode == "advise" and result.refusal then
+    return { segment = job.segment, notice = "advice: this job would be refused, as " .. result.refusal }
   end
+  if limits.mode == "advise" and result.segment ~= job.segment then
+    return { notice = string.format("advice: this job would get --segment=%d", result.segment) }
+  end
+  result.full_rack = (result.segment or 0) > limits.slice
+  return result
 end

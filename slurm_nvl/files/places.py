@@ -1,0 +1,4 @@
+"""Where the config is."""
+
+DEFAULT_CONFIG = "/etc/slurm/nvl.yaml"
+CONFIG_VARIABLE = "SLURM_NVL_CONFIG"

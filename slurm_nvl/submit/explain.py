@@ -1,0 +1,46 @@
+"""What the wrapper prints of its own: help, explanations, and ways out of a refusal."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+from collections.abc import Sequence
+
+from slurm_nvl.submit.request import Part, Submission
+
+HELP = """\
+Usage: nvl-{tool} [--nvl-OPTION...] {tool}'s own arguments
+
+  --nvl-tp N, --nvl-cp N   GPUs in a tensor-parallel and a context-parallel group
+  --nvl-ep N, --nvl-etp N  the same for experts, and for tensors within an expert
+  --nvl-full-rack          use a rack's spares too, and go without their protection
+  --nvl-borrow             also run on idle spares, and be requeued when one is needed
+  --nvl-movable            agree to be moved; no feature acts on this yet
+  --nvl-off                choose no segment
+  --nvl-explain[=json]     show what would be submitted, and submit nothing
+
+They also work on '#NVL' lines of a script, and as NVL_TP, NVL_FULL_RACK and so on.
+"""
+
+
+def shown(words: Sequence[str]) -> str:
+    return os.fsencode(shlex.join(words)).decode(errors="replace")
+
+
+def explanation(tool: str, submission: Submission, form: str) -> str:
+    command, parts = [tool, *submission.words()], [_facts(part) for part in submission.parts]
+    if form == "json":
+        whole = {"notices": submission.notices, "components": parts, "command": command}
+        return json.dumps(parts[0] | whole)
+    lines = [
+        f"nodes:   {part['nodes'] or 'unknown'}\n"
+        f"segment: {part['segment'] or 'none'} ({part['reason']})"
+        for part in parts
+    ]
+    return "\n".join([*lines, f"command: {shown(command)}"])
+
+
+def _facts(part: Part) -> dict[str, object]:
+    sizes, segment, reason, *_ = part.decision
+    return {"nodes": sizes[0] if sizes else None, "segment": segment, "reason": reason}

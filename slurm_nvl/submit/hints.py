@@ -1,0 +1,49 @@
+"""What a researcher tells us, as flags, #NVL lines or variables. lua/hints.lua is its twin."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from slurm_nvl.core.errors import UsageError, suggest
+
+NUMBERS = ("tp", "cp", "ep", "etp")
+SWITCHES = ("full-rack", "borrow", "movable", "off")
+MAX_GPUS = 4096
+
+Hints = dict[str, int]  # by name, without "--nvl-"; a switch is 1 or 0
+
+_VARIABLES = {f"NVL_{name.upper().replace('-', '_')}": name for name in NUMBERS + SWITCHES}
+_TRUTH = {"1": 1, "yes": 1, "true": 1, "on": 1, "0": 0, "no": 0, "false": 0, "off": 0}
+
+
+def read_flag(word: str, following: Iterator[str]) -> Hints:
+    flag, equals, value = word.partition("=")
+    name = flag.removeprefix("--nvl-")
+    if name not in NUMBERS + SWITCHES or name == flag:
+        known = [f"--nvl-{name}" for name in (*NUMBERS, *SWITCHES, "explain")]
+        raise UsageError(f"{flag!r} is not a hint: {suggest(flag, known)}")
+    if not equals:
+        value = next(following, "") if name in NUMBERS else "1"
+    return {name: _value(name, value, flag)}
+
+
+def from_environment(environment: Mapping[str, str]) -> Hints:
+    given = [variable for variable in _VARIABLES if environment.get(variable)]
+    return {_VARIABLES[v]: _value(_VARIABLES[v], environment[v], v) for v in given}
+
+
+def misspelled_variables(environment: Mapping[str, str]) -> list[str]:
+    """A notice for each. They are no error, since the prefix is not ours alone."""
+    odd = sorted(name for name in environment if name[:4] == "NVL_" and name not in _VARIABLES)
+    return [f"{name!r} is not a hint, and is ignored: {suggest(name, _VARIABLES)}" for name in odd]
+
+
+def _value(name: str, text: str, spelled: str) -> int:
+    text = text.strip().lower()
+    if name in SWITCHES:
+        if text not in _TRUTH:
+            raise UsageError(f"{spelled} is {text!r}: use 1 or 0")
+        return _TRUTH[text]
+    if not (text.isascii() and text.isdigit() and len(text) < 9 and 0 < int(text) <= MAX_GPUS):
+        raise UsageError(f"{spelled} is {text!r}: give a number of GPUs from 1 to {MAX_GPUS}")
+    return int(text)

@@ -1,0 +1,23 @@
+-- Living with the site's own plugin.
+
+-- Runs it, if `slurm-nvl init` found one, and gives its functions.
+local function site_functions(...)
+  local found = {}
+  if settings.site_plugin then dofile(settings.site_plugin) end
+  for _, name in ipairs({ ... }) do
+    found[#found + 1] = settings.site_plugin and _G[name] or function() return slurm.SUCCESS end
+  end
+  return (table.unpack or unpack)(found)
+end
+
+-- The site's function, then ours. An error of ours is logged, and the job goes through.
+local function chained(sites, ours)
+  return function(...)
+    local status = sites(...)
+    if type(status) == "number" and status ~= slurm.SUCCESS then return status end
+    local ok, result = pcall(ours, ...)
+    if ok then return result or slurm.SUCCESS end
+    slurm.log_error("slurm-nvl left a job unchanged: %s", tostring(result))
+    return slurm.SUCCESS
+  end
+end

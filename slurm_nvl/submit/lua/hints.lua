@@ -1,0 +1,97 @@
+-- Hints, as #NVL lines, variables, and marks in --extra: the twin of submit/hints.py.
+-- Each reader fills in a table, and gives a message if the user has made a mistake.
+
+local IS_NUMBER = { tp = true, cp = true, ep = true, etp = true,
+  ["full-rack"] = false, borrow = false, movable = false, off = false }
+local TRUTH = { ["1"] = 1, yes = 1, ["true"] = 1, on = 1, ["0"] = 0, no = 0, ["false"] = 0, off = 0 }
+local MAX_GPUS = 4096
+local VARIABLES = {}
+for name in pairs(IS_NUMBER) do VARIABLES["NVL_" .. name:upper():gsub("-", "_")] = name end
+
+local function items(list)
+  return string.gmatch(list or "", "[^,]+")
+end
+
+local function quoted(text)
+  return "'" .. text:sub(1, 40):gsub("[^%w%p ]", "?") .. "'"
+end
+
+local function set_hint(hints, name, text, spelled)
+  text = text:sub(1, 40):lower():match("^%s*(.-)%s*$")
+  local value = TRUTH[text]
+  if IS_NUMBER[name] then
+    value = text:find("^%d+$") and tonumber(text)
+    if not value or value < 1 or value > MAX_GPUS then
+      return string.format("%s is %s: give a number of GPUs from 1 to %d", spelled, quoted(text), MAX_GPUS)
+    end
+  end
+  hints[name] = value
+  return not value and string.format("%s is %s: use 1 or 0", spelled, quoted(text)) or nil
+end
+
+local function read_variables(hints, lookup)
+  for variable, name in pairs(VARIABLES) do
+    local text = lookup(variable)
+    local mistake = text and text ~= "" and set_hint(hints, name, text, variable)
+    if mistake then return mistake end
+  end
+end
+
+local function read_line(hints, text)
+  local following = text:match("^[^#]*"):gsub("[\"']", ""):gmatch("%S+")
+  for word in following do
+    local flag, equals, value = word:match("^([^=]*)(=?)(.*)")
+    local name = flag:match("^%-%-nvl%-(.*)")
+    if IS_NUMBER[name or ""] == nil then
+      return quoted(flag) .. " is not a hint: use --nvl-tp, --nvl-cp, --nvl-ep, --nvl-etp, "
+        .. "--nvl-full-rack, --nvl-borrow, --nvl-movable or --nvl-off"
+    end
+    if equals == "" then value = IS_NUMBER[name] and (following() or "") or "1" end
+    local mistake = set_hint(hints, name, value, flag)
+    if mistake then return mistake end
+  end
+end
+
+-- Reads the hints of one component. The second result says whether a later one has any.
+local function read_script(hints, script, component)
+  local last, at = nil, script:find("#NVL", 1, true)
+  while at do last, at = at, script:find("#NVL", at + 4, true) end
+  local number, current, in_header, later = 0, 0, true, false
+  for start, line in script:gmatch("()([^\n]*)\n?") do
+    if start > (last or 0) then break end
+    number = number + 1
+    local text = line:match("^%s*#NVL([%s-].*)")
+    local mistake
+    if text and not in_header then
+      mistake = text:find("--nvl", 1, true) and "this #NVL line is below the first command: move it up"
+    elseif text then
+      mistake = read_line(current == component and hints or {}, text)
+      later = later or current > component
+    elseif in_header and line:find("^#SBATCH") then
+      local word = line:lower():match("^#sbatch%s*(%S+)")
+      if word == "hetjob" or word == "packjob" then current = current + 1 end
+    elseif line:find("^%s*[^%s#]") then
+      in_header = false
+    end
+    if mistake then return string.format("line %d of the script: %s", number, mistake) end
+  end
+  return nil, later
+end
+
+-- The wrapper and the filter reach the controller through a last word of --extra: "nvl:a,b=1".
+-- Gives the marks, and the user's own text if there were any.
+local function split_marks(extra)
+  local marks, at = {}, (" " .. (extra or "")):match("^.*() ")
+  local listed = extra and extra:match("^nvl:(.*)", at)
+  for item in items(listed) do
+    marks[item:match("^[^=]*")] = tonumber(item:match("=(%d%d?%d?%d?%d?)$") or "") or 1
+  end
+  return marks, listed and extra:sub(1, math.max(0, at - 2))
+end
+
+local function take_marked(hints, marks)
+  for name, is_number in pairs(IS_NUMBER) do
+    local value = marks[name]
+    if value and value <= MAX_GPUS and (value > 0 or not is_number) then hints[name] = value end
+  end
+end

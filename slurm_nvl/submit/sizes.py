@@ -1,0 +1,98 @@
+"""How many nodes a job asks for, in all the ways of saying so. lua/sizes.lua is its twin."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from slurm_nvl.core.errors import HostlistError
+from slurm_nvl.submit.options import Unreadable
+
+MAX_NODES = 65_536
+
+
+def number(text: str) -> int:
+    """Slurm's counts may end in k or m. 0 if this is not one."""
+    text = text.strip().lower().removeprefix("+")
+    digits, shift = (
+        (text[:-1], {"k": 10, "m": 20}[text[-1]]) if text[-1:] in ("k", "m") else (text, 0)
+    )
+    return int(digits) << shift if digits.isascii() and digits.isdigit() and len(digits) < 13 else 0
+
+
+def gpus_per_node(options: Mapping[str, str]) -> int:
+    return _gpus(options.get("gpus-per-node", "")) or _gpus_among(options.get("gres", ""))
+
+
+def node_counts(options: Mapping[str, str], node_gpus: int) -> tuple[int, ...]:
+    """Rising. None where the count hangs on what we do not know, such as a node's CPUs."""
+    tasks, needed = number(options.get("ntasks", "")), _needed(options, node_gpus)
+    if "nodes" in options:
+        sizes = _listed(options["nodes"])
+        if tasks:  # Slurm gives no node that would have no task
+            sizes = tuple(size for size in sizes if size <= tasks) or (tasks,)
+    else:
+        least = max(needed, _named(options))
+        sizes = _listed(str(least)) if least else ()
+    return tuple(size for size in sizes if size >= needed) or sizes
+
+
+def _gpus(text: str) -> int:
+    """The total of a list such as ``gb200:4``."""
+    return sum(number(item.rpartition(":")[2]) for item in text.split(","))
+
+
+def _gpus_among(text: str) -> int:
+    """The GPUs in a list such as ``gpu:gb200:4,nic:1`` or ``cpu=8,gres/gpu=1``."""
+    items = [item.replace("=", ":").replace("/", ":") for item in text.split(",")]
+    parts = [item.removeprefix("gres:").split(":") for item in items]
+    return sum(number(item[-1]) or item[-1] != "0" for item in parts if item[0] == "gpu")
+
+
+def _needed(options: Mapping[str, str], node_gpus: int) -> int:
+    """The fewest nodes that hold the job's tasks and GPUs, or 0."""
+    node_gpus = gpus_per_node(options) or node_gpus
+    per_task = _gpus(options.get("gpus-per-task", "")) or _gpus_among(
+        options.get("tres-per-task", "")
+    )
+    per_gpu = number(options.get("ntasks-per-gpu") or options.get("ntasks-per-tres", ""))
+    gpus, tasks = _gpus(options.get("gpus", "")), number(options.get("ntasks", ""))
+    tasks = tasks or (gpus // per_task if per_task else gpus * per_gpu)
+    room = [number(options.get("ntasks-per-node", "")), node_gpus * per_gpu]
+    room.append(per_task and max(1, node_gpus // per_task))
+    if "gpus-per-socket" in options:
+        return 0
+    return max(math.ceil(gpus / node_gpus), *(each and math.ceil(tasks / each) for each in room))
+
+
+def _named(options: Mapping[str, str]) -> int:
+    """How many nodes -w or -F names."""
+    text = options.get("nodefile") or options.get("nodelist")
+    if not text:
+        return 0
+    from slurm_nvl.core.hostlist import expand  # slow to import, and rarely needed
+
+    try:
+        if "nodefile" in options or "/" in text:
+            with open(text, errors="replace") as file:
+                lines = file.read(2**24).splitlines()
+            text = ",".join(line.partition("#")[0].partition("*")[0] for line in lines)
+        return len(expand(text))
+    except (OSError, HostlistError) as error:
+        raise Unreadable(f"cannot count the nodes named: {error}") from None
+
+
+def _listed(text: str) -> tuple[int, ...]:
+    """Every count in ``32``, ``16-32``, ``16,32`` or ``16-64:16``."""
+    sizes: set[int] = set()
+    for item in text.split(",", 100):
+        span, _, step = item.partition(":")
+        low, _, high = span.partition("-")
+        first, last, stride = number(low), number(high or low), number(step or "1")
+        if not (stride and 0 < first <= last <= MAX_NODES):
+            raise Unreadable(
+                f"--nodes is {text[:40]!r}: give a count from 1 to {MAX_NODES}, "
+                "or a range such as 16-32"
+            )
+        sizes.update(range(first, last + 1, stride))
+    return tuple(sorted(sizes))

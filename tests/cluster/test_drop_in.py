@@ -1,0 +1,200 @@
+"""The wrapper beside the real sbatch, and other people's tools on top of both."""
+
+import importlib
+import json
+import random
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from drills.cluster import by_rack, names, wait
+from drills.cluster import cluster as boot
+from slurm_nvl.lab.layout import Spec
+
+SPELLINGS = {
+    "nodes": ["-N{}", "-N {}", "-vN{}", "--nodes={}", "--nodes {}"],
+    "ntasks": ["-n{}", "-n {}", "--ntasks={}", "--ntasks {}"],
+    "ntasks-per-node": ["--ntasks-per-node={}", "--tasks-per-node {}", "--ntasks-per-n={}"],
+    "gpus": ["-G{}", "-G {}", "--gpus={}", "--gpus {}"],
+    "gpus-per-node": ["--gpus-per-node={}", "--gpus-per-n {}", "--gres=gpu:{}"],
+    "gpus-per-task": ["--gpus-per-task={}", "--gpus-per-t {}", "--tres-per-task=gres/gpu={}"],
+    "nodelist": ["-w r01n[01-{:02}]", "--nodelist=r02n[01-{:02}]"],
+}
+VARIABLES = {"gpus": "SBATCH_GPUS"}
+NOISE = ["-J '-N 3'", "--comment -n7", '--job-name="a # b"', "--time 5", "-Q", "-p gpu", "--nice"]
+
+
+def generated(chance):
+    """A synthetic request, spread over a command line, variables and a script."""
+    size, each = chance.randint(1, 50), chance.choice([1, 2, 4])
+    request = chance.choice(
+        [
+            {"nodes": size},
+            {"nodes": size, "ntasks": chance.randint(1, 2 * size)},
+            {"nodes": f"{size}-{size}", "gpus-per-node": each},
+            {"ntasks": size * each - chance.randrange(each), "ntasks-per-node": each},
+            {"gpus": size * 4 - chance.randrange(4)},
+            {"gpus": size * each, "gpus-per-node": each},
+            {"ntasks": size * 4 // each, "gpus-per-task": each},
+            {"nodelist": size % 18 + 1},
+        ]
+    )
+    typed, variables, lines = [], [], []
+    for name, value in request.items():
+        spelling = chance.choice(
+            SPELLINGS[name][: 2 if "gpus" in request and name != "gpus" else 9]
+        )
+        place = chance.choice(["typed", "line", "variable" if name in VARIABLES else "typed"])
+        if place == "line":
+            lines.append(spelling.format(value) + chance.choice(["", " # -N2", "#-n1"]))
+            continue
+        if name in ("nodes", "ntasks", "gpus"):  # one that must lose
+            lines.append(spelling.format(chance.randint(1, 9)))
+        typed += [spelling.format(value)] * (place == "typed")
+        variables += [f"{VARIABLES.get(name)}={value}"] * (place == "variable")
+    for noise in chance.sample(NOISE, 2):
+        chance.choice([typed, lines]).insert(0, noise)
+    header = "".join(f"#SBATCH {line}\n{chance.choice(['', '# note', '  '])}\n" for line in lines)
+    return variables, shlex.split(" ".join(typed)), f"#!/bin/sh\n{header}true\n#SBATCH -N9\n"
+
+
+def test_wrapper_counts_nodes_as_sbatch_does(release):
+    chance = random.Random(1)
+    with boot(Spec(3, release, stock=True)) as stock, boot(Spec(1, release)) as ours:
+        for _ in range(150):
+            variables, typed, script = generated(chance)
+            rest = chance.choice([[], ["/tmp/job.sh", "-N5"]])
+            for lab in (stock, ours) if rest else ():
+                lab.write("/tmp/job.sh", script)
+            real = stock.attempt(
+                "env", *variables, "sbatch", *typed, "--test-only", *rest, stdin=script
+            )
+            wrapper = ("nvl-sbatch", "--nvl-explain=json", "--nvl-off")
+            read = ours.run("env", *variables, *wrapper, *typed, *rest, stdin=script)
+            granted = re.search(r" on nodes (\S+)", real.stderr)
+            assert granted, (variables, typed, script, real.stderr)
+            assert json.loads(read)["nodes"] == len(names(granted[1])), (variables, typed, script)
+
+
+def test_installed_as_sbatch_it_behaves_as_sbatch(cluster):
+    cluster.run("ln", "-s", "nvl-sbatch", "/usr/local/bin/sbatch", root=True)
+    cluster.write("/tmp/quote.sh", "#!/bin/sh\n#SBATCH -J 'open\n")
+
+    def both(*arguments, stdin=""):
+        runs = [
+            cluster.attempt(
+                "env",
+                "-u",
+                "LANG",
+                "sh",
+                "-c",
+                f'PATH={path} exec sbatch "$@"',
+                "-",
+                *arguments,
+                stdin=stdin,
+            )
+            for path in ("/usr/local/bin:/usr/bin", "/usr/bin")
+        ]
+        return [(r.returncode, re.sub(r"\d+", "N", r.stdout), r.stderr) for r in runs]
+
+    for arguments in [
+        ["--parsable", "-N32", "--wrap=true"],
+        ["--wait", "--wrap=exit 7"],
+        ["--help"],
+        ["-V"],
+        ["--no-such-option"],
+        ["-N", "many", "--wrap=true"],
+        ["--time"],
+        ["/no/such/script"],
+        ["/tmp/quote.sh"],
+        [],
+    ]:
+        wrapped, real = both(*arguments)
+        assert wrapped == real, arguments
+    both("--wait", "-o", "env-%j", stdin="#!/bin/sh\nenv | cut -d= -f1 | sort\n")
+    first, second = (
+        cluster.run("cat", name) for name in cluster.run("sh", "-c", "ls env-*").split()
+    )
+    assert first == second != ""
+    for program in ("nvl-sbatch", "/usr/bin/sbatch"):
+        stop = ("timeout", "--preserve-status", "--signal=PIPE", "2")
+        assert cluster.attempt(*stop, program, "--wait", "-H", "--wrap=true").returncode == 141
+
+
+SUBMITIT = """
+import json, socket, submitit
+executor = submitit.AutoExecutor(folder="logs")
+executor.update_parameters(nodes=32, tasks_per_node=1, gpus_per_node=4, timeout_min=5)
+job = executor.submit(socket.gethostname)
+print(json.dumps([job.job_id, job.results()]))
+"""
+
+
+@pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "wrapped"])
+def test_submitit(cluster, wrapped):
+    if wrapped:
+        cluster.run("ln", "-s", "nvl-sbatch", "/usr/local/bin/sbatch", root=True)
+    for name in ("submitit", "cloudpickle", "typing_extensions"):
+        path = Path(importlib.import_module(name).__file__)
+        path = path.parent if path.stem == "__init__" else path
+        packed = subprocess.check_output(["tar", "-cC", path.parent, path.name])
+        subprocess.run(cluster.lab.command(["tar", "-x"]), input=packed, check=True)
+    job, hosts = json.loads(cluster.run("timeout", "200", "python3", "-c", SUBMITIT))
+    assert list(by_rack(hosts).values()) == [16, 16]
+    assert cluster.job(job).comment == "nvl:segment=16"
+
+
+def test_verify(cluster):
+    def verify(*options, inside=(), tasks="--ntasks-per-node=4"):
+        job = ("nvl-salloc", "-Q", "-N24", "--nvl-tp=8", "--gpus-per-node=4", *tasks.split())
+        return cluster.attempt(*job, *inside, "slurm-nvl", "verify", *options)
+
+    layout = json.loads(verify("--json").stdout)
+    assert (layout["ok"], layout["group"]) == (True, 8)
+    assert [place["segment"] for place in layout["places"]] == [0] * 12 + [1] * 12
+    assert all(place["node"].startswith(place["rack"]) for place in layout["places"])
+    cut = verify("--ep=32", tasks="")
+    assert (cut.returncode, "ranks 32 to 63 span r0" in cut.stderr) == (1, True)
+    assert verify(tasks="--ntasks-per-node=4 -m cyclic").returncode == 1
+    exports = verify("--export", inside=["srun"], tasks="").stdout.splitlines()
+    assert exports.count("export SLURM_NVL_SEGMENT=1") == 12
+    outside = cluster.attempt("slurm-nvl", "verify")
+    assert (outside.returncode, "not inside a running job" in outside.stderr) == (2, True)
+
+
+GUIDE = (Path(__file__).parents[2] / "docs" / "guide.md").read_text()
+# Stands in for each program that the recipes launch.
+PROGRAM = '#!/bin/sh\necho "$SLURMD_NODENAME $*" >>~/launched\nexec sleep infinity\n'
+
+
+def test_guides_command_lines(cluster):
+    recipes = re.findall(r"^((?:nvl-)?sbatch .*?) +# ([\d +]+)$", GUIDE, re.M)
+    assert len(recipes) == len(re.findall(r"^(?:nvl-)?sbatch (?!--nvl-explain)", GUIDE, re.M)) >= 4
+    for line, split in recipes:
+        *command, script = shlex.split(line)
+        cluster.write(f"/home/researcher/{script}", "#!/bin/sh\ntrue\n")
+        job = cluster.run(*command, script).split()[-1]
+        cluster.wait_state(job, "COMPLETED")
+        counts = sorted(by_rack(cluster.job(job).nodes).values(), reverse=True)
+        assert counts == [int(count) for count in split.split("+")], line
+
+
+def test_guides_script_resumes_from_its_checkpoint(cluster):
+    (script,) = re.findall(r"```bash\n(#!/bin/bash\n.*?)```", GUIDE, re.S)
+    cluster.write("/usr/local/bin/torchrun", PROGRAM, "755")
+    cluster.write("/tmp/train.sh", script)
+    job = cluster.run("sbatch", "--parsable", "/tmp/train.sh").strip()
+    nodes = cluster.wait_for_tasks(job).nodes
+    assert "--resume" not in cluster.run("cat", "launched")
+    cluster.run(
+        "sh", "-c", f"rm launched; touch checkpoints/{job}/step-90.pt checkpoints/{job}/step-100.pt"
+    )
+    cluster.lab.fail(min(nodes))
+    after = cluster.wait_for_tasks(job, restarts=1).nodes
+    launched = wait("the launches", lambda: cluster.run("cat", "launched").splitlines())
+    assert {line.split()[0] for line in launched} == after
+    assert all(f"--resume checkpoints/{job}/step-100.pt" in line for line in launched)
+    assert all(f"{min(after)}:29500" in line for line in launched)
