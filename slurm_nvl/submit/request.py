@@ -38,6 +38,7 @@ class Submission:
         variables = line.tool.variables.items()
         ambient = {option: text for name, option in variables if (text := environment.get(name))}
         ambient_hints = hints.from_environment(environment)
+        self._misspelled = hints.misspelled_variables(environment)
         self._several = max(len(line.components), len(script)) > 1
         self.parts: list[Part] = []
         inherited: dict[str, str] = {}
@@ -50,11 +51,12 @@ class Submission:
 
     @property
     def notices(self) -> list[str]:
-        return [part.decision.notice for part in self.parts if part.decision.notice]
+        decisions = (part.decision for part in self.parts)
+        return [*self._misspelled, *(decision.notice for decision in decisions if decision.notice)]
 
     def words(self) -> list[str]:
         """Our options go last in each component, where they win."""
-        marked = any(part.decision.notice or part.hints for part in self.parts)
+        marked = self.notices or any(part.hints for part in self.parts)
         words: list[str] = []
         for index, part in enumerate(self.parts):
             words += [":"] * bool(index) + part.typed.words + _sizing(part)
@@ -98,8 +100,10 @@ class Submission:
 
 def _sizing(part: Part) -> list[str]:
     counts, segment = part.decision.sizes, part.decision.segment
-    if not segment or "segment" in part.options:
+    if not segment or not counts:
         return []
+    if "segment" in part.options:  # Slurm takes one only with the node count spelled out
+        return [f"--nodes={counts[0]}"] * ("nodes" not in part.options)
     if len(counts) > 2 and counts == tuple(range(counts[0], counts[-1] + 1, segment)):
         nodes = f"{counts[0]}-{counts[-1]}:{segment}"
     else:

@@ -59,7 +59,7 @@ class _Wrapper:
         except Refused as refusal:
             self.say(f"refused: {refusal}{self._ways_out(refusal)}")
             sys.exit(refusal.exit_status)
-        for notice in [*hints.misspelled_variables(os.environ), *submission.notices]:
+        for notice in submission.notices:
             self.say(notice)
         if not line.explain:
             return self._become(submission.words())

@@ -24,7 +24,7 @@ SPELLINGS = {
     "nodelist": ["-w r01n[01-{:02}]", "--nodelist=r02n[01-{:02}]"],
 }
 VARIABLES = {"gpus": "SBATCH_GPUS"}
-NOISE = ["-J '-N 3'", "--comment -n7", '--job-name="a # b"', "--time 5", "-Q", "-p gpu", "--nice"]
+NOISE = ["-J '-N 3'", "--comment -n7", '--job-name="a # b"', "--time 5", "-k", "-p gpu", "--nice"]
 
 
 def generated(chance):
@@ -142,7 +142,9 @@ def test_submitit(cluster, wrapped):
         path = path.parent if path.stem == "__init__" else path
         packed = subprocess.check_output(["tar", "-cC", path.parent, path.name])
         subprocess.run(cluster.lab.command(["tar", "-x"]), input=packed, check=True)
-    job, hosts = json.loads(cluster.run("timeout", "200", "python3", "-c", SUBMITIT))
+    job, hosts = json.loads(
+        cluster.run("timeout", "200", "python3", "-c", SUBMITIT).splitlines()[-1]
+    )
     assert list(by_rack(hosts).values()) == [16, 16]
     assert cluster.job(job).comment == "nvl:segment=16"
 

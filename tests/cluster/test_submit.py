@@ -85,6 +85,24 @@ def test_every_row_of_the_rule(release, door):
             assert "Extra=" not in cluster.admin("show", "job", job)
 
 
+def test_every_way_of_counting_gpus_runs_in_segments(cluster):
+    script = "#!/bin/sh\nsrun sh -c 'echo \"$SLURMD_NODENAME $CUDA_VISIBLE_DEVICES\"'"
+    for options, tasks, gpus_each in [
+        ("--gpus=128 -n32", 32, 4),
+        ("--gpus=128 --segment=16 --ntasks-per-node=1", 32, 4),
+        ("-N32 --ntasks-per-node=4 --gpus-per-task=1", 128, 1),
+        ("-n64 --gpus-per-task=2 -c2", 64, 2),
+        ("-n126 --gpus-per-task=1", 126, 1),
+        ("-n128 --ntasks-per-gpu=1", 128, 1),
+    ]:
+        job = cluster.submit(*options.split(), script=script)
+        cluster.wait_state(job, "COMPLETED")
+        assert list(by_rack(cluster.job(job).nodes).values()) == [16, 16], options
+        lines = [line.split() for line in cluster.run("cat", f"slurm-{job}.out").splitlines()]
+        seen = [(line[0], gpu) for line in lines for gpu in line[-1].split(",")]
+        assert (len(lines), len(seen)) == (tasks, tasks * gpus_each), (options, lines[:3])
+
+
 def test_hints_on_standard_input_are_honoured_or_refused(cluster, release):
     script = "#!/bin/sh\n#SBATCH -N24\n#NVL --nvl-tp=8\ntrue\n"
     plain = cluster.attempt("sbatch", "--parsable", "-H", stdin=script)
@@ -120,7 +138,7 @@ def test_each_component_gets_its_own_segments(cluster, program):
     views = [cluster.wait_running(f"{job}+{part}") for part in range(4)]
     assert [list(by_rack(view.nodes).values()) for view in views] == [[1], [12, 12], [1], [8]]
     assert [view.comment for view in views[1::2]] == ["nvl:segment=12,group=8", "nvl:segment=8"]
-    assert cluster.admin("show", "job", job).count("Extra=mine\n") == 4
+    assert re.findall("Extra=(.*?) *$", cluster.admin("show", "job", job), re.M) == ["mine"] * 4
 
 
 def test_allocations_are_segmented_and_their_steps_are_not(cluster):

@@ -76,6 +76,43 @@ local function without_segment(desc, result, hints, marks)
     result.segment, result.segment) }
 end
 
+-- Splits a list of resources into the name of its GPUs, such as "gres/gpu:gb200", and the rest.
+local function without_gpus(list)
+  local rest, name = {}
+  for item in items(list) do
+    if is_gpu(item) then name = item:gsub("[:=]%d+[kKmM]?$", ""):gsub("^gres:", "gres/")
+    else rest[#rest + 1] = item end
+  end
+  return table.concat(rest, ","), name
+end
+
+-- Slurm 24.11 looks for a job's whole GPU count in each segment, and so rejects it. Asked for by
+-- the node, the same GPUs are granted. Steps still bind by task, from the job's environment.
+local function gpus_by_node(desc, job, segment, limits)
+  local nodes = node_range(job, limits.gpus_per_node)
+  if not (nodes and segment and segment < nodes) then return {} end
+  local tasks = job.tasks or (job.gpus and job.tasks_per_gpu and job.gpus * job.tasks_per_gpu)
+    or (job.gpus and job.gpus_per_task and math.floor(job.gpus / job.gpus_per_task))
+    or nodes * (job.tasks_per_node or 1)
+  local tasks_per_node = job.tasks_per_node or math.ceil(tasks / nodes)
+  local each = (job.gpus_per_task and job.gpus_per_task * tasks_per_node)
+    or (job.gpus and math.ceil(job.gpus / nodes))
+    or (job.tasks and job.tasks_per_gpu and math.ceil(tasks_per_node / job.tasks_per_gpu))
+  if not each or each * nodes <= segment * limits.gpus_per_node then return {} end
+  local per_job, job_name = without_gpus(desc.tres_per_job)
+  local per_task, task_name = without_gpus(desc.tres_per_task)
+  local changes = { tres_per_job = per_job, tres_per_task = per_task }
+  if not job.gpus_per_node then
+    changes.tres_per_node = string.format("%s%s:%d",
+      desc.tres_per_node and desc.tres_per_node .. "," or "", job_name or task_name or "gres/gpu", each)
+  end
+  if job.gpus_per_task or job.tasks_per_gpu then
+    changes.num_tasks, changes.ntasks_per_node = tasks, tasks_per_node
+    changes.ntasks_per_tres = slurm.NO_VAL16
+  end
+  return changes
+end
+
 local function admin_comment(desc, result, hints)
   local kept, group = {}, hints.off ~= 1 and group_size(hints)
   if result.segment then kept[#kept + 1] = string.format("segment=%d", result.segment) end
@@ -103,13 +140,17 @@ local function submit(desc, partitions)
       .. "drop --nvl-borrow")
   end
   local limits = limits_of(desc.partition or default_partition(partitions)) or settings.others
-  local result = decide(read_job(desc, marks), hints, limits)
+  local job = read_job(desc, marks)
+  local result = decide(job, hints, limits)
   if not (settings.sets_segment or result.refusal) and result.segment ~= (marks.own or marks.set) then
     result = without_segment(desc, result, hints, marks)
   end
   if result.refusal then return refuse(result.refusal) end
   local comment = admin_comment(desc, result, hints)
+  local as_asked = settings.sets_segment or limits.mode ~= "enforce"
+  local changes = as_asked and {} or gpus_by_node(desc, job, result.segment, limits)
 
+  for field, value in pairs(changes) do desc[field] = value end
   if result.least then desc.min_nodes, desc.max_nodes = result.least, result.most end
   if result.least and settings.sets_segment then desc.segment_size = result.segment end
   if extra then desc.extra = extra end

@@ -123,7 +123,12 @@ local function enforce(job, hints, limits)
       .. "%sor add --nvl-off to submit it untouched",
       case.declared, case.limit, fits and "add --nvl-full-rack, " or "")
   end
-  if job.segment then return check_own(case, job.segment, asked_full_rack) end
+  if job.segment then
+    local result = check_own(case, job.segment, asked_full_rack)
+    -- Slurm takes a segment only with the node count spelled out.
+    if not job.most and limits.mode == "enforce" then result.least, result.most = least, most end
+    return result
+  end
   if off then return {} end
   if least then return choose(case, least, most, job.nodelist) end
   if case.declared or case.full_rack then

@@ -5,11 +5,15 @@ local function count(text)
   return digits and tonumber(digits) * (suffix == "k" and 1024 or suffix == "m" and 1048576 or 1)
 end
 
+local function is_gpu(item)
+  return (item:gsub("^gres[/:]", "") .. ":"):find("^gpu[:=]")
+end
+
 -- The total of a list such as "gb200:4" (bare), or the GPUs in "gres/gpu:gb200=4,cpu=8"; or nil.
 local function count_gpus(list, bare)
   local total = 0
   for item in items(list) do
-    if bare or (item:gsub("^gres[/:]", "") .. ":"):find("^gpu[:=]") then
+    if bare or is_gpu(item) then
       total = total + (count((":" .. item):match("^.*[:=](.*)")) or 1)
     end
   end
