@@ -16,13 +16,8 @@ _LOST = "Not responding"  # Slurm's own words
 def plan_drains(snapshot: Snapshot, config: Config, plan: Plan) -> set[str]:
     """Add drains to the plan. Gives every node that counts as failed, drained just now or not."""
     fences = snapshot.reservations.fences.values()
-    involved = {node for fence in fences for node in fence.origin}
-    overdue = {
-        node
-        for fence in fences
-        if snapshot.now >= fence.since + config.recovery.fault_grace
-        for node in fence.origin
-    }
+    fenced_for = {node: snapshot.now - fence.since for fence in fences for node in fence.origin}
+    overdue = {node for node, age in fenced_for.items() if age >= config.recovery.fault_grace}
     failed: set[str] = set()
     for rack in snapshot.racks:
         nodes = [snapshot.nodes[name] for name in rack.nodes]
@@ -41,10 +36,15 @@ def plan_drains(snapshot: Snapshot, config: Config, plan: Plan) -> set[str]:
             in_use = node.name in snapshot.occupants
             if node in fresh:
                 plan.add(Drain(node, REASON_PREFIX + faults[node]))
-            elif report_in(node.comment) and (_ours(node) or not (in_use or node.name in involved)):
+            elif report_in(node.comment) and (
+                _ours(node) or not (in_use or node.name in fenced_for)
+            ):
                 plan.add(ClearReport(node))
-            elif node.name in failed and node.name in overdue and node.completing and not in_use:
-                plan.add(SetDown(node))
+            elif node.name in failed and node.completing and not in_use:
+                # One that answers gets time to end the old run, which could disturb the new one.
+                stuck = fenced_for.get(node.name, 0) >= config.recovery.stuck_after
+                if stuck or (node.name in overdue and "not_responding" in node.states):
+                    plan.add(SetDown(node))
     return failed
 
 

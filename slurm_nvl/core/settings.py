@@ -47,6 +47,7 @@ class RecoverySettings:
     max_restarts: int = _number(10, 0, 10_000)
     give_up_after: float = _number(180.0, 5, 86_400)
     fault_grace: float = _number(10.0, 1, 600)
+    stuck_after: float = _number(40.0, 1, 86_400)
     fence_lease: float = _number(120.0, 5, 86_400)
     release_steps: bool = True
 

@@ -9,6 +9,7 @@ _FIRST_PORT = 17000
 # Timers are Slurm's defaults, but for SlurmdTimeout: 300 s would make a lost node a long wait.
 # A dead node stalls a round of pings for MessageTimeout, which must stay well under two thirds of
 # SlurmdTimeout, or healthy nodes are set down with it.
+# proctrack/linuxproc would lose a requeued job's srun, which later kills the restarted job's step.
 _BASE = f"""\
 ClusterName=lab
 SlurmctldHost=lab(127.0.0.1)
@@ -24,7 +25,7 @@ SlurmdParameters=config_overrides
 SlurmdTimeout=15
 MessageTimeout=6
 TreeWidth=1024
-ProctrackType=proctrack/linuxproc
+ProctrackType=proctrack/pgid
 TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true

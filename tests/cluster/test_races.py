@@ -30,6 +30,11 @@ def test_job_keeps_its_racks_against_a_rival(cluster, order, form):
     assert cluster.reason(outcome.victim).startswith("nvl: ")
     output = cluster.run("cat", f"slurm-{story.job}.out").splitlines()
     assert [line for line in output if line.startswith("run ")] == ["run 0", "run 1"]
+    # An srun left from the first run would time out, and kill the second run's step of that number.
+    left = (
+        "for p in $(pgrep -x srun); do grep -Las SLURM_RESTART_COUNT /proc/$p/environ; done; true"
+    )
+    assert cluster.run("sh", "-c", left) == ""
     if order == "slurm":  # Slurm would have logged that it gave up on the dead node's report
         assert "no longer waits for" in cluster.read("/var/log/slurm/watcher.out")
 

@@ -294,7 +294,7 @@ def test_administrators_drain_keeps_its_reason_and_lets_the_job_run(cluster):
 
 
 def test_failed_node_that_cannot_finish_its_job_is_set_down(cluster):
-    cluster.configure("recovery: {fault_grace: 2}")
+    cluster.configure("recovery: {stuck_after: 2}")
     epilog = '#!/bin/sh\n[ ! -e "/tmp/stuck-$SLURMD_NODENAME" ] || exec /bin/sleep 1000\n'
     cluster.write("/etc/slurm/stuck.sh", epilog, "755")
     cluster.add_to_slurm_conf("Epilog=/etc/slurm/stuck.sh")
