@@ -143,7 +143,8 @@ def _real(name: str) -> str | None:
                     head = file.read(4096)
             except OSError:
                 return path
-            if head[:2] != b"#!" or not (b"slurm_nvl" in head or f"nvl-{name}".encode() in head):
+            signs = ("slurm_nvl.submit.wrapper", f'nvl-{name} "$@"')
+            if head[:2] != b"#!" or not any(sign.encode() in head for sign in signs):
                 return path
     return None
 

@@ -231,7 +231,11 @@ def test_sbatch_gets_the_words_the_script_and_the_last_word(tmp_path):
     sbatch = tmp_path / "sbatch"
     sbatch.write_text('#!/bin/sh\nprintf "%s\\n" "$@"; cat; exit 7\n')
     sbatch.chmod(0o755)
-    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    shim = tmp_path / "first" / "sbatch"
+    shim.parent.mkdir()
+    shim.write_text('#!/bin/sh\nexec /nowhere/nvl-sbatch "$@"\n')
+    shim.chmod(0o755)
+    environment = os.environ | {"PATH": f"{shim.parent}:{tmp_path}:{os.environ['PATH']}"}
 
     def run(*arguments, stdin=""):
         done = subprocess.run(
