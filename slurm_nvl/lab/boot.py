@@ -115,8 +115,7 @@ def _start(names: list[str], ready: Callable[[], bool]) -> None:
         dead = [name for name in names if not services.running(name)]
         if dead or time.monotonic() > deadline:
             name = (dead or names)[0]
-            last = services.output_file(name).read_text(errors="replace").splitlines()[-8:]
-            raise LabError("\n".join([f"{name} did not start. Its output ends:", *last]))
+            raise LabError(f"{name} did not start. {services.last_output(name)}")
         time.sleep(0.05)
 
 

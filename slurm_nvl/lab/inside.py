@@ -30,14 +30,14 @@ def repair(node: str) -> None:
         _scontrol("update", f"NodeName={node}", "State=DOWN", "Reason=lab repair")
     services.power_off(node)
     layout.kernel_log(node).write_text("")
-    services.start(node)
     deadline = time.monotonic() + 60
     while True:
+        services.start(node)  # again if it has exited, as a service manager would
         _scontrol("update", f"NodeName={node}", "State=RESUME")
         if _state(node) in ("idle", "reserved", "planned", "allocated", "mixed", "maint"):
             return
         if time.monotonic() > deadline:
-            raise LabError(f"{node} is still {_state(node)}: see {services.output_file(node)}")
+            raise LabError(f"{node} is still {_state(node)}. {services.last_output(node)}")
         time.sleep(0.1)
 
 

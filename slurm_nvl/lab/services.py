@@ -37,6 +37,11 @@ def output_file(name: str) -> Path:
     return layout.LOG_DIR / f"{name}.out"
 
 
+def last_output(name: str) -> str:
+    lines = output_file(name).read_text(errors="replace").splitlines()
+    return "\n".join(["Its output ends:", *lines[-8:]])
+
+
 def start(name: str) -> None:
     """Start a service or a node, unless it runs."""
     if running(name):
