@@ -31,8 +31,10 @@ print(*(statistics.median(found) * 1000 for found in times.values()))
 """
 
 
-def _ours(release: str, run: int, borrowers: bool) -> Outcome:
+def _ours(release: str, run: int, borrowers: bool = False, pgid: bool = False) -> Outcome:
     with cluster(Spec(3, release)) as lab:
+        if pgid:  # it kills srun with the script, and the steps spend seconds calling it
+            lab.add_to_slurm_conf("ProctrackType=proctrack/pgid")
         story = Story(lab)
         if borrowers:
             lab.submit("--nvl-borrow", "-N1", "--array=1-30", using="nvl-sbatch")
@@ -47,6 +49,8 @@ def _ours(release: str, run: int, borrowers: bool) -> Outcome:
 def _stock(release: str, flags: list[str], down: threading.Event, stop: threading.Event) -> Outcome:
     try:
         with cluster(Spec(3, release, stock=True), stop=stop) as lab:
+            if flags:
+                lab.add_to_slurm_conf("SlurmctldParameters=enable_expedited_requeue")
             story = Story(lab, *flags)
             story.add_rival()
             return story.fail(meanwhile=lambda _: down.set())
@@ -112,21 +116,23 @@ def _exit_cost(release: str, runs: int) -> list[str]:
 @click.command("benchmark")
 @options.releases
 @click.option("--runs", type=click.IntRange(1), default=10, show_default=True)
-@click.option("--stock-runs", type=click.IntRange(1, 10), default=3, show_default=True)
-def main(releases: tuple[str, ...], runs: int, stock_runs: int) -> None:
+@click.option("--side-runs", type=click.IntRange(1, 10), default=3, help="For the other rows.")
+def main(releases: tuple[str, ...], runs: int, side_runs: int) -> None:
     """Time a 32-node job from a fault to RUNNING, beside stock Slurm, with a rival waiting."""
+    few = range(side_runs)
     for release in releases:
-        with _waiting_stock(release, stock_runs) as waiting:
+        with _waiting_stock(release, side_runs) as waiting:
             rows = {
-                "slurm-nvl": [_ours(release, run, False) for run in range(runs)],
+                "slurm-nvl": [_ours(release, run) for run in range(runs)],
                 "slurm-nvl, every spare lent": [_ours(release, run, True) for run in range(runs)],
+                "slurm-nvl, proctrack/pgid": [_ours(release, run, pgid=True) for run in few],
             }
             say(f"{release} waiting for stock Slurm")
             rows["stock"] = [future.result() for future in waiting]
         if release != "24.11":
             rows["stock, --requeue=expedite"] = [
                 _stock(release, ["--requeue=expedite"], threading.Event(), threading.Event())
-                for _ in range(runs)
+                for _ in few
             ]
         click.echo(f"Slurm {release:24} median s  worst s  vs. stock  kept racks")
         for name, outcomes in rows.items():

@@ -103,6 +103,7 @@ def _configure(spec: layout.Spec) -> None:
         lines = ["TopologyPlugin=topology/block"]
     else:
         lines = _install_product(spec)
+    write_text(layout.SLURM_DIR / slurmconf.SWEEPER_NAME, slurmconf.SWEEPER, 0o755)
     for name, text in slurmconf.files(spec, lines).items():
         write_text(layout.SLURM_DIR / name, text)
 

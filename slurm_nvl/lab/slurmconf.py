@@ -4,12 +4,24 @@ from __future__ import annotations
 
 from slurm_nvl.lab import layout
 
+SWEEPER_NAME = "lab-sweeper.sh"
+SWEEPER = """\
+#!/bin/sh
+# Ends what a job left on this node, as a cgroup would. proctrack/linuxproc loses a requeued job's
+# srun, which would time out and kill the restarted job's step. /proc shows only this node.
+PATH=/usr/bin
+for file in $(grep -lsz '^SLURM_TASK_PID=' /proc/[0-9]*/environ); do
+    pid=${file#/proc/} && pid=${pid%/environ}
+    [ "$pid" -gt 1 ] && grep -qszx "SLURM_JOB_ID=$SLURM_JOB_ID" "$file" && kill -KILL "$pid"
+done
+exit 0
+"""
+
 _FIRST_PORT = 17000
 
 # Timers are Slurm's defaults, but for SlurmdTimeout: 300 s would make a lost node a long wait.
 # A dead node stalls a round of pings for MessageTimeout, which must stay well under two thirds of
 # SlurmdTimeout, or healthy nodes are set down with it.
-# proctrack/linuxproc would lose a requeued job's srun, which later kills the restarted job's step.
 _BASE = f"""\
 ClusterName=lab
 SlurmctldHost=lab(127.0.0.1)
@@ -25,7 +37,8 @@ SlurmdParameters=config_overrides
 SlurmdTimeout=15
 MessageTimeout=6
 TreeWidth=1024
-ProctrackType=proctrack/pgid
+ProctrackType=proctrack/linuxproc
+Epilog={layout.SLURM_DIR}/{SWEEPER_NAME}
 TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
