@@ -87,11 +87,11 @@ class Assign:
     job: Job
     reservation: str
     marks: Marks
-    start_now: bool = False
-    priority: int = 0  # 0 leaves it as it is
+    start_at: int = 0  # 0 leaves it as it is
+    priority: int = 0  # likewise
 
     def __str__(self) -> str:
-        verb = "start" if self.start_now else "put"
+        verb = "start" if self.start_at else "put"
         return f"{verb} job {self.job.handle} in {self.reservation or 'no reservation'}"
 
 

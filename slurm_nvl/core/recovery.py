@@ -232,8 +232,6 @@ class _Case:
         if (
             any(self.snapshot.nodes[node].completing for node in nodes)
             or nodes & self.snapshot.reservations.spare_nodes
-            # A node refuses a launch in the same second as the requeue.
-            or any(job.submitted >= self.now for job in self.jobs)
             or (not whole and any(map(self._home, self.jobs)))
         ):
             return []
@@ -247,9 +245,13 @@ class _Case:
                 continue
             if priority := self._ahead_of_home(job):
                 marks = replace(marks, priority=marks.priority or job.priority)
-            steps.append(Assign(job, fence.name, marks, start_now=True, priority=priority))
+            steps.append(Assign(job, fence.name, marks, self._earliest(job), priority))
             steps += [Release(job)] * (job.priority == 0)
         return steps
+
+    def _earliest(self, job: Job) -> int:
+        """A node refuses a launch in the same second as the requeue."""
+        return max(self.now, job.submitted + 1)
 
     def _ahead_of_home(self, job: Job) -> int:
         """A priority above every job that waits in its site reservation, if it needs one.
@@ -268,7 +270,7 @@ class _Case:
         if message and message != self.lead.marks.note:
             steps.append(Tell(self.lead, message))
         for job in self.jobs:
-            start = wake and job.state in _QUEUED and job.submitted < self.now
+            start = self._earliest(job) if wake and job.state in _QUEUED else 0
             if start and job.priority == 0:
                 steps.append(Release(job))
             inside = job.reservation == PREFIX + job.id

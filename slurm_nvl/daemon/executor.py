@@ -49,9 +49,9 @@ def execute(action: actions.Action, slurm: Client) -> None:
             if (current := slurm.job(job.id)) and current.reason != job.reason:
                 raise Outdated(f"the job's reason is now {current.reason}")
             slurm.control("release", job.handle)
-        case actions.Assign(job, reservation, marks, start_now, priority):
+        case actions.Assign(job, reservation, marks, start_at, priority):
             fields = {"ReservationName": reservation} if reservation != job.reservation else {}
-            fields |= {"StartTime": "now"} if start_now else {}
+            fields |= {"StartTime": f"uts{start_at}"} if start_at else {}
             fields |= {"Priority": str(priority)} if priority else {}
             slurm.control("update", JobId=job.handle, AdminComment=marks, **fields)
         case actions.Tell(job, message):

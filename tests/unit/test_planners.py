@@ -33,7 +33,6 @@ def test_fence_comes_before_the_requeue_and_before_the_spare_is_let_go():
     ("fields", "expected"),
     [
         ({"state": "COMPLETING"}, []),
-        ({"state": "PENDING", "submitted": NOW}, []),
         ({"state": "PENDING"}, ["start job 1 in nvl-fence-1"]),
         (
             {"state": "PENDING", "priority": 0, "reason": "launch failed requeued held"},
@@ -61,6 +60,15 @@ def test_fence_comes_before_the_requeue_and_before_the_spare_is_let_go():
 def test_next_step_follows_from_the_state_alone(fields, expected):
     state = snapshot(job(1, **{"on": ""} | fields), fences=[fence(1, MENDED, cause="a05")], **AFTER)
     assert steps(state) == expected
+
+
+def test_restart_is_never_in_the_second_of_the_requeue():
+    def start(submitted):
+        queued = job(1, "", "PENDING", submitted=submitted)
+        state = snapshot(queued, fences=[fence(1, MENDED, cause="a05")], **AFTER)
+        return make_plan(state, Config()).actions[0].start_at
+
+    assert [start(NOW - 5), start(NOW)] == [NOW, NOW + 1]
 
 
 def test_failed_job_is_held_for_the_grace_period_and_then_let_go():
