@@ -104,12 +104,14 @@ def _exit_seconds(lab: Cluster) -> float:
 
 def _exit_cost(release: str, runs: int) -> list[str]:
     with cluster(Spec(3, release)) as ours, cluster(Spec(3, release, stock=True)) as stock:
+        stock.write("/tmp/empty.sh", "#!/bin/sh\n", "755")
+        stock.add_to_slurm_conf("Epilog=/tmp/empty.sh", "EpilogSlurmctld=/tmp/empty.sh")
         pairs = [(_exit_seconds(ours), _exit_seconds(stock)) for _ in range(runs)]
         hooked, bare = (statistics.median(side) * 1000 for side in zip(*pairs, strict=True))
         return [
             _hook_cost(ours),
             f"  a healthy 32-node job frees its nodes in {hooked:.0f} ms, "
-            f"{hooked / bare:.2f}x stock's {bare:.0f} ms",
+            f"{hooked / bare:.2f}x the {bare:.0f} ms of stock with empty hooks",
         ]
 
 

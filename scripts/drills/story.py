@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from drills.cluster import Cluster, by_rack, wait
+from slurm_nvl.lab.layout import kernel_log
 
 ORDERS = ("probe", "slurm", "job")  # who notices the fault first
 
@@ -57,7 +58,7 @@ class Story:
         if order == "job":
             cluster.crash_application(self.job)
             cluster.wait_state(self.job, "FAILED")
-        start = time.monotonic()
+        start = time.time()
         if self.stock:
             cluster.admin("update", f"NodeName={victim}", "State=DOWN", "Reason=Xid 79")
         else:
@@ -67,6 +68,8 @@ class Story:
             wait("the watcher's report", lambda: cluster.reported(victim))
             cluster.cron().check_returncode()
         after = cluster.wait_running(self.job, restarts=1, limit=300).nodes
-        seconds = time.monotonic() - start
+        end = time.time()
+        if not self.stock and order != "slurm":  # the moment at which the Xid was logged
+            start = float(cluster.run("stat", "--format=%.3Y", str(kernel_log(victim))))
         rival_ran = bool(self.rival) and cluster.job(self.rival).state != "PENDING"
-        return Outcome(seconds, self.nodes, after, victim, rival_ran)
+        return Outcome(end - start, self.nodes, after, victim, rival_ran)

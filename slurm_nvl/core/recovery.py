@@ -30,7 +30,9 @@ _LAUNCH_FAULTS = ("Prolog error", "batch job complete failure", "SlurmdSpoolDir 
 _LAUNCH_HOLD = "launch failed requeued held"
 _FAILED = ("FAILED", "NODE_FAIL")
 _QUEUED = ("PENDING", "REQUEUED")
-_NUDGE_AFTER = 3  # seconds; Slurm's scheduler runs only when something wakes it
+# Slurm's scheduler runs only when an update wakes it, and its tick can come a moment before the
+# job's start time. So the job is updated again: each second at first, and then at this interval.
+_NUDGE_SECONDS = 5
 
 
 def plan_recoveries(
@@ -239,9 +241,10 @@ class _Case:
         for fence in self.standing:
             job = self.snapshot.jobs[fence.job]
             marks = replace(job.marks, moved=self.now, note=f"restarted because {self.story}")
+            pause = 1 if self.now - job.submitted < _NUDGE_SECONDS else _NUDGE_SECONDS
             if job.reservation != fence.name:
                 marks = replace(marks, restarts=marks.restarts + 1, home=self._home(job))
-            elif job.priority and (not whole or self.now - job.marks.moved < _NUDGE_AFTER):
+            elif job.priority and (not whole or self.now - job.marks.moved < pause):
                 continue
             if priority := self._ahead_of_home(job):
                 marks = replace(marks, priority=marks.priority or job.priority)
