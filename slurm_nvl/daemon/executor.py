@@ -53,7 +53,12 @@ def execute(action: actions.Action, slurm: Client) -> None:
             fields = {"ReservationName": reservation} if reservation != job.reservation else {}
             fields |= {"StartTime": f"uts{start_at}"} if start_at else {}
             fields |= {"Priority": str(priority)} if priority else {}
-            slurm.control("update", JobId=job.handle, AdminComment=marks, **fields)
+            try:
+                slurm.control("update", JobId=job.handle, AdminComment=marks, **fields)
+            except SlurmError as error:
+                if "no longer pending" not in str(error):
+                    raise
+                raise Outdated("the job has started") from error
         case actions.Tell(job, message):
             _tell(job, message, slurm)
 

@@ -172,7 +172,7 @@ def test_overlapping_runs_recover_once_and_a_dry_run_not_at_all(cluster):
     log = "".join(run.communicate()[1] for run in runs)
 
     assert [run.returncode for run in runs] == [0] * 4
-    assert (log.count(" requeue job"), log.count(" drain "), log.count("not ")) == (1, 1, 0)
+    assert [log.count(step) for step in (" requeue job", " drain ", " remove the fence")] == [1] * 3
     assert (cluster.job(story.job).state, cluster.job(story.job).restarts) == ("RUNNING", 1)
 
 
