@@ -20,6 +20,7 @@ CODE_DIR = Path("/opt/slurm-nvl")
 RUN_DIR = Path("/run/lab")
 SPEC_FILE = RUN_DIR / "spec.json"
 LOG_DIR = Path("/var/log/slurm")
+CONTROLLER_PID_FILE = Path("/var/spool/slurmctld/pid")
 
 
 def kernel_log(node: str) -> Path:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import subprocess
+import time
 from pathlib import Path
 
+from slurm_nvl.core.errors import LabError
 from slurm_nvl.lab import layout
 from slurm_nvl.lab.process import Process
 
 # Name: the user that runs it, and its command.
 _SERVICES = {
     "munged": ("munge", ["munged", "--foreground", "--num-threads=4"]),
-    "slurmctld": ("slurm", ["slurmctld", "-D"]),
+    # Detached, it outlives a configuration that it rejects, as under systemd. With -D it would die.
+    "slurmctld": ("slurm", ["slurmctld"]),
     "daemon": ("slurm", ["slurm-nvl", "daemon"]),
     "watcher": ("root", ["python3", "-m", "slurm_nvl.lab.inside", "watch"]),
 }
@@ -30,7 +34,17 @@ def _record(name: str) -> Path:
 
 
 def running(name: str) -> Process | None:
-    return Process.recorded(_record(name))
+    return _controller() if name == "slurmctld" else Process.recorded(_record(name))
+
+
+def _controller() -> Process | None:
+    """It gets a new id at each reconfigure, and records that itself."""
+    with contextlib.suppress(OSError, ValueError):
+        process = Process.of(int(layout.CONTROLLER_PID_FILE.read_text().split("\n")[0]))
+        if process and process.alive:
+            named = Path(f"/proc/{process.pid}/comm").read_text() == "slurmctld\n"
+            return process if named else None
+    return None
 
 
 def output_file(name: str) -> Path:
@@ -38,7 +52,8 @@ def output_file(name: str) -> Path:
 
 
 def last_output(name: str) -> str:
-    lines = output_file(name).read_text(errors="replace").splitlines()
+    paths = filter(Path.exists, [output_file(name), layout.LOG_DIR / f"{name}.log"])
+    lines = [line for path in paths for line in path.read_text(errors="replace").splitlines()]
     return "\n".join(["Its output ends:", *lines[-8:]])
 
 
@@ -59,7 +74,13 @@ def start(name: str) -> None:
             cwd="/",
             start_new_session=True,
         )
-    if process := Process.of(child.pid):
+    if name == "slurmctld":
+        deadline = time.monotonic() + 30
+        while not running(name):
+            if time.monotonic() > deadline:
+                raise LabError(f"{name} did not start. {last_output(name)}")
+            time.sleep(0.02)
+    elif process := Process.of(child.pid):
         process.record(_record(name))
 
 
