@@ -42,8 +42,8 @@ def _controller() -> Process | None:
     with contextlib.suppress(OSError, ValueError):
         process = Process.of(int(layout.CONTROLLER_PID_FILE.read_text().split("\n")[0]))
         if process and process.alive:
-            named = Path(f"/proc/{process.pid}/comm").read_text() == "slurmctld\n"
-            return process if named else None
+            reused = not Path(f"/proc/{process.pid}/comm").read_text().startswith("slurmctld")
+            return None if reused else process
     return None
 
 
