@@ -5,11 +5,13 @@ It does not judge why the job failed. The daemon does, and lifts the fence if no
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import logging.handlers
 import os
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -62,21 +64,31 @@ def _recover_in_background(config: Config, slurm: Client) -> None:
     Daemon(config, slurm).run_once()
 
 
+@contextlib.contextmanager
+def _logged() -> Iterator[None]:
+    try:
+        yield
+    except NvlError as error:
+        _log.warning("job %s: %s", os.environ["SLURM_JOB_ID"], error)
+
+
 def main() -> None:
     config = load_config()
+    slurm = Client(config.daemon.command_timeout)
+    if "--fence-only" in sys.argv:  # on a node, in place of a hook that Slurm has killed
+        hold(os.environ, config, slurm)
+        return
     try:
         path = Path(config.daemon.state_dir, LOG_NAME)
         file = logging.handlers.RotatingFileHandler(path, maxBytes=2**22, backupCount=1)
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=[file])
     except OSError:
         return  # with no journal there will be no recovery, so a fence would only idle the nodes
-    slurm = Client(config.daemon.command_timeout)
-    try:
+    with _logged():  # someone else may have set the fence meanwhile
         hold(os.environ, config, slurm)
-        if config.daemon.start_from_hook:
+    if config.daemon.start_from_hook:
+        with _logged():
             _recover_in_background(config, slurm)
-    except NvlError as error:
-        _log.warning("job %s: %s", os.environ["SLURM_JOB_ID"], error)
 
 
 if __name__ == "__main__":

@@ -73,6 +73,8 @@ def test_spare_that_cannot_launch_gives_way_to_the_other(cluster, defect):
         cluster.write("/etc/slurm/prolog.sh", prolog, "755")
         cluster.add_to_slurm_conf("Prolog=/etc/slurm/prolog.sh", "PrologFlags=Alloc")
     if defect == "dead batch host":  # a job's first node runs its script
+        # Slurm kills this hook as it starts, and sometimes it gets away. Here it never does.
+        cluster.write("/etc/slurm/nvl-epilog-controller.sh", "#!/bin/sh\n", "755")
         cluster.lab.service("daemon", "stop")
         cluster.admin(
             "update", "ReservationName=nvl-spares", "Nodes=r01n[01-02],r02n[01-02],r03n[01-02]"
