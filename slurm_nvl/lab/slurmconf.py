@@ -20,7 +20,7 @@ exit 0
 _FIRST_PORT = 17000
 
 # Timers are Slurm's defaults, but for SlurmdTimeout: 300 s would make a lost node a long wait.
-# A dead node stalls a round of pings for MessageTimeout, which must stay well under two thirds of
+# A frozen node stalls a round of pings for twice MessageTimeout, which must stay under two thirds of
 # SlurmdTimeout, or healthy nodes are set down with it.
 _BASE = f"""\
 ClusterName=lab
@@ -34,7 +34,7 @@ SlurmdSpoolDir=/var/spool/slurmd/%n
 SlurmdPidFile=/var/spool/slurmd/%n.pid
 SlurmdLogFile={layout.LOG_DIR}/%n.log
 SlurmdParameters=config_overrides
-SlurmdTimeout=15
+SlurmdTimeout=21
 MessageTimeout=6
 TreeWidth=1024
 ProctrackType=proctrack/linuxproc

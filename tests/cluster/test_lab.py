@@ -70,7 +70,8 @@ def test_life_of_a_lab_beside_another(lab, cluster, release):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_interrupted_boot_leaves_nothing(lab, number):
-    line = [*PROGRAM, "lab", "up", "--racks", "8", "--name", lab.name]
+    # A test run that was started in the background ignores SIGINT, and would hand that down.
+    line = ["env", "--default-signal", *PROGRAM, "lab", "up", "--racks", "8", "--name", lab.name]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as up:
         assert any("slurmctld" in message for message in up.stderr)
         keeper = (lab.folder / "keeper.pid").read_text().split()[0]
