@@ -76,6 +76,7 @@ def _section(value: Value, where: str, base: _Section) -> _Section:
     changes = {
         name: _setting(given, f"{where}.{name}", specs[name])
         for name, given in value.fields(where, specs).items()
+        if not (given.is_empty and specs[name].default == "")
     }
     changed: _Section = dataclasses.replace(section, **changes)
     return changed
@@ -85,7 +86,14 @@ def _setting(value: Value, where: str, spec: dataclasses.Field[Any]) -> object:
     default = spec.default
     if spec.default_factory is dict:
         entries = value.fields(where).items()
-        return {name: _choice(given, f"{where}.{name}", spec) for name, given in entries}
+        return {name: _text(given, f"{where}.{name}", spec) for name, given in entries}
+    if "read" in spec.metadata:
+        try:
+            return spec.metadata["read"](item.text(where) for item in value.items())
+        except ValueError as error:
+            raise value.error(f"{where}: {error}") from None
+    if isinstance(default, tuple) and spec.metadata.get("path"):
+        return tuple(_text(item, where, spec) for item in value.items())
     if isinstance(default, tuple):
         names = (name for item in value.items() for name in item.text(where).split(","))
         return tuple(name.strip() for name in names if name.strip())
@@ -103,15 +111,13 @@ def _setting(value: Value, where: str, spec: dataclasses.Field[Any]) -> object:
             pass
         kind = "a whole number" if isinstance(default, int) else "a number of seconds"
         raise value.error(f"{where} is {text!r}: use {kind} from {least} to {most}")
-    if "one_of" in spec.metadata:
-        return _choice(value, where, spec)
+    return _text(value, where, spec)
+
+
+def _text(value: Value, where: str, spec: dataclasses.Field[Any]) -> str:
+    text, choices = value.text(where), spec.metadata.get("one_of")
+    if choices and text.lower() not in choices:
+        raise value.error(f"{where} is {text!r}: {suggest(text, choices)}")
     if spec.metadata.get("path") and not text.startswith("/"):
         raise value.error(f"{where} is {text!r}: use an absolute path")
-    return text
-
-
-def _choice(value: Value, where: str, spec: dataclasses.Field[Any]) -> str:
-    text, choices = value.text(where), spec.metadata["one_of"]
-    if text.lower() not in choices:
-        raise value.error(f"{where} is {text!r}: {suggest(text, choices)}")
-    return text.lower()
+    return text.lower() if choices else text

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
+import re
 import signal
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +20,21 @@ from slurm_nvl.files.places import CONFIG_VARIABLE, DEFAULT_CONFIG
 FILE = click.Path(path_type=Path, readable=False)
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+
+force_option = click.option("--force", is_flag=True, help="Go on despite a risk that was named.")
+slurm_dir_option = click.option(
+    "--slurm-dir",
+    type=FILE,
+    default=lambda: Path(os.environ.get("SLURM_CONF") or "/etc/slurm/slurm.conf").parent,
+    help="The folder of slurm.conf. [default: that of $SLURM_CONF, or /etc/slurm]",
+)
+
+
+def release(text: str) -> tuple[int, ...]:
+    """An option's type."""
+    if not re.fullmatch(r"[0-9]{2}(\.[0-9]{1,2}){1,2}", text):
+        raise ValueError(f"{text!r} is not a release of Slurm, such as 26.05")
+    return tuple(map(int, text.split(".")))
 
 
 def config_option(command: _Command) -> _Command:
@@ -65,3 +82,18 @@ def progress() -> Iterator[Callable[[str], None]]:
     console = Console(stderr=True, markup=False, highlight=False)
     with console.status(""):
         yield console.print
+
+
+@contextlib.contextmanager
+def counter(what: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on standard error if that is a terminal, else one line."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        say(what)
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn()
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task(what, total=total)
+        yield lambda done: bar.update(task, completed=done)

@@ -8,7 +8,7 @@ import sys
 import click
 
 import slurm_nvl
-from slurm_nvl.cli import common, lab, services, site, verify
+from slurm_nvl.cli import common, lab, services, site, topology, verify
 from slurm_nvl.core.errors import NvlError
 
 
@@ -21,7 +21,7 @@ def cli() -> None:
 
 for _command in (
     site.init,
-    site.topology,
+    topology.topology,
     services.daemon,
     services.health,
     verify.verify,

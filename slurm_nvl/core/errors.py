@@ -46,6 +46,10 @@ class Outdated(NvlError):
     """An action that was not taken, because the cluster changed after it was planned."""
 
 
+class TopologyError(NvlError):
+    """A topology that is not safe to install, or that the controller did not take."""
+
+
 class JournalError(NvlError):
     """The daemon's state directory or journal cannot be used."""
 

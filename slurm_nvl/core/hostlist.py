@@ -2,60 +2,78 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import Any
 
-from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 from ClusterShell.RangeSet import RangeSet
 
 from slurm_nvl.core.errors import HostlistError
 
 MAX_NODES = 65_536
+MAX_NAME = 253
 
 _BOUNDS = r"\d{1,18}(?:-\d{1,18})?"
 _ITEM = re.compile(rf"(?:[\w.-]|\[{_BOUNDS}(?:,{_BOUNDS})*\])+", re.ASCII)
+_NAME = re.compile(rf"[\w.][\w.-]{{0,{MAX_NAME - 1}}}", re.ASCII)
+_GROUP = re.compile(r"\[(.*?)]")
+_DIGITS = re.compile(r"([0-9]+)")
 _SPLIT = re.compile(r"(?:[^,\s\[]|\[[^\]]*\]?)+")
-_NUMBERED = re.compile(r"(.*?)(\d{1,18})")
+_NUMBERED = re.compile(r"(.*\D|)(\d{1,9})")
 
 
 def natural(name: str) -> tuple[list[str | int], str]:
     """A sort key under which ``n2`` comes before ``n10``."""
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+    parts: list[Any] = _DIGITS.split(name)
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
+
+
+def expand(text: str) -> tuple[str, ...]:
+    """The names in a node list, once each."""
+    return (text,) if _NAME.fullmatch(text) else _expand(text)
 
 
 @lru_cache(maxsize=16_384)
-def expand(text: str) -> tuple[str, ...]:
-    """The names in a node list, once each."""
+def _expand(text: str) -> tuple[str, ...]:
+    """Not by NodeSet, which sorts ranges, refuses n[01-100], and takes groups and wildcards."""
     items = [re.sub(r"\s", "", item) for item in _SPLIT.findall(text)]
     for item in items:
-        # NodeSet would also take groups, wildcards and set operators, which Slurm does not.
         if len(item) > 200_000 or item.startswith("-") or not _ITEM.fullmatch(item):
             raise HostlistError(
                 f"{item[:80]!r} is not a node name or list: use letters, digits, '.', '_', '-' "
                 "and ranges such as r01n[01-18]"
             )
-    if sum(map(_size, items)) > MAX_NODES:
+        if len(re.sub(r"\[.*?]", "0", item)) > MAX_NAME:
+            raise HostlistError(f"{item[:80]!r} is over {MAX_NAME} characters: shorten the name")
+    if sum(math.prod(map(_count, _GROUP.findall(item))) for item in items) > MAX_NODES:
         raise HostlistError(f"{text[:80]!r} names more than {MAX_NODES:,} nodes: check its ranges")
     names: list[str] = []
     for item in items:
-        try:
-            names += NodeSet(item, resolver=RESOLVER_NOGROUP) if "[" in item else [item]
-        except NodeSetException as error:
-            raise HostlistError(
-                f"{item[:80]!r} has a bad range ({error}): write it low to high, as in n[01-18]"
-            ) from None
+        pieces = enumerate(_GROUP.split(item))
+        choices = [_numbers(piece) if index % 2 else [piece] for index, piece in pieces]
+        names += map("".join, itertools.product(*choices))
     return tuple(dict.fromkeys(names))
 
 
-def _size(item: str) -> int:
-    def span(bounds: str) -> int:
+def _ranges(group: str) -> Iterator[tuple[range, int]]:
+    """Each range between brackets, and the width that its numbers are padded to."""
+    for bounds in group.split(","):
         low, _, high = bounds.partition("-")
-        return abs(int(high or low) - int(low)) + 1
+        if int(high or low) < int(low):
+            raise HostlistError(f"[{bounds}] runs backwards: write it low to high, as in n[01-18]")
+        yield range(int(low), int(high or low) + 1), len(low)
 
-    return math.prod(sum(map(span, group.split(","))) for group in re.findall(r"\[(.*?)]", item))
+
+def _count(group: str) -> int:
+    return sum(len(numbers) for numbers, _ in _ranges(group))
+
+
+def _numbers(group: str) -> list[str]:
+    return [f"{number:0{width}}" for numbers, width in _ranges(group) for number in numbers]
 
 
 def fold(names: Iterable[str]) -> str:
@@ -72,3 +90,10 @@ def fold(names: Iterable[str]) -> str:
         ranges.update(found)
         items.append(f"{prefix}[{ranges}]" if len(found) > 1 else prefix + found[0])
     return ",".join(sorted(items, key=natural))
+
+
+def brief(names: Iterable[str]) -> str:
+    """A node list short enough for a message."""
+    names = set(names)
+    listed = fold(names)
+    return listed if len(listed) <= 200 else f"{listed[:200]}... ({len(names):,} nodes)"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from slurm_nvl.core.racks import block_sizes
 from slurm_nvl.core.segments import MODES
 
 
@@ -61,6 +62,17 @@ class DaemonSettings:
 
 
 @dataclass(frozen=True)
+class TopologySettings:
+    inventory: tuple[str, ...] = field(default=(), metadata={"path": True})
+    names: str = field(default="", metadata={"path": True})
+    where: Mapping[str, str] = field(default_factory=dict)
+    short_names: bool = False
+    block_sizes: tuple[int, ...] = field(default=(), metadata={"read": block_sizes})
+    remote_shell: str = "ssh -o BatchMode=yes {node}"
+    answer_within: float = _number(30.0, 1, 3600)
+
+
+@dataclass(frozen=True)
 class Config:
     rack: Shape = Shape()
     partitions: Mapping[str, Shape] = field(default_factory=dict)
@@ -69,6 +81,7 @@ class Config:
     lending: LendingSettings = LendingSettings()
     recovery: RecoverySettings = RecoverySettings()
     daemon: DaemonSettings = DaemonSettings()
+    topology: TopologySettings = field(default_factory=TopologySettings)
 
     def shape_of(self, partition: str | None) -> Shape | None:
         """The rack shape of a partition (None: the default one), or None if it is not managed."""

@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_nvl.core.errors import FileError
@@ -21,14 +22,20 @@ _MARKS = (
 )
 
 
+@contextlib.contextmanager
+def file_errors(path: Path, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(path, f"cannot {verb} it: {error.strerror}") from None
+
+
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     """The file's text, with ``\\n`` line ends and no byte-order mark."""
-    try:
-        with open(path, "rb") as file:
-            data = file.read(max_bytes + 1)
-    except OSError as error:
-        raise FileError(path, f"cannot read it: {error.strerror}") from None
-    if len(data) > max_bytes:
+    with file_errors(path, "read"), open(path, "rb") as file:
+        too_large = os.fstat(file.fileno()).st_size > max_bytes
+        data = b"" if too_large else file.read(max_bytes + 1)
+    if too_large or len(data) > max_bytes:
         raise FileError(path, f"it is over the limit of {max_bytes // 2**20} MiB: split it")
     text = _decode(data)
     if text is None:
@@ -53,13 +60,11 @@ def write_text(path: Path, text: str, mode: int = 0o644) -> None:
 
 def write_bytes(path: Path, data: bytes, mode: int = 0o644) -> None:
     """Replace the file in one step. An existing file keeps its mode and, if we may, its owner."""
-    try:
+    with file_errors(path, "write"):
         if path.exists() and not path.is_file():  # /dev/stdout, a pipe, or a mistaken directory
             path.write_bytes(data)
         else:
             _replace(path.resolve(), data, mode)
-    except OSError as error:
-        raise FileError(path, f"cannot write it: {error.strerror}") from None
 
 
 def _replace(path: Path, data: bytes, mode: int) -> None:

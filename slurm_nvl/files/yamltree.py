@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from slurm_nvl.core.errors import FileError, suggest
 
+MAX_VALUES = 1_000_000
+
+_LIST = "tag:yaml.org,2002:seq"
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 
@@ -60,10 +65,6 @@ class Value:
             key, value = Value(self.path, key_node), Value(self.path, value_node)
             if key_node.tag == _MERGE:
                 for source in value.items():
-                    if source.node.end_mark.index > key_node.start_mark.index and (
-                        source.node.start_mark.index < key_node.start_mark.index
-                    ):
-                        raise key.error("this mapping merges itself: remove the '<<' line")
                     merged = source.fields(what, known) | merged
                 continue
             name = key.text("a key")
@@ -74,6 +75,36 @@ class Value:
             found[name] = value
         return merged | found
 
+    def plain(self) -> Any:
+        """As lists, dictionaries and text."""
+        if isinstance(self.node, yaml.ScalarNode):
+            return None if self.is_empty else self.node.value
+        if self.is_list:
+            return [item.plain() for item in self.items()]
+        return {name: value.plain() for name, value in self.fields("this").items()}
+
+
+def as_list(values: Iterable[Value]) -> str:
+    """The values as the lines of a list, without their comments."""
+    nodes = [value.node for value in values]
+    return str(yaml.serialize(yaml.SequenceNode(_LIST, nodes, flow_style=False))) if nodes else ""
+
+
+def _weigh(value: Value, weights: dict[int, int]) -> int:
+    """How many values this is once its aliases are followed."""
+    node = value.node
+    if isinstance(node, yaml.ScalarNode):
+        return 1 + len(node.value) // 100
+    if weights.get(id(node)) == 0:
+        raise value.error("this value holds an alias of itself: remove the alias")
+    if id(node) not in weights:
+        weights[id(node)] = 0
+        members = node.value if value.is_list else itertools.chain(*node.value)
+        weights[id(node)] = 1 + sum(_weigh(Value(value.path, each), weights) for each in members)
+    if weights[id(node)] > MAX_VALUES:
+        raise value.error(f"this expands to more than {MAX_VALUES:,} values: use fewer aliases")
+    return weights[id(node)]
+
 
 def parse(path: Path, text: str) -> Value | None:
     """The file's one document, or None if it has none."""
@@ -81,6 +112,8 @@ def parse(path: Path, text: str) -> Value | None:
     try:
         documents = yaml.compose_all(plain, Loader=yaml.SafeLoader)
         values = [value for node in documents if not (value := Value(path, node)).is_empty]
+        for value in values:
+            _weigh(value, {})
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         fix = "use spaces, not tabs" if "\\t" in str(error.problem) else "check indents and quotes"

@@ -1,71 +1,99 @@
-"""A table with a node column and a rack column, as spreadsheets save it."""
+"""A table with a node column and a rack column, from a spreadsheet or from NetBox."""
 
 from __future__ import annotations
 
-import csv
-import io
-import itertools
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.inventory.entry import Entry
+from slurm_nvl.core.errors import FileError, suggest
+from slurm_nvl.inventory.entry import Entry, Source
+from slurm_nvl.inventory.table import Row, Table, find_table, letters
 
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 50  # rows
-# Each column's headings, letters only, best first.
-_NODE = ("node", "nodes", "nodename", "hostname", "host", "name")
-_RACK = ("rack", "rackname", "rackid", "block", "blockname")
-
-_Row = tuple[int, list[str]]
-
-
-def entries(path: Path, text: str) -> Iterator[Entry]:
-    for delimiter in _DELIMITERS:
-        rows = _rows(path, text, delimiter)
-        for line, cells in itertools.islice(rows, _HEADER_WITHIN):
-            headings = [re.sub("[^a-z0-9]", "", cell.lower()) for cell in cells]
-            node, rack = (_column(path, line, headings, names) for names in (_NODE, _RACK))
-            if node is not None and rack is not None:
-                return _body(path, rows, cells, node, rack)
-    raise FileError(
-        path, "no inventory found: start a CSV with the header 'node,rack', or YAML with 'racks:'"
-    )
+# Each column's headings, best first.
+NODE = (
+    *("node", "nodes", "nodename", "nodelist", "hostname", "hostnames", "host", "hosts"),
+    *("devicename", "device", "server", "servername", "name"),
+)
+_RACK = (
+    *("rack", "racks", "rackname", "rackid", "rackno", "racknumber"),
+    *("block", "blockname", "cabinet"),
+)
+_DOMAIN = ("nvlinkdomain", "nvldomain")
+_GROUP = ("rackgroup", "group", "scalableunit")
+_ROLE = ("role", "devicerole")
+_NOT_A_TRAY = re.compile(
+    r"switch|(?<![a-z])(pdu|cdu|ups|tor|leaf|spine|power|patch|router|firewall|console"
+    r"|storage|login|management|cpu)(?![a-z])"
+)
+_SPACES = re.compile("[ \N{NO-BREAK SPACE}]+")
 
 
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[_Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in reader:
-            cells = [cell.strip().strip("\u200b") for cell in row]
-            if any(cells):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise FileError(path, f"unreadable row ({error}): check quotes", reader.line_num) from None
+def read(path: Path, text: str, where: Mapping[str, str]) -> Source | None:
+    table = find_table(path, text, NODE, _RACK + _DOMAIN)
+    if table is None:
+        return None
+    source = Source()
+    source.entries = _entries(table, _trays(table, where, source.notes), source.notes)
+    return source
 
 
-def _column(path: Path, line: int, headings: list[str], names: tuple[str, ...]) -> int | None:
-    for name in names:
-        if headings.count(name) > 1:
-            raise FileError(path, f"two columns are headed {name!r}: rename one", line)
-        if name in headings:
-            return headings.index(name)
-    return None
+def _at(table: Table, names: tuple[str, ...]) -> int:
+    found = table.column(*names)
+    return -1 if found is None else found
 
 
-def _body(
-    path: Path, rows: Iterator[_Row], header: list[str], node: int, rack: int
-) -> Iterator[Entry]:
-    for line, cells in rows:
-        if cells == header or cells[0].startswith("#"):
+def _trays(table: Table, where: Mapping[str, str], notes: list[str]) -> Iterator[Row]:
+    """The rows that `where` picks. Unless it names roles, those of other equipment are left out."""
+    wanted: dict[int, set[str]] = {}
+    for heading, values in where.items():
+        column = table.column(letters(heading))
+        if column is None:
+            problem = f"there is no column {heading!r} to pick rows by"
+            raise FileError(table.path, f"{problem}: {suggest(heading, table.header)}", table.line)
+        wanted[column] = {value.strip().lower() for value in values.split(",")}
+    role = _at(table, _ROLE)
+    skipped: Counter[str] = Counter()
+    for line, cells in table.rows():
+        if wanted and any(cells[at].lower() not in values for at, values in wanted.items()):
             continue
-        if any(cells[len(header) :]):
-            problem = "this row has more cells than the header: quote values that hold a comma"
-            raise FileError(path, problem, line)
-        cells += [""] * (len(header) - len(cells))
-        for what, column in (("node", node), ("rack", rack)):
-            if not cells[column]:
-                problem = f"this row ({max(cells, key=len)[:40]!r}) has no {what}"
-                raise FileError(path, f"{problem}: fill it in or remove the row", line)
-        yield Entry(cells[rack], cells[node], path, line)
+        if cells[role] and role not in wanted and _is_other_equipment(cells[role].lower()):
+            skipped[cells[role][:40]] += 1
+        else:
+            yield line, cells
+    if skipped:
+        listed = ", ".join(f"{count} {name!r}" for name, count in skipped.most_common(10))
+        notes.append(f"left out by their role: {listed}; --where Role=... picks roles yourself")
+
+
+def _is_other_equipment(role: str) -> bool:
+    return bool(_NOT_A_TRAY.search(role)) and ("switch" in role or "gpu" not in role)
+
+
+def _entries(table: Table, rows: Iterator[Row], notes: list[str]) -> Iterator[Entry]:
+    node, rack, domain, group = (_at(table, names) for names in (NODE, _RACK, _DOMAIN, _GROUP))
+    # In NetBox a rack's name is unique only within its site and location.
+    site = _at(table, ("site",))
+    location = _at(table, ("location",)) if site >= 0 and _at(table, _ROLE) >= 0 else -1
+    names: dict[str, tuple[str, tuple[str, str], int]] = {}  # as given: block, site, first line
+    given: dict[str, str] = {}
+    for line, cells in rows:
+        label, at = cells[domain] or cells[rack], (cells[site], cells[location])
+        if not (cells[node] and label):
+            what = "rack" if cells[node] else "node"
+            problem = f"this row ({max(cells, key=len)[:40]!r}) has no {what}"
+            fix = "fill it in, remove the row, or pick rows with --where"
+            raise FileError(table.path, f"{problem}: {fix}", line)
+        if label not in names:
+            names[label] = _SPACES.sub("-", label), at, line
+            if (other := given.setdefault(names[label][0], label)) != label:
+                problem = f"rack {label[:80]!r} is also spelled {other[:80]!r}: use one spelling"
+                raise FileError(table.path, problem, line)
+        name, first_at, first_line = names[label]
+        if any(here and there and here != there for here, there in zip(at, first_at, strict=True)):
+            problem = f"rack {label[:80]!r} is at another site or location on line {first_line}"
+            raise FileError(table.path, f"{problem}: rename one, or pick one with --where", line)
+        yield Entry(name, cells[node], table.path, line, cells[group])
+    if changed := [(label, name) for name, label in given.items() if name != label]:
+        notes.append("block names have no spaces, so rack {!r} is block {}".format(*changed[0]))

@@ -1,33 +1,56 @@
-"""Our own YAML form: ``racks:``, a list of ``name`` and ``nodes``."""
+"""Our own YAML or JSON: ``racks:``, a list of ``name`` and ``nodes``."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
-from pathlib import Path
+import json
+from collections.abc import Iterable, Iterator
 
-from slurm_nvl.files import yamltree
-from slurm_nvl.inventory.entry import Entry
-
-
-def looks_like(text: str) -> bool:
-    return bool(re.search(r"""^[ \t]*(\{\s*)?["']?racks["']?[ \t]*:""", text, re.I | re.M))
+from slurm_nvl.core.hostlist import fold
+from slurm_nvl.core.racks import Rack, block_sizes
+from slurm_nvl.files.yamltree import Value
+from slurm_nvl.inventory.entry import Entry, Source
 
 
-def entries(path: Path, text: str) -> Iterator[Entry]:
-    top = yamltree.parse(path, text)
-    racks = top.fields("the inventory", ["racks"]).get("racks") if top else None
+def read(top: Value) -> Source:
+    fields = top.fields("the inventory", ["racks", "block_sizes"])
+    racks = fields["racks"].items() if "racks" in fields else []
+    return Source(_entries(racks), block_sizes=sizes_in(fields.get("block_sizes")))
+
+
+def sizes_in(value: Value | None) -> tuple[int, ...]:
+    if value is None:
+        return ()
+    try:
+        return block_sizes(item.text("a block size") for item in value.items())
+    except ValueError as error:
+        raise value.error(str(error)) from None
+
+
+def _entries(racks: list[Value]) -> Iterator[Entry]:
     seen: dict[str, int] = {}
-    for rack in racks.items() if racks else []:
-        fields = rack.fields("a rack", ["name", "nodes"])
-        if "name" not in fields:
+    for rack in racks:
+        fields = rack.fields("a rack", ["name", "nodes", "group", "nvlink_domain"])
+        lists = fields.pop("nodes").items() if "nodes" in fields else []
+        texts = {key: value.text(f"a rack's {key}") for key, value in fields.items()}
+        name = texts.get("name")
+        if not name:
             raise rack.error("this rack has no name: add a line such as 'name: r01'")
-        name = fields["name"].text("a rack's name")
         if name in seen:
             raise rack.error(f"rack {name!r} is also on line {seen[name]}: merge or rename them")
         seen[name] = rack.line
-        lists = fields["nodes"].items() if "nodes" in fields else []
         if not lists:
             raise rack.error(f"rack {name!r} has no nodes: add a line such as 'nodes: n[01-18]'")
+        block, group = texts.get("nvlink_domain", name), texts.get("group", "")
         for nodes in lists:
-            yield Entry(name, nodes.text("'nodes'"), path, nodes.line)
+            yield Entry(block, nodes.text("'nodes'"), nodes.path, nodes.line, group)
+
+
+def render(racks: Iterable[Rack]) -> str:
+    lines = ["racks:"]
+    for rack in (rack for rack in racks if rack.nodes):
+        lines += [
+            f"  - name: {json.dumps(rack.name)}",
+            f"    nodes: {json.dumps(fold(rack.nodes))}",
+        ]
+        lines += [f"    group: {json.dumps(rack.group)}"] * bool(rack.group)
+    return "\n".join([*lines, ""])

@@ -17,13 +17,20 @@ from collections.abc import Callable
 from pathlib import Path
 
 from slurm_nvl.core.errors import LabError, NvlError
+from slurm_nvl.core.racks import Topology
 from slurm_nvl.core.settings import Config
 from slurm_nvl.files.text import write_text
-from slurm_nvl.lab import layout, services, slurmconf
+from slurm_nvl.lab import gpus, layout, services, slurmconf
+from slurm_nvl.site.hooks import shipped
 from slurm_nvl.topology.render import render_conf
 
 READY = "READY"
 _BOOT_LIMIT = 120
+_TOPOLOGY = """
+topology:
+  inventory: {}
+  remote_shell: srun --quiet --no-allocate -w {{node}}
+"""
 _PROGRAMS = {
     "slurm-nvl": ("slurm_nvl.cli.main", "main"),
     "nvl-sbatch": ("slurm_nvl.submit.wrapper", "main"),
@@ -72,6 +79,8 @@ def _set_up_machine(spec: layout.Spec) -> None:
         _folder(f"/var/spool/slurmd/{node}", "root")
         layout.kernel_log(node).parent.mkdir(exist_ok=True)
         layout.kernel_log(node).touch()
+    Path("/usr/local/bin").mkdir()
+    gpus.install(spec)
 
 
 def _install_product(spec: layout.Spec) -> list[str]:
@@ -80,7 +89,6 @@ def _install_product(spec: layout.Spec) -> list[str]:
     packages = Path("/usr/local/lib/python{}.{}/dist-packages".format(*sys.version_info))
     packages.mkdir(parents=True)
     (packages / "slurm-nvl.pth").write_text(f"{layout.CODE_DIR}\n")
-    Path("/usr/local/bin").mkdir()
     for name, (module, function) in _PROGRAMS.items():
         script = f"#!/usr/bin/python3\nfrom {module} import {function}\n\n{function}()\n"
         write_text(Path("/usr/local/bin", name), script, 0o755)
@@ -88,9 +96,8 @@ def _install_product(spec: layout.Spec) -> list[str]:
     inventory = layout.SLURM_DIR / "inventory.csv"
     rows = [f"{node},{rack.name}\n" for rack in spec.inventory.racks for node in rack.nodes]
     write_text(inventory, "".join(["node,rack\n", *rows]))
-    done = subprocess.run(
-        ["slurm-nvl", "init", "--inventory", str(inventory)], capture_output=True, text=True
-    )
+    write_text(layout.SLURM_DIR / "nvl.yaml", shipped("nvl.yaml") + _TOPOLOGY.format(inventory))
+    done = subprocess.run(["slurm-nvl", "init"], capture_output=True, text=True)
     if done.returncode:
         raise LabError(f"slurm-nvl init failed: {done.stderr}")
     return done.stdout.splitlines()
@@ -98,7 +105,7 @@ def _install_product(spec: layout.Spec) -> list[str]:
 
 def _configure(spec: layout.Spec) -> None:
     if spec.stock:
-        topology = render_conf(spec.inventory, layout.SHAPE.nodes)
+        topology = render_conf(Topology(spec.inventory.racks, (layout.SHAPE.nodes,)))
         write_text(layout.SLURM_DIR / "topology.conf", topology)
         lines = ["TopologyPlugin=topology/block"]
     else:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pwd
-import re
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from slurm_nvl.config import DEFAULT_PATH, load_config, named_path
-from slurm_nvl.core.errors import FileError, SlurmError
+from slurm_nvl.core.errors import FileError, SlurmError, UsageError
+from slurm_nvl.core.racks import Inventory, Topology
 from slurm_nvl.core.settings import Config
 from slurm_nvl.files.text import read_text, write_bytes, write_text
 from slurm_nvl.inventory import read_inventory
 from slurm_nvl.site import hooks
+from slurm_nvl.slurm.conf import SlurmConf, read_slurm_conf
 from slurm_nvl.submit import plugins
 from slurm_nvl.submit.policy import STORED_SUFFIX, policy_of, stored_form
-from slurm_nvl.topology import render
-
-_OLDEST = (24, 11)
+from slurm_nvl.topology import layout, lint, store
+from slurm_nvl.topology.apply import sole_writer
 
 
 @dataclass
@@ -30,31 +32,39 @@ class Installation:
 
 
 def install(
-    inventories: Sequence[Path], folder: Path, version: tuple[int, ...], config_path: Path | None
+    inventories: Sequence[Path],
+    folder: Path,
+    version: tuple[int, ...],
+    config_path: Path | None,
+    overrides: Mapping[str, Any] | None = None,
+    force: bool = False,
 ) -> Installation:
-    """All input is read and checked before the first write. No file of the site's is lost."""
-    if version < _OLDEST:
+    """All input is read and checked before the first write. No file of the site's is lost.
+
+    `overrides` replace the config's topology settings.
+    """
+    if version < layout.OLDEST:
         found = ".".join(map(str, version))
         raise SlurmError(f"slurm-nvl needs Slurm 24.11 or later, and this is {found}: upgrade it")
     if not folder.is_dir():
         raise FileError(folder, "there is no such folder: name Slurm's with --slurm-dir")
-    if (folder / "topology.yaml").exists():
-        raise FileError(
-            folder / "topology.yaml", "Slurm would read this instead of our topology: move it away"
-        )
     config_path = named_path(config_path) or folder / DEFAULT_PATH.name
     config = load_config(config_path) if config_path.exists() else Config()
-    inventory = read_inventory(inventories, render.largest_rack(config))
-    conf = read_text(folder / "slurm.conf") if (folder / "slurm.conf").exists() else ""
-    user, policy = _slurm_user(conf), policy_of(config, _default_partition(conf))
+    settings = replace(config.topology, **(overrides or {}))
+    if not (inventories := inventories or list(map(Path, settings.inventory))):
+        raise UsageError("give --inventory FILE, or set topology.inventory in the config")
+    inventory = read_inventory(inventories, layout.largest_rack(config), settings)
+    conf = read_slurm_conf(folder)
+    user, policy = _slurm_user(conf), policy_of(config, conf.default_partition)
     writer = _Writer(folder.absolute())
     chained = {name: writer.site_plugin(name) for name in plugins.PLUGINS.values()}
 
+    with sole_writer(folder, writer.messages.append):
+        writer.topology(inventory, config, conf, version, force)
     if not config_path.exists():
         writer.write(config_path, hooks.shipped(DEFAULT_PATH.name))
     stored = stored_form(policy, config_path.read_bytes())
     write_bytes(config_path.with_name(config_path.name + STORED_SUFFIX), stored)
-    writer.topology(render.render_conf(inventory, render.block_size(inventory, config)))
     lines = ["TopologyPlugin=topology/block"]
     for key, name in plugins.PLUGINS.items():
         text = plugins.render_plugin(name, policy, version, user.pw_uid, chained[name])
@@ -69,16 +79,9 @@ def install(
     return Installation(lines, writer.messages)
 
 
-def _default_partition(conf: str) -> str | None:
-    line = r'^\s*PartitionName="?([^\s"]+)[^#\n]*\sDefault="?(?:YES|TRUE|UP|1)\b'
-    found = re.findall(line, conf.replace("\\\n", ""), re.I | re.M)
-    return str(found[-1]) if found else None
-
-
-def _slurm_user(conf: str) -> pwd.struct_passwd:
+def _slurm_user(conf: SlurmConf) -> pwd.struct_passwd:
     """SlurmUser, who runs the daemon and the controller's hook."""
-    named = re.findall(r'^\s*SlurmUser\s*=\s*"?([^\s#"]+)', conf, re.I | re.M)
-    for name in [*named[-1:], "slurm"]:
+    for name in (conf.settings.get("slurmuser", "slurm"), "slurm"):
         try:
             return pwd.getpwnam(name)
         except KeyError:
@@ -96,12 +99,32 @@ class _Writer:
             write_text(path, text, mode)
             self.messages.append(f"wrote {path}")
 
-    def topology(self, text: str) -> None:
-        path = self.folder / "topology.conf"
-        if path.exists() and read_text(path) != text:
-            names = (path.with_name(f"{path.name}.{number}.bak") for number in range(1, 10**6))
-            self._copy(path, next(name for name in names if not name.exists()))
-        self.write(path, text)
+    def topology(
+        self,
+        inventory: Inventory,
+        config: Config,
+        conf: SlurmConf,
+        version: tuple[int, ...],
+        force: bool,
+    ) -> None:
+        file, installed = store.to_write(self.folder, version), Topology()
+        with contextlib.suppress(FileError):  # such as a tree, which the backup keeps
+            installed = file.topology()
+        known = conf.nodes or None
+        wanted, findings = layout.propose(
+            inventory, config, version, installed, known, conf.ranks_by_block
+        )
+        warnings = lint.enforce(findings, force)
+        # slurm.conf is about to be edited, so these may yet be added.
+        warnings += (
+            [each.text for each in lint.unknown_nodes(wanted, known, version)] if known else []
+        )
+        self.messages += [f"warning: {text}" for text in warnings]
+        if wanted != installed:
+            file.begin(file.render(wanted))
+            backup = file.commit()
+            self.messages += [f"kept the old {file.path.name} as {backup}"] * bool(backup)
+            self.messages.append(f"wrote {file.path}")
 
     def site_plugin(self, name: str) -> Path | None:
         """Where the site's own plugin of this name is, or will be, kept."""

@@ -12,13 +12,13 @@ from collections.abc import Collection, Iterator
 
 from slurm_nvl.core.errors import HostlistError, SlurmError
 from slurm_nvl.core.hostlist import expand
-from slurm_nvl.core.racks import Rack
+from slurm_nvl.core.racks import Rack, Topology, cut_to
 from slurm_nvl.core.settings import DaemonSettings
 from slurm_nvl.core.snapshot import Job, Node, Reservations, Snapshot
 from slurm_nvl.slurm import parse
 
 # These would filter or reshape what the commands print, or send them to another cluster.
-_DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL)_\w+|SLURM_(CLUSTERS|JSON|YAML)")
+_DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL)_\w+|SLURM_(CLUSTERS|JSON|YAML|TOPO_LEN)")
 _NODE_NAME = ("--output=all", "--input=none", "/usr/bin/printenv", "SLURMD_NODENAME")
 
 
@@ -35,14 +35,17 @@ class Client:
         look free are never seen without their fence.
         """
         now = time.time()
-        nodes, jobs = self._nodes(), self._jobs()
+        nodes, jobs = self.nodes(), self.jobs()
         reservations = self.reservations()
         return Snapshot(now, self.racks(nodes), nodes, jobs, reservations)
 
     def racks(self, nodes: Collection[str]) -> tuple[Rack, ...]:
         """The blocks, cut to these nodes."""
+        return cut_to(self.topology().blocks, nodes)
+
+    def topology(self) -> Topology:
         with _reading("scontrol"):
-            return parse.racks(self._run("scontrol", "show", "topology"), nodes)
+            return parse.topology(self._run("scontrol", "show", "topology"))
 
     def launch_order(self) -> list[str]:
         """Inside a job: the node of each task that a plain srun starts, found by running one."""
@@ -53,14 +56,14 @@ class Client:
         return [node for _, node in found]
 
     def node(self, name: str) -> Node:
-        found = self._nodes(f"--nodes={name}").get(name)
+        found = self.nodes(f"--nodes={name}").get(name)
         if found is None:
             raise SlurmError(f"Slurm has no node {name!r} in any partition: check its name")
         return found
 
     def job(self, job_id: str) -> Job | None:
         try:
-            return self._jobs(f"--jobs={job_id}").get(job_id)
+            return self.jobs(f"--jobs={job_id}").get(job_id)
         except SlurmError as error:
             if "Invalid job id" in str(error):
                 return None
@@ -74,7 +77,7 @@ class Client:
             return expand(found[0]) if len(found) == 1 else ()
 
     def down_nodes(self) -> set[str]:
-        found = self._nodes("--states=down")
+        found = self.nodes("--states=down")
         return {name for name, node in found.items() if "down" in node.states}
 
     def reservations(self) -> Reservations:
@@ -89,11 +92,11 @@ class Client:
         """Change something: ``control("update", NodeName="n1", State="DRAIN")``."""
         self._run("scontrol", *words, *(f"{name}={value}" for name, value in fields.items()))
 
-    def _nodes(self, *options: str) -> dict[str, Node]:
+    def nodes(self, *options: str) -> dict[str, Node]:
         with _reading("sinfo"):
             return parse.nodes(self._table(parse.NODE_FIELDS, "sinfo", "--Node", *options))
 
-    def _jobs(self, *options: str) -> dict[str, Job]:
+    def jobs(self, *options: str) -> dict[str, Job]:
         command = ("squeue", "--array", "--states=all", *options)
         with _reading("squeue"):
             return parse.jobs(self._table(parse.JOB_FIELDS, *command))

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from slurm_nvl.core.fence import Fence, read_fence
 from slurm_nvl.core.hostlist import expand
 from slurm_nvl.core.marks import Marks
-from slurm_nvl.core.racks import Rack
+from slurm_nvl.core.racks import Rack, Topology
 from slurm_nvl.core.snapshot import SPARES, Job, Node, Reservation, Reservations
 
 NODE_FIELDS = ("NodeList", "StateComplete", "PartitionName", "Reason", "Comment")
@@ -99,15 +99,11 @@ def _seconds(text: str) -> float:
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
-def racks(text: str, known: Collection[str]) -> tuple[Rack, ...]:
-    """The base blocks, cut to the nodes in `known`. Larger blocks come later and add no node."""
-    seen: set[str] = set()
-    result = []
-    for name, listed in re.findall(r"^BlockName=(\S+) .*?\bNodes=([^\s(]+)", text, re.M):
-        if members := tuple(n for n in expand(listed) if n in known and n not in seen):
-            seen.update(members)
-            result.append(Rack(name, members))
-    return tuple(result)
+def topology(text: str) -> Topology:
+    """Larger blocks are listed too, under another key, and give only their size."""
+    found = re.findall(r"^BlockName=(\S+) BlockIndex=\d+(?: Nodes=([^\s(]*))?", text, re.M)
+    sizes = {int(size) for size in re.findall(r" BlockSize=(\d+)", text)}
+    return Topology(tuple(Rack(name, expand(listed)) for name, listed in found), (*sorted(sizes),))
 
 
 def reservations(text: str) -> Reservations:

@@ -1,44 +1,42 @@
-"""An inventory as Slurm's topology.conf or topology.yaml."""
+"""A topology as the text of topology.conf or topology.yaml."""
 
 from __future__ import annotations
 
 import json
+from pathlib import Path
 
 from slurm_nvl.core.hostlist import fold
-from slurm_nvl.core.racks import Inventory
-from slurm_nvl.core.settings import Config, Shape
+from slurm_nvl.core.racks import Topology
+from slurm_nvl.files import yamltree
+from slurm_nvl.inventory import from_slurm
 
-_HEADER = "# Written by slurm-nvl from the rack inventory. Change the inventory, not this file."
+HEADER = "# Written by slurm-nvl from the rack inventory. Change the inventory, not this file."
+
 _PAGE = 4096
 
 
-def shapes(config: Config) -> list[Shape]:
-    """The rack shapes that the site has."""
-    return list(config.partitions.values()) or [config.rack]
+def render_conf(topology: Topology) -> str:
+    lines = [HEADER]
+    for block in topology.blocks:
+        lines.append(f"BlockName={block.name}" + f" Nodes={fold(block.nodes)}" * bool(block.nodes))
+    lines += [f"BlockSizes={','.join(map(str, topology.sizes))}"] * bool(topology.sizes)
+    return "\n".join([*lines, ""])
 
 
-def largest_rack(config: Config) -> int:
-    return max(shape.nodes for shape in shapes(config))
-
-
-def block_size(inventory: Inventory, config: Config) -> int:
-    """The smallest configured rack size that holds every rack, so short racks change nothing."""
-    fullest = max(len(rack.nodes) for rack in inventory.racks)
-    return min((shape.nodes for shape in shapes(config) if shape.nodes >= fullest), default=fullest)
-
-
-def render_conf(inventory: Inventory, size: int) -> str:
-    blocks = [f"BlockName={rack.name} Nodes={fold(rack.nodes)}" for rack in inventory.racks]
-    return "\n".join([_HEADER, *blocks, f"BlockSizes={size}", ""])
-
-
-def render_yaml(inventory: Inventory, size: int) -> str:
-    """The form that Slurm reads from 25.05 on, in preference to topology.conf."""
-    lines = [_HEADER, "---", "- topology: nvl", "  cluster_default: true", "  block:"]
-    lines += ["    block_sizes:", f"      - {size}", "    blocks:"]
-    for rack in inventory.racks:
-        lines.append(f"      - block: {json.dumps(rack.name)}")
-        lines.append(f"        nodes: {json.dumps(fold(rack.nodes))}")
-    text = "\n".join([*lines, ""])
+def render_yaml(topology: Topology, replacing: Path | None = None, old_text: str = "") -> str:
+    """The form that Slurm reads from 25.05 on. The old file's other topologies are kept."""
+    top = yamltree.parse(replacing, old_text) if replacing else None
+    ours = from_slurm.block_topology(top) if top else None
+    others = [item for item in top.items() if item != ours] if top else []
+    name = ours.fields("a topology").get("topology") if ours else None
+    lines = [HEADER, "---", f"- topology: {json.dumps(name.text('its name') if name else 'nvl')}"]
+    lines += ["  cluster_default: true", "  block:"]
+    if topology.sizes:
+        lines += ["    block_sizes:", *(f"      - {size}" for size in topology.sizes)]
+    lines.append("    blocks:")
+    for block in topology.blocks:
+        lines.append(f"      - block: {json.dumps(block.name)}")
+        lines += [f"        nodes: {json.dumps(fold(block.nodes))}"] * bool(block.nodes)
+    text = "\n".join([*lines, yamltree.as_list(others)])
     # Before 25.11.6 the controller dies on a file whose size is a whole number of pages.
     return text + "\n" if len(text.encode()) % _PAGE == 0 else text

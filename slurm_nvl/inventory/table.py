@@ -1,0 +1,75 @@
+"""Tables as spreadsheets save them: any delimiter, a title above the header, empty rows."""
+
+from __future__ import annotations
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from slurm_nvl.core.errors import FileError
+
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 50  # rows
+
+Row = tuple[int, list[str]]
+
+
+def letters(text: str) -> str:
+    """A heading or key without its case, spaces and punctuation."""
+    return re.sub("[^a-z0-9]", "", text.lower())
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    line: int
+    header: list[str]
+    _rest: Iterator[Row]
+
+    def column(self, *names: str) -> int | None:
+        """The first of these headings that the table has."""
+        headings = list(map(letters, self.header))
+        for name in names:
+            if headings.count(name) > 1:
+                problem = f"two columns are headed {name!r}: rename one"
+                raise FileError(self.path, problem, self.line)
+            if name in headings:
+                return headings.index(name)
+        return None
+
+    def rows(self) -> Iterator[Row]:
+        """Each as wide as the header, and then one empty cell, which index -1 gives."""
+        width = len(self.header)
+        for line, cells in self._rest:
+            if cells == self.header or cells[0].startswith("#"):
+                continue
+            if any(cells[width:]):
+                problem = "this row has more cells than the header: quote values that hold a comma"
+                raise FileError(self.path, problem, line)
+            yield line, cells + [""] * max(1, width + 1 - len(cells))
+
+
+def find_table(path: Path, text: str, *needed: tuple[str, ...]) -> Table | None:
+    """The table whose header has one heading out of each tuple."""
+    for delimiter in _DELIMITERS:
+        rows = _rows(path, text, delimiter)
+        for line, cells in itertools.islice(rows, _HEADER_WITHIN):
+            if not any(set(map(letters, cells)).isdisjoint(names) for names in needed):
+                return Table(path, line, cells, rows)
+    return None
+
+
+def _rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
+    lines = io.StringIO(text.replace("\u200b", ""))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise FileError(path, f"unreadable row ({error}): check quotes", reader.line_num) from None
