@@ -20,7 +20,7 @@ exit 0
 _FIRST_PORT = 17000
 
 # Timers are Slurm's defaults, but for SlurmdTimeout: 300 s would make a lost node a long wait.
-# A frozen node stalls a round of pings for twice MessageTimeout, which must stay under two thirds of
+# A frozen node stalls a round of pings for twice MessageTimeout. That must stay under two thirds of
 # SlurmdTimeout, or healthy nodes are set down with it.
 _BASE = f"""\
 ClusterName=lab

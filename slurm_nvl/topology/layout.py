@@ -135,5 +135,5 @@ def _misaligned(blocks: list[Rack], multiples: list[int]) -> Iterator[lint.Findi
         after = next(block.name for block in blocks[gaps[0] :] if block.nodes)
         yield lint.warning(
             f"Slurm 24.11 takes no empty block, so from {after} on the larger blocks join other "
-            "racks than they should: fill the group before it, or use Slurm 25.05"
+            "racks than they should: fill the group before it, or write for Slurm 25.05"
         )

@@ -61,7 +61,7 @@ def sizes(topology: Topology, shape: Shape, version: tuple[int, ...]) -> Iterato
         why, fix = "that is the stated size", f"use --block-sizes {shape.nodes}"
         if short and version < FLEXIBLE:
             why = f"Slurm 24.11 takes no block under it, and {brief(short)} is short"
-            fix = "list the missing trays, with State=FUTURE in slurm.conf, or use Slurm 25.05"
+            fix = "list the missing trays (State=FUTURE in slurm.conf), or write for Slurm 25.05"
         yield Finding(
             Level.RISK if base < shape.slice else Level.WARNING,
             f"the block size is {base} ({why}), so no rack takes a larger segment whole: {fix}",

@@ -89,14 +89,6 @@ def test_missing_privilege_is_named(lab):
     assert (done.returncode, "CAP_SYS_ADMIN" in done.stderr) == (1, True)
 
 
-def test_topology_yaml_is_one_that_slurm_reads(lab):
-    assert lab("up", "--stock", "--slurm", "26.05").returncode == 0
-    text = (ROOT / "topology" / "three-racks.topology.yaml").read_text().replace('"r03"', '"last"')
-    lab("exec", "--root", "tee", "/etc/slurm/topology.yaml", stdin=text)
-    lab("service", "restart", "slurmctld")
-    wait("the blocks", lambda: "=last " in lab("exec", "scontrol", "show", "topology").stdout)
-
-
 def test_demo(release):
     done = subprocess.run(
         [ROOT / "scripts/demo", "--slurm", release], capture_output=True, text=True

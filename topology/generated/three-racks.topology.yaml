@@ -1,6 +1,6 @@
 # Written by slurm-nvl from the rack inventory. Change the inventory, not this file.
 ---
-- topology: nvl
+- topology: "nvl"
   cluster_default: true
   block:
     block_sizes:

@@ -1,0 +1,1 @@
+rack: {nodes: 9, spares: 1}
