@@ -29,8 +29,11 @@ def sources(paths: Iterable[Path], where: Mapping[str, str]) -> Iterator[tuple[P
     dumps: set[tuple[Path, str]] = set()
     unknown = []
     for path in (file for named in paths for file in _files(named)):
-        text = read_text(path, MAX_DUMP_BYTES)
-        if from_smi.looks_like(text) and not _JSON.match(text):
+        is_table = path.suffix.lower() in (".csv", ".tsv")  # whatever its title and notes say
+        text = read_text(path, MAX_BYTES if is_table else MAX_DUMP_BYTES)
+        if is_table and (table := from_csv.read(path, text, where)):
+            yield path, table
+        elif from_smi.looks_like(text) and not _JSON.match(text):
             dumps.add(_family(path))
             yield path, from_smi.read(path, text)
         elif source := _read(path, text, where):

@@ -13,11 +13,13 @@ from slurm_nvl.files.yamltree import Value
 from slurm_nvl.inventory.entry import Entry, Source
 from slurm_nvl.inventory.from_yaml import sizes_in
 
-_CONF = re.compile(r"^[ \t]*((Block(Name|Sizes)|SwitchName)[ \t]*=|Include[ \t]+\S+$)", re.I | re.M)
+_FIRST_LINE = re.compile(r"^[ \t]*([^#\s].*)", re.M)
+_CONF = re.compile(r"(Block(Name|Sizes)|SwitchName)\s*=|Include\s+\S+$", re.I)
 
 
 def looks_like_conf(text: str) -> bool:
-    return bool(_CONF.search(text))
+    first = _FIRST_LINE.search(text)
+    return bool(first and _CONF.match(first[1]))
 
 
 def read_conf(path: Path, text: str) -> Source:

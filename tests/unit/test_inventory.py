@@ -14,6 +14,7 @@ from slurm_nvl.inventory import read_inventory
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 TWO_RACKS = (Rack("r1", ("n1", "n2")), Rack("r2", ("n10",)))
 A, B, ZERO = (f"{n}0000000-0000-0000-0000-00000000000{n}" for n in "ab0")
+RULE = "-" * 15 + "\n"
 FABRIC = {"n1": A, "n2": A, "n10": B}
 
 
@@ -96,9 +97,7 @@ def test_named_racks_read_the_same(read, data):
                 f"{n}: ClusterUUID : {u}\n{n}: CliqueId : 32766\n" for n, u in FABRIC.items()
             )
         },
-        {
-            "all": f"{'-' * 15}\nn[1-2] (2)\n{'-' * 15}\n{text(A)}{'-' * 15}\nn10\n{'-' * 15}\n{xml(B)}"
-        },
+        {"all": f"{RULE}n[1-2] (2)\n{RULE}{text(A)}{RULE}n10\n{RULE}{xml(B)}"},
         {"all": json.dumps(kubernetes(FABRIC))},
         {"all": yaml.dump(kubernetes(FABRIC))},
         {
@@ -110,6 +109,10 @@ def test_named_racks_read_the_same(read, data):
 def test_every_record_of_the_fabric_reads_the_same(read, files):
     assert read(files).racks == read(json.dumps(kubernetes(FABRIC))).racks
     assert members(read(files)) == [("n1", "n2"), ("n10",)]
+
+
+def test_a_tables_title_does_not_make_it_another_form(read):
+    assert read({"a.csv": "Racks: hall A\nnode,rack\nn[1-2],r1\nn10,r2"}).racks == TWO_RACKS
 
 
 def test_a_domain_is_the_uuid_with_the_clique(read):

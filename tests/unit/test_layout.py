@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import examples
@@ -22,7 +22,6 @@ from slurm_nvl.topology.parse import parse_conf, parse_yaml
 from slurm_nvl.topology.render import render_conf, render_yaml
 
 OLD, NEW = (24, 11, 5), (26, 5, 5)
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 
 def command(*arguments):
@@ -76,14 +75,12 @@ def topologies(draw):
     return Topology(tuple(racks), tuple(base << level for level in sorted(levels)))
 
 
-@seeded
 @given(topologies())
 def test_parse_undoes_render(topology):
     assert parse_conf(Path("t"), render_conf(topology)) == topology
     assert parse_yaml(Path("t"), render_yaml(topology)) == topology
 
 
-@seeded
 @given(st.sets(examples.names))
 def test_expand_undoes_fold(names):
     assert sorted(expand(fold(names))) == sorted(names)
