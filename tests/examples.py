@@ -10,7 +10,7 @@ TABLE = re.findall(r"^\| ([\w-]+) \| `(.*?)` \|", (FOLDER / "README.md").read_te
 
 _word = st.sampled_from(["n", "gb-", "r1n", "r01n", "a.b", "N_", "0", "x9y"])
 _number = st.builds("{:0{}}".format, st.integers(0, 12) | st.integers(95, 105), st.integers(1, 4))
-_long = st.sampled_from(["12345678901", "98765432109876543210987"])
+_long = st.sampled_from(["12345678901", "987654321098765432"])
 names = st.builds(
     "{}{}{}".format, _word, _number | _long | st.just(""), st.sampled_from(["", "", "", "x"])
 )

@@ -18,7 +18,7 @@ MAX_NAME = 253
 
 _BOUNDS = r"\d{1,18}(?:-\d{1,18})?"
 _ITEM = re.compile(rf"(?:[\w.-]|\[{_BOUNDS}(?:,{_BOUNDS})*\])+", re.ASCII)
-_NAME = re.compile(rf"[\w.][\w.-]{{0,{MAX_NAME - 1}}}", re.ASCII)
+_NAME = re.compile(rf"[\w.][\w.-]{{0,{MAX_NAME - 1}}}(?<!\d{{20}})", re.ASCII)
 _GROUP = re.compile(r"\[(.*?)]")
 _DIGITS = re.compile(r"([0-9]+)")
 _SPLIT = re.compile(r"(?:[^,\s\[]|\[[^\]]*\]?)+")
@@ -49,6 +49,8 @@ def _expand(text: str) -> tuple[str, ...]:
             )
         if len(re.sub(r"\[.*?]", "0", item)) > MAX_NAME:
             raise HostlistError(f"{item[:80]!r} is over {MAX_NAME} characters: shorten the name")
+        if re.search(r"\d{20}$", item[-20:]):
+            raise HostlistError(f"{item[:80]!r} ends in a number too long for Slurm: shorten it")
     if sum(math.prod(map(_count, _GROUP.findall(item))) for item in items) > MAX_NODES:
         raise HostlistError(f"{text[:80]!r} names more than {MAX_NODES:,} nodes: check its ranges")
     names: list[str] = []

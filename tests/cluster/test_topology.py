@@ -229,7 +229,7 @@ def test_discovery(cluster):
     cluster.lab.fail("r01n18", "crash")
     done = topology(cluster, "discover", "--apply", "--timeout=20")
     assert (done.returncode, done.stdout, reconfigures(cluster)) == (1, "No change.\n", 0)
-    assert re.findall(r"(\w+): .*kept where", done.stderr) == ["r01n18", "r02n03", "r02n04"]
+    assert re.findall(r" (r\w+): .*kept where", done.stderr) == ["r01n18", "r02n03", "r02n04"]
 
     swap = "cd /var/lib/gpus; mv r01n01.xml x; mv r02n01.xml r01n01.xml; mv x r02n01.xml"
     cluster.run("sh", "-c", swap, root=True)
