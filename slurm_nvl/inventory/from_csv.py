@@ -78,6 +78,7 @@ def _entries(table: Table, rows: Iterator[Row], notes: list[str]) -> Iterator[En
     location = _at(table, ("location",)) if site >= 0 and _at(table, _ROLE) >= 0 else -1
     names: dict[str, tuple[str, tuple[str, str], int]] = {}  # as given: block, site, first line
     given: dict[str, str] = {}
+    joined: dict[str, bool] = {}  # is the cabinet part of a named domain?
     for line, cells in rows:
         label, at = cells[domain] or cells[rack], (cells[site], cells[location])
         if not (cells[node] and label):
@@ -85,6 +86,11 @@ def _entries(table: Table, rows: Iterator[Row], notes: list[str]) -> Iterator[En
             problem = f"this row ({max(cells, key=len)[:40]!r}) has no {what}"
             fix = "fill it in, remove the row, or pick rows with --where"
             raise FileError(table.path, f"{problem}: {fix}", line)
+        if cells[rack] and joined.setdefault(cells[rack], bool(cells[domain])) != bool(
+            cells[domain]
+        ):
+            problem = f"only some rows of rack {cells[rack][:80]!r} have an NVLink domain"
+            raise FileError(table.path, f"{problem}: fill in all or none", line)
         if label not in names:
             names[label] = _SPACES.sub("-", label), at, line
             if (other := given.setdefault(names[label][0], label)) != label:

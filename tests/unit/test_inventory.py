@@ -201,6 +201,7 @@ MANY = "node,rack\n" + "n[1-18],r1\n" * 30_000
         ("node,rack\nn1,r 1\nn2,r-1\n", ":3: rack 'r-1' is also spelled 'r 1'"),
         ("node,rack\ntray 1,r1\n", "has a space"),
         (f"node,rack\nn{10**20},r1\n", "a number too long for Slurm"),
+        ("node,rack,nvlink_domain\nn1,r1,d\nn2,r1,\n", ":3: only some rows of rack 'r1'"),
         ("node,rack\nn[1-19],r1\n", ":2: rack r1 has more than 18"),
         ("node,rack\nn[1-999999999],r1\n", ":2: .* more than 65,536"),
         pytest.param(MANY, "over 500,000 nodes", id="many"),
