@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import shlex
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -92,7 +93,7 @@ def _setting(value: Value, where: str, spec: dataclasses.Field[Any]) -> object:
             return spec.metadata["read"](item.text(where) for item in value.items())
         except ValueError as error:
             raise value.error(f"{where}: {error}") from None
-    if isinstance(default, tuple) and spec.metadata.get("path"):
+    if isinstance(default, tuple) and spec.metadata:
         return tuple(_text(item, where, spec) for item in value.items())
     if isinstance(default, tuple):
         names = (name for item in value.items() for name in item.text(where).split(","))
@@ -120,4 +121,11 @@ def _text(value: Value, where: str, spec: dataclasses.Field[Any]) -> str:
         raise value.error(f"{where} is {text!r}: {suggest(text, choices)}")
     if spec.metadata.get("path") and not text.startswith("/"):
         raise value.error(f"{where} is {text!r}: use an absolute path")
+    if spec.metadata.get("url") and not text.startswith(("http://", "https://")):
+        raise value.error(f"{where} is not a web address: start it with https://")
+    if spec.metadata.get("command"):
+        try:
+            shlex.split(text)
+        except ValueError:
+            raise value.error(f"{where} is {text!r}: close its quotes") from None
     return text.lower() if choices else text

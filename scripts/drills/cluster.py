@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+import yaml
 from ClusterShell.NodeSet import NodeSet
 
 from slurm_nvl.core.errors import LabError
@@ -85,10 +86,20 @@ class Cluster:
         return self.attempt("cat", path, root=True).stdout
 
     def configure(self, text: str) -> None:
-        """Replace nvl.yaml, as an administrator would."""
-        self.write("/etc/slurm/nvl.yaml", text)
+        """Add settings to nvl.yaml, as an administrator would."""
+        config, added = yaml.safe_load(self.read("/etc/slurm/nvl.yaml")), yaml.safe_load(text)
+        for key, value in added.items():
+            config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+        self.write("/etc/slurm/nvl.yaml", yaml.safe_dump(config))
         self.run("slurm-nvl", "init", "--inventory", "/etc/slurm/inventory.csv", root=True)
         self.lab.service("daemon", "restart")
+        if "health" in added:
+            starts = self.read("/var/log/slurm/watcher.out").count("watching")
+            self.lab.service("watcher", "restart")
+            wait(
+                "the watcher",
+                lambda: self.read("/var/log/slurm/watcher.out").count("watching") > starts,
+            )
 
     def add_to_slurm_conf(self, *lines: str) -> None:
         self.write("/etc/slurm/slurm.conf", self.read("/etc/slurm/slurm.conf") + "\n".join(lines))

@@ -48,7 +48,11 @@ class Soak:
         self.problems: set[str] = set()
 
     def run(self, faults: int, deadline: float) -> None:
-        self.lab.configure("recovery: {max_restarts: 1000, give_up_after: 20}")
+        self.lab.configure(
+            "recovery: {max_restarts: 1000, give_up_after: 20}\n"
+            # Months of faults come in minutes, and the drill does its own repairs.
+            "guardrails: {drains_per_hour: 100000, drains_per_rack: 9}\nreturns: {enabled: false}"
+        )
         # Jobs stay on record, and one that lost its fence does not idle for two minutes.
         self.lab.add_to_slurm_conf("MinJobAge=86400", "AuthInfo=cred_expire=20")
         while self.counts["faults"] < faults:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import re
 import signal
@@ -14,13 +13,18 @@ from typing import Any, TypeVar
 import click
 
 from slurm_nvl.config import load_config
-from slurm_nvl.core.settings import Config
+from slurm_nvl.core.settings import LOG_FORMATS, Config
+from slurm_nvl.files import logs
 from slurm_nvl.files.places import CONFIG_VARIABLE, DEFAULT_CONFIG
 
 FILE = click.Path(path_type=Path, readable=False)
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+log_format_option = click.option(
+    "--log-format", type=click.Choice(LOG_FORMATS), help="[default: daemon.log_format]"
+)
 force_option = click.option("--force", is_flag=True, help="Go on despite a risk that was named.")
 slurm_dir_option = click.option(
     "--slurm-dir",
@@ -64,8 +68,8 @@ def say(message: str) -> None:
     click.echo(message, err=True)
 
 
-def start_logging() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+def start_logging(form: str | None, settings: Config) -> None:
+    logs.start_logging(form or settings.daemon.log_format)
 
 
 def unwind_on_termination() -> None:

@@ -71,10 +71,11 @@ def fail(node: str, how: str, cluster: Lab) -> None:
 
 @lab.command()
 @click.argument("node")
+@click.option("--no-resume", is_flag=True, help="Leave it to the daemon to bring the node back.")
 @_named
-def repair(node: str, cluster: Lab) -> None:
+def repair(node: str, no_resume: bool, cluster: Lab) -> None:
     """Reboot a node and resume it."""
-    cluster.repair(node)
+    cluster.repair(node, resume=not no_resume)
 
 
 @lab.command()

@@ -2,32 +2,46 @@
 
 from __future__ import annotations
 
+import importlib
 import signal
 import sys
 
 import click
 
 import slurm_nvl
-from slurm_nvl.cli import common, lab, services, site, topology, verify
+from slurm_nvl.cli import common
 from slurm_nvl.core.errors import NvlError
 
+# Each command's module, which is imported only when needed: a health check runs on busy nodes.
+_MODULES = {
+    "init": "site",
+    "topology": "topology",
+    "daemon": "daemon",
+    "pause": "daemon",
+    "resume": "daemon",
+    "health": "health",
+    "verify": "verify",
+    "lab": "lab",
+}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        module = importlib.import_module(f"slurm_nvl.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(slurm_nvl.__version__, prog_name="slurm-nvl")
 @common.config_option
 def cli() -> None:
     """Rack-sized segments, spares and in-place recovery for NVL72 racks on Slurm."""
-
-
-for _command in (
-    site.init,
-    topology.topology,
-    services.daemon,
-    services.health,
-    verify.verify,
-    lab.lab,
-):
-    cli.add_command(_command)
 
 
 def main() -> None:

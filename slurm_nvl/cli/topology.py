@@ -29,7 +29,6 @@ _YAML_SUFFIXES = (".yaml", ".yml")
 _files = click.argument("files", metavar="[FILE]...", type=common.FILE, nargs=-1)
 _output = click.option("-o", "--output", type=common.FILE, help="Write here, not to the screen.")
 _dry_run = click.option("--dry-run", is_flag=True, help="Only say what would change.")
-_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 @click.group()
@@ -173,7 +172,7 @@ def _to_discover(sources: Sources, nodes: str | None, folder: Path) -> tuple[Inv
 
 @topology.command()
 @_files
-@_json
+@common.json_option
 @common.slurm_dir_option
 @inventory_options.with_sources
 def diff(sources: Sources, as_json: bool, slurm_dir: Path) -> int:
@@ -210,7 +209,7 @@ def diff(sources: Sources, as_json: bool, slurm_dir: Path) -> int:
 @click.option("--format", "form", type=_FORMS, help="The file to write. [default: the one in use]")
 @_dry_run
 @common.force_option
-@_json
+@common.json_option
 @common.slurm_dir_option
 @inventory_options.with_sources
 def apply(
@@ -226,7 +225,7 @@ def apply(
 @topology.command()
 @_dry_run
 @common.force_option
-@_json
+@common.json_option
 @common.slurm_dir_option
 @common.config_option
 def rollback(dry_run: bool, force: bool, as_json: bool, slurm_dir: Path) -> None:

@@ -36,6 +36,31 @@ class ClearReport:
 
 
 @dataclass(frozen=True)
+class Resume:
+    node: Node
+
+    def __str__(self) -> str:
+        return f"return {self.node.name} to service, as its checks are clean"
+
+
+@dataclass(frozen=True)
+class Repair:
+    node: Node
+    command: str
+
+    def __str__(self) -> str:
+        return f"run the repair command for {self.node.name}"
+
+
+@dataclass(frozen=True)
+class Trip:
+    why: str
+
+    def __str__(self) -> str:
+        return f"trip the breaker: {self.why}"
+
+
+@dataclass(frozen=True)
 class SetFence:
     fence: Fence
     new: bool
@@ -108,6 +133,9 @@ Action = (
     Drain
     | SetDown
     | ClearReport
+    | Resume
+    | Repair
+    | Trip
     | SetFence
     | DropFence
     | SetSpares
@@ -127,6 +155,15 @@ class Plan:
 
     sequences: list[tuple[Action, ...]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # For the site's alerts, by a key that stays the same for as long as the matter does.
+    alerts: dict[str, str] = field(default_factory=dict)
+    news: dict[str, str] = field(default_factory=dict)  # likewise, but already in the log
+    waits: bool = False  # for a moment, to see what else comes
+    stopped: bool = False
+
+    def stop(self, *instead: Action) -> None:
+        self.sequences, self.waits, self.stopped = [], False, True
+        self.add(*instead)
 
     def add(self, *actions: Action) -> None:
         if actions:

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 from slurm_nvl.core.lending import is_borrower
 from slurm_nvl.core.racks import Rack
+from slurm_nvl.core.reports import report_in
+from slurm_nvl.core.rules import SUSPECT
 from slurm_nvl.core.settings import Config
 from slurm_nvl.core.snapshot import Job, Snapshot
 
@@ -17,7 +19,13 @@ class Pool:
     def __init__(self, snapshot: Snapshot, config: Config, failed: set[str]) -> None:
         self._snapshot, self._config, self._failed = snapshot, config, failed
         self._spares = snapshot.reservations.spare_nodes
-        self._claims: dict[str, str] = {}
+        # A job that is ending may have failed, and its hook is about to fence these.
+        self._claims = {
+            node: job.id
+            for job in snapshot.jobs.values()
+            if job.state == "COMPLETING" and not is_borrower(job, config)
+            for node in job.nodes
+        }
         for fence in snapshot.reservations.fences.values():
             job = snapshot.jobs.get(fence.job)
             # Until a job is let into its fence, a more deserving one may take its replacements.
@@ -83,7 +91,8 @@ class Pool:
         node = self._snapshot.nodes[name]
         if name in self._failed or name in barred or self._claims.get(name, job.id) != job.id:
             return False
-        if not node.in_service or node.partitions.isdisjoint(job.partitions):
+        unfit = name not in origin and report_in(node.comment)  # a guardrail keeps it in service
+        if unfit or not node.in_service or node.partitions.isdisjoint(job.partitions):
             return False
         shared = name in origin and (job.on_nodes or "mixed" in node.states)
         return shared or all(is_borrower(other, self._config) for other in self._others(name, job))
@@ -91,12 +100,13 @@ class Pool:
     def _cost(
         self, node: str, job: Job, origin: frozenset[str], held: frozenset[str]
     ) -> tuple[bool, ...]:
-        """Survivors first, then whatever is free soonest, then earlier choices, then spares."""
+        """Survivors first, then whatever is free soonest, earlier choices, no suspect, spares."""
         return (
             node not in origin,
             bool(self._others(node, job)),
             self._snapshot.nodes[node].completing and node not in origin,
             node not in held,
+            node not in origin and bool(report_in(self._snapshot.nodes[node].comment, SUSPECT)),
             node not in self._spares,
         )
 

@@ -4,24 +4,45 @@ from __future__ import annotations
 
 from slurm_nvl.core.actions import Plan
 from slurm_nvl.core.drains import plan_drains
+from slurm_nvl.core.history import History
 from slurm_nvl.core.lending import plan_lending
 from slurm_nvl.core.recovery import plan_recoveries
+from slurm_nvl.core.returns import plan_returns
 from slurm_nvl.core.settings import Config
 from slurm_nvl.core.snapshot import Snapshot
 from slurm_nvl.core.spares import choose_spares, plan_spares
 
 
-def make_plan(snapshot: Snapshot, config: Config) -> Plan:
-    """What to do next, most urgent first. A spare is fenced before it stops being a spare."""
+def make_plan(snapshot: Snapshot, config: Config, history: History | None = None) -> Plan:
+    """What to do next, most urgent first. A spare is fenced before it stops being a spare.
+
+    `history` has observed this snapshot. Without one, only what Slurm shows of the past counts.
+    """
+    if history is None:
+        history = History()
+        history.observe(snapshot, config.returns)
     plan = Plan()
     if not snapshot.racks:
         plan.notes.append(
             "Slurm has no blocks, so there is nothing to protect: run 'slurm-nvl init', and add "
             "the lines that it prints to slurm.conf"
         )
-    failed = plan_drains(snapshot, config, plan)
+    failed = plan_drains(snapshot, config, history, plan)
+    for name, since in history.out.items():
+        plan.news[f"drain {name} {since}"] = f"{name} is drained ({snapshot.nodes[name].reason})"
+    if snapshot.reservations.pause is not None:
+        said = f"no step is taken until 'slurm-nvl resume': {snapshot.reservations.pause}"
+        if snapshot.reservations.tripped:
+            plan.alerts["breaker"] = said
+        else:
+            plan.notes.append(said)
+        plan.stop()
+    if plan.stopped:
+        return plan
     fences = plan_recoveries(snapshot, config, failed, plan)
-    spares = choose_spares(snapshot, config, failed, fences)
-    plan_lending(snapshot, config, spares, plan)
-    plan_spares(snapshot, spares, plan)
+    resumes = plan_returns(snapshot, config, history, plan)
+    returning = {resume.node.name for resume in resumes}
+    spares = choose_spares(snapshot, config, failed, fences, returning, history.returned)
+    plan_lending(snapshot, config, spares - returning, plan)
+    plan_spares(snapshot, spares, plan, *resumes)
     return plan

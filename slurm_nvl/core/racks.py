@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 MAX_LEVELS = 16
+
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,14 @@ class Topology:
     @property
     def homes(self) -> dict[str, str]:
         return homes(self.blocks)
+
+
+def domain_of(uuid: str, clique: str) -> str | None:
+    """A clique id repeats across racks, and a zero UUID means that there is no fabric."""
+    uuid = uuid.lower()
+    if _UUID.fullmatch(uuid) and uuid.strip("0-") and re.fullmatch("[0-9]{1,10}", clique):
+        return f"{uuid}.{int(clique)}"
+    return None
 
 
 def homes(racks: Iterable[Rack]) -> dict[str, str]:

@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slurm_nvl.core.racks import block_sizes
+from slurm_nvl.core.rules import VERDICTS
 from slurm_nvl.core.segments import MODES
+
+LOG_FORMATS = ("text", "json")
+PROBES = ("gpus", "nvlink", "nvlink-errors", "imex", "dcgm", "ib")
 
 
 def _number(default: float, least: float, most: float) -> Any:
@@ -59,6 +63,53 @@ class DaemonSettings:
     poll_interval: float = _number(0.5, 0.05, 60)
     command_timeout: float = _number(15.0, 1, 600)
     start_from_hook: bool = True
+    observe_only: bool = False
+    log_format: str = field(default="text", metadata={"one_of": LOG_FORMATS})
+
+
+@dataclass(frozen=True)
+class HealthSettings:
+    rules: Mapping[str, str] = field(default_factory=dict, metadata={"one_of": VERDICTS})
+    scripts: Mapping[str, str] = field(default_factory=dict, metadata={"command": True})
+    skip: tuple[str, ...] = field(default=(), metadata={"one_of": PROBES})
+    ib_ports: int = _number(0, 0, 1024)
+    probe_timeout: float = _number(20.0, 0.1, 3600)
+    interval: float = _number(300.0, 0, 86_400)
+    kernel_log: str = field(default="/dev/kmsg", metadata={"path": True})
+    state_dir: str = field(default="/var/lib/slurm-nvl-node", metadata={"path": True})
+    fault_reasons: tuple[str, ...] = (
+        *("NHC:", "Prolog error", "Epilog error", "Prolog/Epilog failure", "Kill task failed"),
+        *("batch job complete failure", "SlurmdSpoolDir is full", "gres/gpu count"),
+    )
+
+
+@dataclass(frozen=True)
+class GuardrailSettings:
+    drains_per_rack: int = _number(4, 0, 4096)
+    percent_drained: int = _number(10, 0, 100)
+    drains_per_hour: int = _number(30, 0, 1_000_000)
+    settle: float = _number(5.0, 0, 3600)
+
+
+@dataclass(frozen=True)
+class ReturnSettings:
+    enabled: bool = True
+    clean_checks: int = _number(3, 1, 1000)
+    wait: float = _number(600.0, 0, 1e7)
+    backoff: int = _number(4, 1, 1000)
+    max_returns: int = _number(3, 0, 50)
+    forget_after: float = _number(604_800.0, 0, 1e8)
+    probation: float = _number(86_400.0, 0, 1e8)
+    repair_command: str = field(default="", metadata={"command": True})
+
+
+@dataclass(frozen=True)
+class AlertSettings:
+    command: str = field(default="", metadata={"command": True})
+    webhook: str = field(default="", metadata={"url": True})
+    timeout: float = _number(10.0, 0.1, 600)
+    gather: float = _number(5.0, 0, 60)
+    gap: float = _number(60.0, 0, 86_400)
 
 
 @dataclass(frozen=True)
@@ -82,6 +133,10 @@ class Config:
     recovery: RecoverySettings = RecoverySettings()
     daemon: DaemonSettings = DaemonSettings()
     topology: TopologySettings = field(default_factory=TopologySettings)
+    health: HealthSettings = field(default_factory=HealthSettings)
+    guardrails: GuardrailSettings = GuardrailSettings()
+    returns: ReturnSettings = ReturnSettings()
+    alerts: AlertSettings = AlertSettings()
 
     def shape_of(self, partition: str | None) -> Shape | None:
         """The rack shape of a partition (None: the default one), or None if it is not managed."""

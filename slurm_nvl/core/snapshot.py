@@ -12,6 +12,9 @@ from slurm_nvl.core.marks import Marks
 from slurm_nvl.core.racks import Rack
 
 SPARES = "nvl-spares"
+PAUSE = "nvl-paused"
+TRIPPED = "the breaker has tripped"
+REASON_PREFIX = "nvl: "
 
 _OUT_OF_SERVICE = {"down", "drain", "fail", "future", "error", "invalid_reg"}
 _UNRELIABLE = {"not_responding", "unknown", "reboot_requested", "reboot_issued"}
@@ -25,6 +28,15 @@ class Node:
     partitions: frozenset[str] = frozenset()
     reason: str = ""
     comment: str = ""
+    since: int = 0  # when it got its reason
+
+    @property
+    def drained_by_us(self) -> bool:
+        return "drain" in self.states and self.reason.startswith(REASON_PREFIX)
+
+    @property
+    def reliable(self) -> bool:
+        return self.states.isdisjoint(_UNRELIABLE)
 
     @property
     def in_service(self) -> bool:
@@ -33,7 +45,7 @@ class Node:
     @property
     def healthy(self) -> bool:
         """In service and, as far as Slurm knows, able to start a job."""
-        return self.in_service and self.states.isdisjoint(_UNRELIABLE)
+        return self.in_service and self.reliable
 
     @property
     def completing(self) -> bool:
@@ -99,6 +111,11 @@ class Reservations:
     spares: Reservation | None = None
     fences: Mapping[str, Fence] = field(default_factory=dict)  # by job id
     foreign: Mapping[str, Reservation] = field(default_factory=dict)
+    pause: str | None = None  # why all action is stopped, if it is
+
+    @property
+    def tripped(self) -> bool:
+        return (self.pause or "").startswith(TRIPPED)
 
     @property
     def spare_nodes(self) -> frozenset[str]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-from slurm_nvl.core.actions import Plan, SetSpares
+from slurm_nvl.core.actions import Action, Plan, SetSpares
 from slurm_nvl.core.fence import Fence
 from slurm_nvl.core.lending import is_borrower
 from slurm_nvl.core.racks import Rack
+from slurm_nvl.core.reports import report_in
+from slurm_nvl.core.rules import SUSPECT
 from slurm_nvl.core.settings import Config, Shape
 from slurm_nvl.core.snapshot import Snapshot
 
@@ -16,22 +18,40 @@ LEASE = 365 * 86_400  # seconds: even Slurm's "infinite" is a year
 
 
 def choose_spares(
-    snapshot: Snapshot, config: Config, failed: set[str], fences: Collection[Fence]
+    snapshot: Snapshot,
+    config: Config,
+    failed: set[str],
+    fences: Collection[Fence],
+    returning: Collection[str] = (),
+    on_probation: Collection[str] = (),
 ) -> frozenset[str]:
-    return _Chooser(snapshot, config, failed, fences).choose()
+    """Nodes about to be resumed count as healthy. They and other doubtful ones are chosen first."""
+    nodes = snapshot.nodes.values()
+    suspects = (node.name for node in nodes if node.comment and report_in(node.comment, SUSPECT))
+    doubtful = {*returning, *on_probation, *suspects}
+    return _Chooser(snapshot, config, failed, fences, returning, doubtful).choose()
 
 
-def plan_spares(snapshot: Snapshot, spares: frozenset[str], plan: Plan) -> None:
+def plan_spares(snapshot: Snapshot, spares: frozenset[str], plan: Plan, *then: Action) -> None:
     held = snapshot.reservations.spares
     ending = held and held.end - snapshot.now < LEASE / 2
     if spares != snapshot.reservations.spare_nodes or ending:
-        plan.add(SetSpares(spares, new=held is None))
+        plan.add(SetSpares(spares, new=held is None), *then)
+    else:
+        plan.add(*then)
 
 
 class _Chooser:
     def __init__(
-        self, snapshot: Snapshot, config: Config, failed: set[str], fences: Collection[Fence]
+        self,
+        snapshot: Snapshot,
+        config: Config,
+        failed: set[str],
+        fences: Collection[Fence],
+        returning: Collection[str],
+        doubtful: set[str],
     ) -> None:
+        self.returning, self.doubtful = returning, doubtful
         self.snapshot, self.config, self.failed = snapshot, config, failed
         self.held = snapshot.reservations.spare_nodes
         self.fenced = {node for fence in fences for node in fence.nodes}
@@ -48,8 +68,12 @@ class _Chooser:
         )
 
     def _healthy(self, rack: Rack) -> list[str]:
-        nodes = (self.snapshot.nodes[name] for name in rack.nodes if name not in self.failed)
-        return [n.name for n in nodes if n.healthy and self.config.shapes_of(n.partitions)]
+        return [
+            node.name
+            for node in map(self.snapshot.nodes.__getitem__, rack.nodes)
+            if node.name in self.returning or (node.healthy and node.name not in self.failed)
+            if self.config.shapes_of(node.partitions)
+        ]
 
     def _shape(self, nodes: list[str]) -> Shape:
         partitions = {name for node in nodes for name in self.snapshot.nodes[node].partitions}
@@ -80,10 +104,12 @@ class _Chooser:
         return False
 
     def _cost(self, node: str) -> tuple[bool, ...]:
-        """Nodes that can be had at once come first. Among those, the spares stay as they are."""
+        """Nodes that can be had at once come first: doubtful ones, then the present spares."""
         jobs = self.snapshot.occupants.get(node, ())
         busy = not all(is_borrower(job, self.config) for job in jobs)
-        return busy, node not in self.held, bool(jobs), self.snapshot.nodes[node].completing
+        trusted = node not in self.returning, node not in self.doubtful
+        completing = self.snapshot.nodes[node].completing
+        return busy, *trusted, node not in self.held, bool(jobs), completing
 
     def _opened_for_full_rack_job(self) -> list[Rack]:
         """The racks that hold no spares for now, so that a job can have the whole of them.

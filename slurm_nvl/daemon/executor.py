@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import time
 from dataclasses import replace
 
@@ -10,10 +11,13 @@ from slurm_nvl.core.errors import Outdated, SlurmError
 from slurm_nvl.core.fence import Fence
 from slurm_nvl.core.hostlist import fold
 from slurm_nvl.core.lending import BARRED_USER
-from slurm_nvl.core.reports import report_in, without_report
-from slurm_nvl.core.snapshot import SPARES, Job, Node
+from slurm_nvl.core.reports import without_report
+from slurm_nvl.core.snapshot import SPARES, TRIPPED, Job, Node
+from slurm_nvl.daemon import breaker
+from slurm_nvl.files.programs import run_in_background
 from slurm_nvl.slurm.client import Client
 
+_REPAIR_LIMIT = 600
 # FLEX and NO_HOLD_JOBS_AFTER_END make a fence harmless when it expires with its job inside.
 _FENCE_FLAGS = "IGNORE_JOBS,FLEX,NO_HOLD_JOBS_AFTER_END"
 # OVERLAP lets the site, and our fences, reserve nodes that are spares at the time.
@@ -23,9 +27,22 @@ _SPARES_FLAGS = "IGNORE_JOBS,OVERLAP,NO_HOLD_JOBS_AFTER_END"
 def execute(action: actions.Action, slurm: Client) -> None:
     match action:
         case actions.Drain(node, reason):
-            comment = _unchanged(node, slurm).comment
-            cleared = {"Comment": without_report(comment)} if report_in(comment) else {}
-            slurm.control("update", NodeName=node.name, State="DRAIN", Reason=reason, **cleared)
+            comment = without_report(_unchanged(node, slurm).comment)
+            slurm.control(
+                "update", NodeName=node.name, State="DRAIN", Reason=reason, Comment=comment
+            )
+        case actions.Resume(node):
+            current = _unchanged(node, slurm)
+            if current.comment != node.comment:
+                raise Outdated("its verdict has changed")
+            comment = without_report(current.comment)
+            slurm.control("update", NodeName=node.name, State="RESUME", Comment=comment)
+        case actions.Repair(node, command):
+            _unchanged(node, slurm)
+            words = [word.replace("{node}", node.name) for word in shlex.split(command)]
+            run_in_background({f"the repair of {node.name}": words}, _REPAIR_LIMIT)
+        case actions.Trip(why):
+            breaker.pause(f"{TRIPPED}: {why}", slurm)
         case actions.SetDown(node):
             if not _unchanged(node, slurm).completing:
                 raise Outdated("the node has finished by itself")

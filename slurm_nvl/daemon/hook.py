@@ -22,6 +22,7 @@ from slurm_nvl.core.fence import Fence
 from slurm_nvl.core.hostlist import expand
 from slurm_nvl.core.settings import Config
 from slurm_nvl.daemon.executor import execute
+from slurm_nvl.files.logs import start_logging
 from slurm_nvl.slurm.client import Client
 
 LOG_NAME = "hook.log"
@@ -33,6 +34,8 @@ def hold(environment: Mapping[str, str], config: Config, slurm: Client) -> None:
     job, inside = environment["SLURM_JOB_ID"], environment.get("SLURM_JOB_RESERVATION", "")
     origin = frozenset(expand(environment["SLURM_JOB_NODELIST"]))
     reservations, now = slurm.reservations(), int(time.time())
+    if config.daemon.observe_only or reservations.pause is not None:
+        return
     old = reservations.fences.get(job)
     if old and old.origin == origin and inside != old.name:
         return  # the daemon was first
@@ -81,7 +84,7 @@ def main() -> None:
     try:
         path = Path(config.daemon.state_dir, LOG_NAME)
         file = logging.handlers.RotatingFileHandler(path, maxBytes=2**22, backupCount=1)
-        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=[file])
+        start_logging(config.daemon.log_format, file)
     except OSError:
         return  # with no journal there will be no recovery, so a fence would only idle the nodes
     with _logged():  # someone else may have set the fence meanwhile

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_nvl.core.actions import Action
-from slurm_nvl.core.errors import JournalError, Outdated, SlurmError
+from slurm_nvl.core.actions import Action, Plan, Repair
+from slurm_nvl.core.errors import FileError, JournalError, Outdated, SlurmError
+from slurm_nvl.core.history import History
 from slurm_nvl.core.plan import make_plan
 from slurm_nvl.core.settings import Config
+from slurm_nvl.daemon.alerts import Alerter
 from slurm_nvl.daemon.executor import execute
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.daemon.lock import exclusive
+from slurm_nvl.files.state import StateFile
 from slurm_nvl.slurm.client import Client
+
+HISTORY_NAME = "history.json"
 
 _BRISK = 0.1  # seconds between passes while a fence is young
 _YOUNG = 15
@@ -30,6 +36,11 @@ class Pass:
     acted: bool = False
     failed: bool = False
     fence_age: float | None = None  # of the youngest fence
+    waits: bool = False  # for a fault to settle, or an alert to go out
+
+    @property
+    def unfinished(self) -> bool:
+        return self.acted or self.waits or self.fence_age is not None
 
 
 class Daemon:
@@ -37,6 +48,9 @@ class Daemon:
         self._config, self._slurm = config, slurm
         self._folder = Path(config.daemon.state_dir)
         self._journal = journal or Journal(self._folder)
+        self._history_file = StateFile(self._folder / HISTORY_NAME, History)
+        self._history: History | None = None
+        self._alerter = Alerter(config.alerts, self._folder)
         self._said: set[str] = set()
         self._backoff: dict[str, tuple[float, float]] = {}  # action: delay, time of the next try
 
@@ -52,7 +66,7 @@ class Daemon:
             while True:
                 try:
                     done = self.one_pass()
-                except (SlurmError, JournalError) as error:
+                except (SlurmError, JournalError, FileError) as error:
                     self._say([str(error)])
                     done = Pass()
                 self._pause(done)
@@ -68,7 +82,7 @@ class Daemon:
             settings = self._config.recovery
             deadline = time.monotonic() + 2 * (settings.give_up_after + settings.fault_grace)
             done = self.one_pass()
-            while (done.acted or done.fence_age is not None) and time.monotonic() < deadline:
+            while done.unfinished and time.monotonic() < deadline:
                 self._pause(done)
                 try:
                     done = self.one_pass()
@@ -77,10 +91,22 @@ class Daemon:
                     done = Pass(failed=True, fence_age=done.fence_age)
             return not done.failed
 
+    def preview(self) -> Plan:
+        """The next steps. Nothing is taken, locked or written."""
+        snapshot, history = self._slurm.snapshot(), History()
+        with contextlib.suppress(OSError, ValueError):
+            history = self._history_file.peek()
+        history.observe(snapshot, self._config.returns)
+        return make_plan(snapshot, self._config, history)
+
     def one_pass(self) -> Pass:
         snapshot = self._slurm.snapshot()
-        plan = make_plan(snapshot, self._config)
-        self._say(plan.notes)
+        history = self._history = self._history or self._history_file.load()
+        history.observe(snapshot, self._config.returns)
+        plan = make_plan(snapshot, self._config, history)
+        if self._config.daemon.observe_only:
+            plan.notes += [f"observing only, or would {action}" for action in plan.actions]
+            plan.stop()
         wanted = set(map(str, plan.actions))
         self._backoff = {what: wait for what, wait in self._backoff.items() if what in wanted}
         acted = False
@@ -89,8 +115,17 @@ class Daemon:
                 if not self._take(action):
                     break
                 acted = True
-        ages = [snapshot.now - fence.since for fence in snapshot.reservations.fences.values()]
-        return Pass(acted, bool(self._backoff), min(ages, default=None))
+                history.repaired += [action.node.name] if isinstance(action, Repair) else []
+        waits = plan.waits
+        try:  # neither is worth holding a recovery up for
+            waits |= self._alerter.update(plan.alerts | plan.news, snapshot.now)
+            self._history_file.save(history)
+        except FileError as error:
+            plan.notes.append(str(error))
+        self._say([*plan.notes, *plan.alerts.values()])
+        fences = () if plan.stopped else snapshot.reservations.fences.values()
+        age = min((snapshot.now - fence.since for fence in fences), default=None)
+        return Pass(acted, bool(self._backoff), age, waits)
 
     def _take(self, action: Action) -> bool:
         what = str(action)
@@ -109,7 +144,7 @@ class Daemon:
             self._backoff[what] = min(2 * delay, _LONGEST_BACKOFF), time.monotonic() + delay
             self._journal.end(step, f"failed: {error}")
             return False
-        _log.info("%s", what)
+        _log.info("%s", what, extra={"event": _fields(action)})
         self._backoff.pop(what, None)
         self._journal.end(step, "done")
         return True
@@ -125,3 +160,15 @@ class Daemon:
         for note in sorted(current - self._said):
             _log.warning("%s", note)
         self._said = current
+
+
+def _fields(action: Action) -> dict[str, str]:
+    """What a JSON log can be searched by."""
+    fields = {"action": type(action).__name__}
+    if node := getattr(action, "node", None):
+        fields["node"] = node.name
+    if fence := getattr(action, "fence", None):
+        fields["job"] = fence.job
+    if job := getattr(action, "job", None):
+        fields["job"] = job.handle
+    return fields

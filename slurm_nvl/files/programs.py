@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
@@ -14,6 +16,7 @@ from typing import IO, NamedTuple
 from slurm_nvl.files.text import MAX_BYTES
 
 _AT_ONCE = 128
+_log = logging.getLogger(__name__)
 
 
 class Result(NamedTuple):
@@ -25,13 +28,17 @@ class Result(NamedTuple):
 class _Run:
     """Its output goes to files, since a pipe would wait for every process that holds it."""
 
-    def __init__(self, command: Sequence[str], limit: float) -> None:
+    def __init__(
+        self, command: Sequence[str], limit: float, stdin: str, variables: Mapping[str, str]
+    ) -> None:
         self._deadline = time.monotonic() + limit
         with contextlib.ExitStack() as stack:
-            self._streams = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2)]
+            given, *self._streams = [stack.enter_context(_scratch()) for _ in range(3)]
+            os.pwrite(given.fileno(), stdin.encode(), 0)
             self._child = subprocess.Popen(
                 command,
-                stdin=subprocess.DEVNULL,
+                env={**os.environ, **variables},
+                stdin=given,
                 stdout=self._streams[0],
                 stderr=self._streams[1],
                 start_new_session=True,
@@ -51,11 +58,37 @@ class _Run:
         self._files.close()
 
 
+def _scratch() -> IO[bytes]:
+    """In memory where there is such a thing, so that a full disk fails no probe."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("slurm-nvl"), "r+b")
+    return tempfile.TemporaryFile()
+
+
 def _text(stream: IO[bytes]) -> str:
     return os.pread(stream.fileno(), MAX_BYTES, 0).decode(errors="replace")
 
 
-def run_all(commands: Mapping[str, Sequence[str]], limit: float) -> Iterator[tuple[str, Result]]:
+def run_in_background(commands: Mapping[str, Sequence[str]], limit: float, stdin: str = "") -> None:
+    """Only failures are heard of, in the log. This process waits for them before it exits."""
+
+    def run() -> None:
+        for name, result in run_all(commands, limit, stdin):
+            if result.status is None:
+                _log.warning("%s was stopped after %g s", name, limit)
+            elif result.status:
+                last = result.errors.strip().rpartition("\n")[2][:200]
+                _log.warning("%s failed with status %d: %s", name, result.status, last)
+
+    threading.Thread(target=run).start()
+
+
+def run_all(
+    commands: Mapping[str, Sequence[str]],
+    limit: float,
+    stdin: str = "",
+    variables: Mapping[str, str] | None = None,
+) -> Iterator[tuple[str, Result]]:
     """Each command's key and result, as they end. The limit is in seconds, for each."""
     waiting = list(commands)[::-1]
     runs: dict[str, _Run] = {}
@@ -64,7 +97,7 @@ def run_all(commands: Mapping[str, Sequence[str]], limit: float) -> Iterator[tup
             while waiting and len(runs) < _AT_ONCE:
                 key = waiting.pop()
                 try:
-                    runs[key] = _Run(commands[key], limit)
+                    runs[key] = _Run(commands[key], limit, stdin, variables or {})
                 except OSError as error:
                     yield (
                         key,

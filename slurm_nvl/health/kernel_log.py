@@ -1,59 +1,119 @@
-"""Following /dev/kmsg, or a log file that may be truncated or rotated."""
+"""Reading /dev/kmsg, or a log file that may be truncated or rotated, in constant memory."""
 
 from __future__ import annotations
 
+import codecs
 import os
+import re
 import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
+from slurm_nvl.core.rules import Signal
+from slurm_nvl.files.text import file_errors
+from slurm_nvl.health.xid import signal_in
 
-_CHUNK = 2**16
+_CHUNK = 2**18
+_LONGEST_LINE = 2**13
+_TAIL = 64
+_BOOT = re.compile(r"(?:^|[];:]\s*)Linux version \d+\.\d+")
+
+
+@dataclass
+class Reading:
+    signals: dict[str, Signal] = field(default_factory=dict)  # one of each name
+    rebooted: bool = False  # the log shows a boot, and the signals are those after it
 
 
 class KernelLog:
-    """Starts at the end: an older line may be from before a repair."""
+    """`position` is where the last reading stopped, as text that a later run can go on from."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._rest = path, b""
-        try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-            if stat.S_ISDIR(os.fstat(self._descriptor).st_mode):
-                raise FileError(path, "this is a folder: name the kernel log itself")
-            os.lseek(self._descriptor, 0, os.SEEK_END)
-        except OSError as error:
-            problem = f"cannot follow it ({error.strerror}): run as root, or name another log"
-            raise FileError(path, problem) from None
+    def __init__(self, path: Path, position: str = "") -> None:
+        self.path, self.position = path, position
+        self._device: int | None = None
 
-    def new_lines(self) -> list[str]:
-        *lines, rest = (self._rest + self._read()).replace(b"\r", b"\n").split(b"\n")
-        self._rest = rest[-_CHUNK:]
-        self._follow_rotation()
-        return [line.decode(errors="replace") for line in lines if line]
+    def read(self, to_the_end: bool = False) -> Reading:
+        """What is new. Unless `to_the_end`, an unfinished last line is left for next time."""
+        reading, rest = Reading(), b""
+        with file_errors(self.path, "read"):
+            for chunk in self._chunks(to_the_end):
+                data = rest + chunk
+                end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+                _scan(data, end, reading)
+                rest = data[end:][-_LONGEST_LINE:]
+        if to_the_end:
+            _scan(rest, len(rest), reading)
+        return reading
 
-    def _read(self) -> bytes:
-        chunks: list[bytes] = []
-        while len(chunks) < 1024:
+    def close(self) -> None:
+        if self._device is not None:
+            os.close(self._device)
+            self._device = None
+
+    def _chunks(self, to_the_end: bool) -> Iterator[bytes]:
+        if self._device is None and stat.S_ISCHR(self.path.stat().st_mode):
+            self._device = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+        if self._device is not None:
+            return self._records(self._device)
+        return self._whole() if to_the_end else self._appended()
+
+    def _records(self, device: int) -> Iterator[bytes]:
+        """The kernel gives one record a read, and numbers them from the boot on."""
+        last = int(self.position) if self.position.isdigit() else -1
+        while True:
             try:
-                chunk = os.read(self._descriptor, _CHUNK)
+                record = os.read(device, _LONGEST_LINE)
             except BrokenPipeError:  # the kernel's ring overtook us, and reading goes on
                 continue
             except BlockingIOError:
-                break
-            if not chunk:
-                break
-            chunks.append(chunk)
-        return b"".join(chunks)
+                return
+            if not (head := re.match(rb"(\d+),(\d+),", record)):
+                return
+            if int(head[2]) > last:
+                self.position = head[2].decode()
+                yield record if int(head[1]) < 8 else b""  # else a program wrote it, not the kernel
 
-    def _follow_rotation(self) -> None:
-        opened = os.fstat(self._descriptor)
-        if not stat.S_ISREG(opened.st_mode):
-            return
-        try:
-            replaced = not os.path.samestat(opened, self._path.stat())
-            if replaced or opened.st_size < os.lseek(self._descriptor, 0, os.SEEK_CUR):
-                descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
-                os.close(self._descriptor)
-                self._descriptor, self._rest = descriptor, b""
-        except OSError:
-            pass  # between a rotation's two steps
+    def _whole(self) -> Iterator[bytes]:
+        with open(self.path, "rb") as file:
+            start = file.peek(2)[:2]
+            chunks = iter(lambda: file.read(_CHUNK), b"")
+            if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+                chunks = map(str.encode, codecs.iterdecode(chunks, "utf-16", "replace"))
+            yield from chunks
+
+    def _appended(self) -> Iterator[bytes]:
+        """The position is an offset and the bytes before it, which tell a new file from the old."""
+        found = re.fullmatch(r"([0-9]{1,18}):((?:[0-9a-f]{2})*)", self.position)
+        offset, tail = (int(found[1]), bytes.fromhex(found[2])) if found else (0, b"")
+        with open(self.path, "rb", buffering=0) as file:
+            if os.pread(file.fileno(), len(tail), max(offset - len(tail), 0)) != tail:
+                offset = 0
+            done = file.seek(offset)
+            while chunk := file.read(_CHUNK):
+                end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+                done, offset = offset + end if end else done, offset + len(chunk)
+                yield chunk
+            tail = os.pread(file.fileno(), min(done, _TAIL), max(done - _TAIL, 0))
+        self.position = f"{done}:{tail.hex()}"
+
+
+def _scan(data: bytes, end: int, reading: Reading) -> None:
+    start = 0
+    for line, after in _lines_with(b"Linux", data, 0, end):
+        if _BOOT.search(line.replace("\N{NO-BREAK SPACE}", " ")):
+            reading.signals.clear()
+            reading.rebooted, start = True, after
+    for line, _ in _lines_with(b"NVRM:", data, start, end):
+        if signal := signal_in(line):
+            reading.signals.setdefault(signal.name, signal)
+
+
+def _lines_with(word: bytes, data: bytes, start: int, end: int) -> Iterator[tuple[str, int]]:
+    """Each such line and where it ends. No other line is decoded, or even split off."""
+    while (at := data.find(word, start, end)) >= 0:
+        first = max(start, data.rfind(b"\n", start, at) + 1)
+        first = max(first, data.rfind(b"\r", first, at) + 1)
+        start = end if (stop := data.find(b"\n", at, end)) < 0 else stop
+        start = start if (stop := data.find(b"\r", at, start)) < 0 else stop
+        yield data[first:start].decode(errors="replace"), start

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
-from slurm_nvl.core.errors import SlurmError
-from slurm_nvl.core.reports import with_report
+from slurm_nvl.core.errors import FileError
+from slurm_nvl.core.rules import HEALTHY, Signal
+from slurm_nvl.core.settings import Config
+from slurm_nvl.health.checker import Checker
 from slurm_nvl.health.kernel_log import KernelLog
 from slurm_nvl.health.steps import release_steps_forever
-from slurm_nvl.health.xid import fault_in
 from slurm_nvl.slurm.client import Client
 
 _POLL = 0.1
@@ -20,29 +21,49 @@ _RETRY = 1.0
 _log = logging.getLogger(__name__)
 
 
-def watch_logs(paths: Mapping[str, Path], slurm: Client, release_steps: bool = True) -> None:
+def watch(nodes: Sequence[str], config: Config, slurm: Client) -> None:
     """Follow each node's kernel log for ever. A report is sent again until Slurm has it."""
-    logs = {node: KernelLog(path) for node, path in paths.items()}
-    if release_steps:
-        threading.Thread(
-            target=release_steps_forever, args=(list(logs), slurm), daemon=True
-        ).start()
-    _log.info("watching %s", ", ".join(map(str, paths.values())))
-    unsent: dict[str, str] = {}
+    checkers = [Checker(node, config, slurm) for node in nodes]
+    logs = {checker: KernelLog(checker.log_path) for checker in checkers}
+    for log in logs.values():
+        log.read()  # what is there already is for the checker, which knows how far it has got
+    unsent = _unsent({checker: [] for checker in checkers})
+    if config.recovery.release_steps:
+        _in_background(release_steps_forever, nodes, slurm)
+    for checker in checkers if config.health.interval else ():
+        _in_background(_check_forever, checker, config.health.interval)
+    _log.info("watching %s", ", ".join(str(log.path) for log in logs.values()))
     while True:
-        for node, log in logs.items():
-            for fault in filter(None, map(fault_in, log.new_lines())):
-                unsent.setdefault(node, fault)
-        unsent = {node: fault for node, fault in unsent.items() if not _report(node, fault, slurm)}
         time.sleep(_RETRY if unsent else _POLL)
+        for checker, log in logs.items():
+            with contextlib.suppress(FileError):  # between a rotation's two steps
+                signals = log.read().signals.values()
+                if events := [s for s in signals if s.verdict(config.health.rules) != HEALTHY]:
+                    unsent[checker] = list({*unsent.get(checker, ()), *events})
+        unsent = _unsent(unsent)
 
 
-def _report(node: str, fault: str, slurm: Client) -> bool:
-    try:
-        comment = with_report(slurm.node(node).comment, fault)
-        slurm.control("update", NodeName=node, Comment=comment)
-    except SlurmError as error:
-        _log.warning("could not report %s on %s, and will try again: %s", fault, node, error)
-        return False
-    _log.info("reported %s on %s", fault, node)
-    return True
+def _unsent(events: dict[Checker, list[Signal]]) -> dict[Checker, list[Signal]]:
+    """Reports them, and gives those that Slurm did not get."""
+    left = {}
+    for checker, signals in events.items():
+        if why := checker.report_events(signals).unsent:
+            _log.warning("could not report on %s, and will try again: %s", checker.node, why)
+            left[checker] = signals
+    return left
+
+
+def _check_forever(checker: Checker, interval: float) -> None:
+    """By the clock, so that a rack's nodes all look at once."""
+    while True:
+        time.sleep(interval - time.time() % interval)
+        try:
+            why = checker.check(report=True).unsent
+        except Exception as error:  # the log is still followed, and the next check may do better
+            why = repr(error)
+        if why:
+            _log.warning("could not report on %s: %s", checker.node, why)
+
+
+def _in_background(function: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=function, args=arguments, daemon=True).start()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from slurm_nvl.core.errors import FileError
+from slurm_nvl.core.racks import domain_of
 from slurm_nvl.inventory import from_smi
 from slurm_nvl.inventory.entry import Entry, Source
 from slurm_nvl.inventory.table import letters
@@ -38,7 +39,7 @@ def _text(record: Any, *keys: str) -> str:
 
 def _clique(label: str) -> str:
     uuid, _, clique = label.partition(".")
-    return from_smi.domain_of(uuid, clique) or ""
+    return domain_of(uuid, clique) or ""
 
 
 def _kubernetes(record: Any) -> _Seen:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from slurm_nvl.core.errors import FileError
+from slurm_nvl.core.racks import domain_of
 from slurm_nvl.inventory.entry import Entry, Source
 
 WITNESS = "the NVLink fabric"
@@ -22,17 +23,8 @@ _FIELD = re.compile(
 )
 _PREFIX = re.compile(r"\s*(?:(?:clush|pdsh@\S+): )?(?!CliqueId|ClusterUUID)(\w[\w.,\[\]-]*):(.*)")
 _BANNER = re.compile(r"^-{10,} *\n(\S+)(?: \(\d+\))? *\n-{10,} *$", re.M)
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _SUFFIXES = re.compile(r"(\.(xml|txt|text|log|out|smi))+$", re.I)
 _COMMAND = re.compile(r"[-_.]?(nvidia[-_]?smi|\bsmi\b)([-_]q)?([-_]x)?[-_.]?", re.I)
-
-
-def domain_of(uuid: str, clique: str) -> str | None:
-    """A clique id repeats across racks, and a zero UUID means that there is no fabric."""
-    uuid = uuid.lower()
-    if _UUID.fullmatch(uuid) and uuid.strip("0-") and re.fullmatch("[0-9]{1,10}", clique):
-        return f"{uuid}.{int(clique)}"
-    return None
 
 
 @dataclass

@@ -26,10 +26,12 @@ from slurm_nvl.topology.render import render_conf
 
 READY = "READY"
 _BOOT_LIMIT = 120
-_TOPOLOGY = """
+_CONFIG = """
 topology:
   inventory: {}
   remote_shell: srun --quiet --no-allocate -w {{node}}
+health:
+  kernel_log: {}
 """
 _PROGRAMS = {
     "slurm-nvl": ("slurm_nvl.cli.main", "main"),
@@ -96,7 +98,8 @@ def _install_product(spec: layout.Spec) -> list[str]:
     inventory = layout.SLURM_DIR / "inventory.csv"
     rows = [f"{node},{rack.name}\n" for rack in spec.inventory.racks for node in rack.nodes]
     write_text(inventory, "".join(["node,rack\n", *rows]))
-    write_text(layout.SLURM_DIR / "nvl.yaml", shipped("nvl.yaml") + _TOPOLOGY.format(inventory))
+    config = shipped("nvl.yaml") + _CONFIG.format(inventory, layout.kernel_log("{node}"))
+    write_text(layout.SLURM_DIR / "nvl.yaml", config)
     done = subprocess.run(["slurm-nvl", "init"], capture_output=True, text=True)
     if done.returncode:
         raise LabError(f"slurm-nvl init failed: {done.stderr}")

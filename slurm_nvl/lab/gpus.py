@@ -1,4 +1,4 @@
-"""Inside a lab: a stand-in for nvidia-smi, which prints a synthetic file for each node."""
+"""Inside a lab: a stand-in for nvidia-smi, which prints synthetic files."""
 
 from __future__ import annotations
 
@@ -10,10 +10,15 @@ from slurm_nvl.lab import layout
 
 FOLDER = Path("/var/lib/gpus")
 
-_PROGRAM = f'#!/bin/sh\nexec cat "{FOLDER}/$(hostname).xml"\n'
+_PROGRAM = f"""#!/bin/sh
+[ "$1" = nvlink ] && exec cat "{FOLDER}/nvlink$2"
+exec cat "{FOLDER}/${{SLURMD_NODENAME:-$(hostname)}}.xml"
+"""
 _GPU = """\
 \t<gpu id="00000000:0{index}:00.0">
 \t\t<product_name>Synthetic GB200</product_name>
+\t\t<gpu_recovery_action>None</gpu_recovery_action>
+\t\t<ecc_errors><volatile><dram_uncorrectable>0</dram_uncorrectable></volatile></ecc_errors>
 \t\t<fabric>
 \t\t\t<state>Completed</state>
 \t\t\t<status>Success</status>
@@ -22,16 +27,22 @@ _GPU = """\
 \t\t</fabric>
 \t</gpu>
 """
+_GPUS = range(layout.SHAPE.gpus_per_node)
 
 
 def install(spec: layout.Spec) -> None:
     write_text(Path("/usr/local/bin/nvidia-smi"), _PROGRAM, 0o755)
     FOLDER.mkdir()
-    count = layout.SHAPE.gpus_per_node
-    for number, rack in enumerate(spec.inventory.racks, 1):
-        gpus = "".join(_GPU.format(index=n, cluster=uuid.UUID(int=number)) for n in range(count))
-        text = (
-            f"<nvidia_smi_log>\n\t<attached_gpus>{count}</attached_gpus>\n{gpus}</nvidia_smi_log>\n"
-        )
-        for node in rack.nodes:
-            (FOLDER / f"{node}.xml").write_text(text)
+    for option, said in (("-s", "53.125 GB/s"), ("-e", "Total link recovery events: 0")):
+        links = "".join(f"\t Link {link}: {said}\n" for link in range(18))
+        text = "".join(f"GPU {index}: Synthetic GB200\n{links}" for index in _GPUS)
+        (FOLDER / f"nvlink{option}").write_text(text)
+    for node in spec.nodes:
+        restore(node, spec)
+
+
+def restore(node: str, spec: layout.Spec) -> None:
+    cluster = uuid.UUID(int=spec.nodes.index(node) // layout.SHAPE.nodes + 1)
+    gpus = "".join(_GPU.format(index=index, cluster=cluster) for index in _GPUS)
+    write_text(FOLDER / f".{node}", f"<nvidia_smi_log>\n{gpus}</nvidia_smi_log>\n")
+    (FOLDER / f".{node}").replace(FOLDER / f"{node}.xml")  # also if a test has made that a pipe

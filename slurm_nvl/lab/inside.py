@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import subprocess
 import sys
 import time
 
 from slurm_nvl.core.errors import LabError, NvlError
-from slurm_nvl.lab import layout, services
+from slurm_nvl.lab import gpus, layout, services
 
 _XID = "NVRM: Xid (PCI:0018:01:00): 79, pid=4242, name=python3, GPU has fallen off the bus.\n"
 
@@ -23,13 +24,20 @@ def fail(node: str, how: str) -> None:
             log.write(_XID)
 
 
-def repair(node: str) -> None:
-    """Reboot the node with a clean kernel log and resume it, as an administrator would."""
+def reboot(node: str) -> None:
+    """With a new kernel log, and its GPUs well again."""
     if _state(node) in ("allocated", "mixed"):
         # A real reboot is seen by its boot time. These nodes share the machine's.
         _scontrol("update", f"NodeName={node}", "State=DOWN", "Reason=lab repair")
     services.power_off(node)
-    layout.kernel_log(node).write_text("")
+    layout.kernel_log(node).write_text(f"Linux version {os.uname().release} ({time.time()})\n")
+    gpus.restore(node, layout.Spec.load(layout.SPEC_FILE))
+    services.start(node)
+
+
+def repair(node: str) -> None:
+    """Reboot the node and resume it, as an administrator would."""
+    reboot(node)
     deadline = time.monotonic() + 60
     while True:
         services.start(node)  # again if it has exited, as a service manager would
@@ -60,14 +68,14 @@ def service(name: str, verb: str) -> None:
 
 def watch() -> None:
     """The health watcher of every node, in one process to keep the lab small."""
-    import logging
-
-    from slurm_nvl.health.watch import watch_logs
+    from slurm_nvl.config import load_config
+    from slurm_nvl.files.logs import start_logging
+    from slurm_nvl.health.watch import watch as watch_nodes
     from slurm_nvl.slurm.client import Client
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    nodes = layout.Spec.load(layout.SPEC_FILE).nodes
-    watch_logs({node: layout.kernel_log(node) for node in nodes}, Client())
+    config = load_config()
+    start_logging(config.daemon.log_format)
+    watch_nodes(layout.Spec.load(layout.SPEC_FILE).nodes, config, Client())
 
 
 if __name__ == "__main__":

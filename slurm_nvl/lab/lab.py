@@ -108,8 +108,8 @@ class Lab:
             raise UsageError(f"unknown fault {how!r}: {suggest(how, FAULTS)}")
         self._inside("fail", self._known(node), how)
 
-    def repair(self, node: str) -> None:
-        self._inside("repair", self._known(node))
+    def repair(self, node: str, resume: bool = True) -> None:
+        self._inside("repair" if resume else "reboot", self._known(node))
 
     def service(self, name: str, verb: str) -> None:
         """Start, stop, kill or restart slurmctld, the daemon or the watcher."""

@@ -15,7 +15,7 @@ from slurm_nvl.config import DEFAULT_PATH, load_config, named_path
 from slurm_nvl.core.errors import FileError, SlurmError, UsageError
 from slurm_nvl.core.racks import Inventory, Topology
 from slurm_nvl.core.settings import Config
-from slurm_nvl.files.text import read_text, write_bytes, write_text
+from slurm_nvl.files.text import file_errors, read_text, write_bytes, write_text
 from slurm_nvl.inventory import read_inventory
 from slurm_nvl.site import hooks
 from slurm_nvl.slurm.conf import SlurmConf, read_slurm_conf
@@ -23,6 +23,8 @@ from slurm_nvl.submit import plugins
 from slurm_nvl.submit.policy import STORED_SUFFIX, policy_of, stored_form
 from slurm_nvl.topology import layout, lint, store
 from slurm_nvl.topology.apply import sole_writer
+
+_SERVICES = "nvl-services"
 
 
 @dataclass
@@ -74,6 +76,13 @@ def install(
         path = writer.folder / f"nvl-{name}"
         writer.write(path, hooks.render_hook(name, config, config_path), 0o755)
         lines.append(f"{key}={path}")
+    check = writer.folder / f"nvl-{hooks.HEALTH_CHECK}"
+    writer.write(check, hooks.render_hook(hooks.HEALTH_CHECK, config, config_path), 0o755)
+    with file_errors(writer.folder / _SERVICES, "make"):
+        (writer.folder / _SERVICES).mkdir(exist_ok=True)
+    for name in hooks.SERVICES:
+        text = hooks.render_service(name, user.pw_name, config_path)
+        writer.write(writer.folder / _SERVICES / name, text)
     writer.state_folder(Path(config.daemon.state_dir), user)
     lines += ["JobFileAppend=1", "SchedulerParameters=batch_sched_delay=1"]
     return Installation(lines, writer.messages)

@@ -14,9 +14,9 @@ from slurm_nvl.core.fence import Fence, read_fence
 from slurm_nvl.core.hostlist import expand
 from slurm_nvl.core.marks import Marks
 from slurm_nvl.core.racks import Rack, Topology
-from slurm_nvl.core.snapshot import SPARES, Job, Node, Reservation, Reservations
+from slurm_nvl.core.snapshot import PAUSE, SPARES, Job, Node, Reservation, Reservations
 
-NODE_FIELDS = ("NodeList", "StateComplete", "PartitionName", "Reason", "Comment")
+NODE_FIELDS = ("NodeList", "StateComplete", "PartitionName", "Reason", "TimeStamp", "Comment")
 JOB_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "State", "Reason", "UserName"),
     *("Partition", "QOS", "Reservation", "NodeList", "NumNodes", "ExcNodes", "PriorityLong"),
@@ -48,6 +48,7 @@ def nodes(found: Iterable[Row]) -> dict[str, Node]:
             earlier | {row["PartitionName"]},
             "" if row["Reason"] == "none" else row["Reason"],
             row["Comment"],
+            _leading_number(row["TimeStamp"]),
         )
     return result
 
@@ -107,7 +108,7 @@ def topology(text: str) -> Topology:
 
 
 def reservations(text: str) -> Reservations:
-    spares = None
+    spares = pause = None
     fences: dict[str, Fence] = {}
     foreign: dict[str, Reservation] = {}
     for name, rest in re.findall(r"^ReservationName=(.*?) (StartTime=\d+ .*)", text, re.M):
@@ -118,8 +119,10 @@ def reservations(text: str) -> Reservations:
         fence = read_fence(name, values["Users"], members, end, "OVERLAP" in flags, comment.strip())
         if fence:
             fences[fence.job] = fence
+        elif name == PAUSE:
+            pause = comment.strip()
         elif name == SPARES:
             spares = Reservation(name, members, start, end)
         else:
             foreign[name] = Reservation(name, members, start, end, "MAINT" in flags)
-    return Reservations(spares, fences, foreign)
+    return Reservations(spares, fences, foreign, pause)

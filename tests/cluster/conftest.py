@@ -12,8 +12,17 @@ def release(request):
     return request.param
 
 
-@pytest.fixture
-def cluster(release):
-    with boot(Spec(3, release)) as booted:
+def _booted(racks, release):
+    with boot(Spec(racks, release)) as booted:
         yield booted
         print(booted.logs())  # pytest shows this if the test has failed
+
+
+@pytest.fixture
+def cluster(release):
+    yield from _booted(3, release)
+
+
+@pytest.fixture
+def small(release):
+    yield from _booted(1, release)

@@ -5,24 +5,14 @@ import re
 import subprocess
 from pathlib import Path
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import examples
 from drills.cluster import by_rack, names, wait
-from drills.cluster import cluster as boot
 from slurm_nvl.core.hostlist import expand, fold
-from slurm_nvl.lab.layout import Spec
 
 CONF, INVENTORY = "/etc/slurm/topology.conf", "/etc/slurm/inventory.csv"
-
-
-@pytest.fixture
-def small(release):
-    with boot(Spec(1, release)) as booted:
-        yield booted
-        print(booted.logs())
 
 
 def topology(cluster, *arguments):

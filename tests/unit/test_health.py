@@ -1,66 +1,367 @@
-"""The log lines here are synthetic, in the driver's format."""
+"""Probes and verdicts. Text written here is synthetic, in the vendors' formats."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from slurm_nvl.core.errors import SlurmError
+from slurm_nvl.core.rules import Signal, judge
+from slurm_nvl.core.settings import Config, HealthSettings
+from slurm_nvl.core.snapshot import Node
+from slurm_nvl.files import programs
+from slurm_nvl.files.programs import Result
+from slurm_nvl.health import checker, links, probes
+from slurm_nvl.health.checker import Checker
+from slurm_nvl.health.gpus import read_gpus
 from slurm_nvl.health.kernel_log import KernelLog
-from slurm_nvl.health.xid import fault_in
-from slurm_nvl.slurm.stepd import child_ranges
+from slurm_nvl.health.probes import Baseline, signals_in
+from slurm_nvl.health.xid import signal_in
 
+SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 LINK = "NETIR_LINK_DOWN  {}   XC0 i0 Link {} ({:#010x} 0x00000000)"
 RECOVERY = "GPU recovery action changed from {} to {}"
+GPU = """<gpu id="00000008:01:00.0"><product_name>NVIDIA GB200</product_name>
+<gpu_recovery_action>None</gpu_recovery_action>
+<ecc_errors><volatile><dram_uncorrectable>0</dram_uncorrectable></volatile>
+<aggregate><dram_uncorrectable>7</dram_uncorrectable></aggregate></ecc_errors>
+<remapped_rows><remapped_row_pending>No</remapped_row_pending>
+<remapped_row_failure>No</remapped_row_failure></remapped_rows>
+<fabric><state>Completed</state><status>Success</status><cliqueId>2</cliqueId>
+<clusterUuid>00000001-0000-0000-0000-000000000001</clusterUuid>
+<health><summary>Healthy</summary><bandwidth>Full</bandwidth></health></fabric>
+<processes><process_info><process_name>GPU is lost</process_name></process_info></processes></gpu>"""
+IMEX = """Nodes:
+Node #0   * 10.0.0.1 *         - {}                - Version: 580.173.02
+Node #1   - 10.0.0.2           - UNAVAILABLE          - Version:
+
+Domain State: {}
+"""
+
+
+def xml(old="", new="", count=4):
+    return f"<nvidia_smi_log>{GPU.replace(old, new, 1)}{GPU * (count - 1)}</nvidia_smi_log>"
+
+
+def per_link(line, but=()):
+    def text(gpu, link):
+        return f"\t Link {link}: {dict(but).get((gpu, link), line)}\n"
+
+    gpus = [f"GPU {g}: NVIDIA GB200 (UUID: GPU-{g})\n" for g in range(4)]
+    return "".join(head + "".join(text(g, n) for n in range(18)) for g, head in enumerate(gpus))
+
+
+WELL = {
+    "gpus": Result(0, xml()),
+    "nvlink": Result(0, per_link("53.125 GB/s")),
+    "nvlink-errors": Result(0, per_link("Total link recovery events: 3")),
+}
+
+
+def verdict(signals, rules=None):
+    return judge(signals, rules or {})[0]
+
+
+def probed(changes, baseline=None, busy=False, **settings):
+    signals = signals_in(
+        WELL | changes, HealthSettings(**settings), baseline or Baseline(), 4, busy
+    )
+    return verdict(signals)
+
+
+def xid(number, text="x"):
+    return f"NVRM: Xid (PCI:0018:01:00): {number}, {text}\n"
+
+
+def command(*arguments, **variables):
+    line = [sys.executable, "-m", "slurm_nvl", "health", "check", "--json", *map(str, arguments)]
+    done = subprocess.run(line, capture_output=True, text=True, env=os.environ | variables)
+    said = json.loads(done.stdout)
+    assert done.returncode == (said["verdict"] != "healthy")
+    return said["verdict"], sorted({each["name"] for each in said["signals"]})
 
 
 @pytest.mark.parametrize(
-    ("number", "text", "fatal"),
+    ("number", "text", "expected"),
     [
-        *((number, "pid=1, name=a, x", True) for number in (48, 64, 79, 95, 119, 120, 140, 143)),
-        *((number, "pid=1, name=Fatal, x", False) for number in (13, 31, 43, 45, 137, 790)),
-        (149, LINK.format("Fatal", "07", 0x0210E5C6), True),
-        (144, "pid=9, name=Nonfatal, " + LINK.format("Fatal", "-1", 0), True),
-        (149, LINK.format("Fatal", "07", 38 << 20), False),
-        (149, LINK.format("Fatal", "07", 40 << 20 | 1 << 26), False),
-        (145, "pid=9, name=a Fatal b, " + LINK.format("Nonfatal", "00", 0), False),
-        (154, RECOVERY.format("0x0 (None)", "0x1 (GPU Reset Required)"), True),
-        (154, RECOVERY.format("0x0 (None)", "0x2 (Node Reboot Required)"), True),
-        (154, RECOVERY.format("0x1 (GPU Reset Required)", "0x0 (None)"), False),
+        *(
+            (number, "pid=1, name=a, x", "failed")
+            for number in (48, 64, 79, 95, 119, 120, 140, 143)
+        ),
+        *((number, "pid=1, name=Fatal, x", "healthy") for number in (13, 31, 43, 45, 137)),
+        *((number, LINK.format("Fatal", "07", 0x0210E5C6), "failed") for number in range(144, 151)),
+        (144, "pid=9, name=Nonfatal, " + LINK.format("Fatal", "-1", 0), "failed"),
+        (148, LINK.format("Fatal", "07", 38 << 20), "failed"),
+        (149, LINK.format("Fatal", "07", 38 << 20), "healthy"),
+        (149, LINK.format("Fatal", "07", 40 << 20 | 1 << 26), "healthy"),
+        (145, "pid=9, name=a Fatal b, " + LINK.format("Nonfatal", "00", 0), "healthy"),
+        (154, RECOVERY.format("0x0 (None)", "0x1 (GPU Reset Required)"), "failed"),
+        (154, RECOVERY.format("0x0 (None)", "0x2 (Node Reboot Required)"), "failed"),
+        (154, RECOVERY.format("0x1 (GPU Reset Required)", "0x0 (None)"), "healthy"),
+        (149, "pid=9, name=Fatal, in some other form", "suspect"),
+        (790, "unknown", "suspect"),
     ],
 )
-def test_which_events_blame_the_node(number, text, fatal):
-    line = f"3,812,55,-;NVRM: Xid (PCI:0018:01:00): {number}, {text}"
-    assert fault_in(line) == (f"Xid {number}" if fatal else None)
+def test_which_events_blame_the_node(number, text, expected):
+    assert verdict([signal_in(f"3,812,55,-;{xid(number, text)}")]) == expected
 
 
-def test_log_is_followed_from_its_end_through_truncation_and_rotation(tmp_path):
-    path = tmp_path / "kern.log"
-    path.write_text("before the repair\n")
-    log = KernelLog(path)
+def test_a_sites_rules_come_first():
+    assert verdict([signal_in(xid(94))], {"xid-9?": "failed"}) == "failed"
+    assert verdict([signal_in(xid(79))], {"xid-79": "suspect"}) == "suspect"
 
-    def after(text, mode="ab"):
-        with open(path, mode) as file:
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (xml(), "healthy"),
+        (xml(count=3), "failed"),
+        (xml("failure>No", "failure>Yes"), "failed"),
+        (xml("pending>No", "pending>Yes"), "suspect"),
+        (xml("able>0", "able>2"), "failed"),
+        *((xml(">None", f">{action}"), "failed") for action in ("Reset", "Reboot", "Drain P2P")),
+        *((xml(">None", f">{blank}"), "healthy") for blank in ("N/A", "Not Supported")),
+        (xml(">Healthy", ">N/A"), "healthy"),
+        (xml(">Full", ">Not Supported"), "healthy"),
+        (xml(">Full", ">Degraded"), "suspect"),
+        (xml(">Success", ">Insufficient Resources"), "failed"),
+        (xml("Completed</state><status>Success", "In Progress</state><status>N/A"), "suspect"),
+        (
+            xml("00000001-0000-0000-0000-000000000001", "00000000" + "-0000" * 3 + "-" + "0" * 12),
+            "suspect",
+        ),
+        (xml("Id>2", "Id>3"), "suspect"),
+        (xml(">Success", ">GPU is lost"), "failed"),
+        ("No devices were found\n", "failed"),
+        # Unknown or unreadable
+        (xml(">None", ">Unknown Error"), "suspect"),
+        (xml("able>0", "able>many"), "suspect"),
+        (xml()[:-200], "suspect"),
+        (f"<nvidia_smi_log>{'<gpu/>' * 4}</nvidia_smi_log>", "suspect"),
+        ('<!DOCTYPE a [<!ENTITY e "None">]>' + xml(">None", ">&e;"), "suspect"),
+        (
+            "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.",
+            "suspect",
+        ),
+        ("", "suspect"),
+    ],
+    ids=lambda value: value if len(value) < 8 else "",
+)
+def test_what_the_gpus_say(text, expected):
+    assert verdict(read_gpus(text, 4).signals) == expected
+
+
+@pytest.mark.skipif(not SAMPLES.exists(), reason="the public samples are not beside the checkout")
+@pytest.mark.parametrize(
+    ("name", "expected", "signals"),
+    [
+        ("real-gb200.xml", "healthy", []),
+        ("real-h100.xml", "healthy", []),
+        ("mock-gb200-lost.xml", "failed", ["gpu-lost"]),
+        ("mock-gb200-ecc-injected.xml", "failed", ["memory-remap-failed", "memory-uncorrectable"]),
+        ("mock-gb200-fabric-degraded.xml", "suspect", ["fabric-unhealthy"]),
+        ("real-xid-119.log", "failed", ["xid-119"]),
+    ],
+)
+def test_public_samples(tmp_path, name, expected, signals):
+    config = tmp_path / "nvl.yaml"
+    config.write_text("rack: {gpus_per_node: 2}" * name.startswith("mock"))
+    option = "--smi-xml" if name.endswith("xml") else "--kernel-log"
+    assert command(option, SAMPLES / name, "--config", config) == (expected, signals)
+
+
+def test_saved_files(tmp_path):
+    log = tmp_path / "log"
+    assert command("--kernel-log", log) == ("suspect", ["unreadable-kernel-log"])
+    log.write_text(xid(79) + "[    0.000000] Linux version 6.8.0\n" + xid(13).strip(), "utf-16")
+    assert command("--kernel-log", log) == ("healthy", ["xid-13"])
+
+
+@pytest.mark.parametrize(
+    ("name", "result", "expected"),
+    [
+        ("gpus", Result(None), "failed"),
+        ("gpus", Result(15, "Unable to determine the device handle"), "failed"),
+        ("gpus", Result(127, errors="cannot run nvidia-smi"), "suspect"),
+        ("nvlink", Result(0, per_link("53.125 GB/s", {(1, 4): "<inactive>"})), "suspect"),
+        ("nvlink", Result(0, "NVML: Unable to retrieve NVLink information"), "suspect"),
+        ("imex", Result(0, IMEX.format("READY", "UP")), "healthy"),
+        ("imex", Result(0, IMEX.format("READY", "DEGRADED")), "healthy"),
+        ("imex", Result(0, IMEX.format("UNAVAILABLE", "DOWN")), "healthy"),
+        ("imex", Result(0, "what?"), "suspect"),
+        ("imex", Result(None), "suspect"),
+        ("dcgm", Result(0, "| Overall Health            | Healthy   |"), "healthy"),
+        ("dcgm", Result(0, "| Overall Health            | Failure   |"), "suspect"),
+        (
+            "dcgm",
+            Result(1, "Error: unable to establish a connection to the specified host"),
+            "healthy",
+        ),
+        ("script-nhc", Result(0), "healthy"),
+        ("script-nhc", Result(1, "ERROR:  nhc:  Health check failed"), "failed"),
+        ("script-nhc", Result(127), "suspect"),
+    ],
+)
+def test_other_probes(name, result, expected):
+    assert probed({name: result}) == expected
+
+
+def test_imex_is_needed_only_in_a_job():
+    assert probed({"imex": Result(0, IMEX.format("UNAVAILABLE", "DOWN"))}, busy=True) == "suspect"
+
+
+def test_other_boards_may_have_inactive_links_and_no_fabric_manager_is_asked_for(monkeypatch):
+    other = Result(0, xml().replace("GB200", "H100 PCIe"))
+    assert probed({"gpus": other, "nvlink": Result(0, per_link("<inactive>"))}) == "healthy"
+    monkeypatch.setenv("PATH", "/nowhere")
+    assert set(probes.run_probes("n", HealthSettings())) - {"ib"} == set(WELL)
+
+
+def test_a_node_that_changes_domain():
+    baseline = Baseline()
+    assert probed({}, baseline) == "healthy"
+    assert probed({"gpus": Result(0, xml().replace("Id>2", "Id>3"))}, baseline) == "suspect"
+
+
+def test_a_recovery_counter_that_keeps_rising():
+    kept = {}
+
+    def after(day, everywhere, one):
+        line = "Total link recovery events: {}".format
+        text = per_link(line(everywhere), {(2, 7): line(one)})
+        return [each.text for each in links.nvlink_recoveries(text, kept, day * 86_400)]
+
+    assert [after(0, 5, 90), after(1, 6, 91), after(2, 7, 92), after(3, 7, 93)] == [[]] * 4
+    assert after(4, 7, 94) == after(5, 7, 94) == ["link 7 of GPU 2 keeps recovering"]
+    assert after(7, 7, 94) == []
+
+
+def test_infiniband_ports(tmp_path, monkeypatch):
+    monkeypatch.setattr(probes, "INFINIBAND", tmp_path)
+    baseline = Baseline()
+
+    def with_states(*states, **settings):
+        for number, state in enumerate(states):
+            (tmp_path / f"mlx5_{number}/ports/1").mkdir(parents=True, exist_ok=True)
+            (tmp_path / f"mlx5_{number}/ports/1/state").write_text(f"{state}\n")
+        only = HealthSettings(skip=(*WELL, "imex", "dcgm"))
+        return probed(probes.run_probes("n", only), baseline, **settings)
+
+    assert with_states(ib_ports=1) == "failed"
+    assert with_states("4: ACTIVE", "1: DOWN") == "healthy"
+    assert with_states("4: ACTIVE", "1: DOWN", ib_ports=2) == "failed"
+    assert with_states("1: DOWN", "1: DOWN") == "suspect"
+
+
+def test_the_time_limit_holds_for_a_process_that_cannot_be_killed(monkeypatch):
+    spared = []
+    monkeypatch.setattr(os, "killpg", lambda group, number: spared.append(group))
+    ((_, result),) = programs.run_all({"probe": ["sleep", "3600"]}, 0.1)
+    assert (result.status, len(spared), spared[0] > 1) == (None, 1, True)
+    os.kill(spared[0], signal.SIGKILL)  # which fails unless it is still there
+
+
+def test_log_is_read_on_through_truncation_and_rotation(tmp_path):
+    path, position = tmp_path / "kern.log", ""
+
+    def after(text, mode="a"):
+        nonlocal position
+        with open(path, mode, newline="") as file:
             file.write(text)
-        return log.new_lines() + log.new_lines()
-
-    assert after(b"one\r\nt") == ["one"]
-    assert after(b"wo \xff\n") == ["two \ufffd"]
-    assert after(b"three\n", "wb") == ["three"]
-    path.rename(tmp_path / "kern.log.1")
-    assert after(b"four\n") == ["four"]
-
-
-def test_step_tree_of_32_nodes():
-    assert [rank for rank in range(32) if child_ranges(rank, 32)] == [0, 1, 9, 17, 25]
-    assert child_ranges(0, 32) == [range(1, 9), range(9, 17), range(17, 25), range(25, 32)]
-    assert child_ranges(25, 32) == [range(rank, rank + 1) for rank in range(26, 32)]
-    assert child_ranges(0, 6) == []
-
-
-@pytest.mark.parametrize("count", [7, 8, 9, 57, 58, 400, 401, 2048])
-def test_step_tree_gives_every_rank_one_parent(count):
-    def below(rank):
-        found = []
-        for child in child_ranges(rank, count):
-            assert below(child[0]) == list(child[1:])
-            found += child
+        log = KernelLog(path, position)
+        found = list(log.read().signals)
+        position = log.position
         return found
 
-    assert below(0) == list(range(1, count))
+    assert after("filler\n" * 100_000 + xid(1).replace("\n", "\r") + xid(2)[:20]) == ["xid-1"]
+    assert after(xid(2)[20:]) == ["xid-2"]
+    assert after("") == []
+    assert after(xid(3) + "longer\n" * 200_000, "w") == ["xid-3"]
+    path.rename(tmp_path / "kern.log.1")
+    assert after(xid(4)) == ["xid-4"]
+
+
+def test_the_kernels_own_log_is_read_on_by_record_number(monkeypatch):
+    lines = [(3, xid(1)), (3, xid(2)), None, (12, xid(3)), (3, xid(4) + " SUBSYSTEM=pci\n")]
+    records = iter(enumerate(lines))
+
+    def read(device, size):
+        number, line = next(records, (0, 0))
+        if not line:
+            raise BrokenPipeError if line is None else BlockingIOError
+        return f"{line[0]},{number},55,-;{line[1]}".encode()
+
+    log = KernelLog(Path("/dev/null"), "0")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "read", read)
+        found = list(log.read().signals)
+    log.close()
+    assert (found, log.position) == (["xid-2", "xid-4"], "4")
+
+
+class Slurm:
+    def __init__(self):
+        self.state, self.up = Node("n", partitions=frozenset({"gpu"}), comment="ours"), True
+
+    def node(self, name):
+        if not self.up:
+            raise SlurmError("no controller")
+        return self.state
+
+    def control(self, verb, **fields):
+        self.set(comment=fields["Comment"])
+
+    def set(self, **fields):
+        self.state = replace(self.state, **fields)
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch):
+    monkeypatch.setattr(checker, "run_probes", lambda *_: WELL)
+    monkeypatch.setattr(checker, "_BOOT_ID", tmp_path / "boot")
+    (tmp_path / "boot").write_text("first")
+    slurm = Slurm()
+    settings = HealthSettings(kernel_log=str(tmp_path / "log"), state_dir=str(tmp_path / "state"))
+
+    def check(logged="", report=True):
+        with open(tmp_path / "log", "a") as log:
+            log.write(logged)
+        return check.checker.check(report).verdict, slurm.state.comment
+
+    check.slurm, check.checker = slurm, Checker("n", Config(health=settings), slurm)
+    return check
+
+
+def test_events_from_before_the_first_check_drain_nothing(node):
+    assert node(xid(79)) == ("suspect", "ours [nvl suspect: Xid 79]")
+
+
+@pytest.mark.parametrize("ending", ["boot", "reset", "resume"])
+def test_a_fatal_event_holds_until_a_boot_or_a_repair(node, tmp_path, ending):
+    assert node() == ("healthy", "ours")
+    assert node(xid(79), report=False) == ("failed", "ours")
+    node.slurm.up = False
+    assert node() == ("failed", "ours")
+    node.slurm.up = True
+    assert node() == ("failed", "ours [nvl failed: Xid 79]")
+    node.slurm.set(states=frozenset({"drain"}), reason="nvl: Xid 79", comment="ours")
+    assert node() == ("failed", "ours")
+    if ending == "resume":
+        node.slurm.set(states=frozenset({"idle"}), reason="")
+        assert node() == ("healthy", "ours")
+        return
+    (tmp_path / "boot").write_text("second") if ending == "boot" else node.checker.reset()
+    assert [node()[1][-2] for _ in range(4)] == ["1", "2", "3", "3"]
+    assert node(xid(48)) == ("failed", "ours")
+
+
+def test_a_fault_is_reported_even_if_the_record_cannot_be_kept(node, tmp_path):
+    (tmp_path / "state").touch()
+    (tmp_path / "log").touch()
+    node.checker.report_events([Signal("xid-79", "Xid 79")])
+    assert node.slurm.state.comment == "ours [nvl failed: Xid 79]"

@@ -8,7 +8,7 @@ from model import DRAINED, MAINTENANCE, NOW, RACKS, REPORT, fence, job, nodes, s
 from slurm_nvl.core.actions import Drain, Requeue, SetFence, SetSpares
 from slurm_nvl.core.hostlist import fold
 from slurm_nvl.core.plan import make_plan
-from slurm_nvl.core.settings import Config, LendingSettings, Shape
+from slurm_nvl.core.settings import Config, GuardrailSettings, LendingSettings, Shape
 from slurm_nvl.core.snapshot import Reservation
 
 MENDED = "a[01-04,06-17],b[01-16]"
@@ -87,10 +87,13 @@ def test_spares_are_not_given_up_before_the_hook_has_fenced_the_job():
     assert steps(snapshot(job(1, "a[03-16]", "COMPLETING"), changed=changed)) == []
 
 
-def test_fault_in_most_of_a_rack_is_reported_and_not_acted_on():
-    plan = make_plan(snapshot(job(1), changed={"a[01-18]": REPORT}), Config())
-    assert plan.actions == []
-    assert "over half of rack a" in plan.notes[0]
+def test_a_waiting_recovery_leaves_an_ending_jobs_nodes_for_its_hook():
+    def fenced(*others):
+        state = snapshot(job(1), *others, changed={"a[01-02]": DRAINED, "a03": REPORT})
+        return next(step for step in steps(state) if step.startswith("fence"))
+
+    assert fenced() == "fence b[01-16],c[01-16] for job 1"
+    assert fenced(job(2, "c[01-16]", "COMPLETING")) == "fence a[04-16],b[01-16] for job 1"
 
 
 def test_lost_node_is_drained_unless_it_answers_again():
@@ -195,7 +198,7 @@ def busy_clusters(draw):
 @settings(max_examples=300)
 @given(busy_clusters())
 def test_plans_keep_the_promises(state):
-    actions = make_plan(state, Config()).actions
+    actions = make_plan(state, Config(guardrails=GuardrailSettings(drains_per_rack=5))).actions
     reported = {name for name, node in state.nodes.items() if node.comment}
     out = reported | {name for name, node in state.nodes.items() if node.reason}
     site = state.reservations.foreign["site"].nodes

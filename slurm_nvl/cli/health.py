@@ -1,0 +1,130 @@
+"""health check, watch and reset: the commands that run on a compute node."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import socket
+from pathlib import Path
+
+import click
+
+from slurm_nvl.cli import common
+from slurm_nvl.core.errors import UsageError
+from slurm_nvl.core.rules import FAILED, HEALTHY, judge
+from slurm_nvl.core.settings import Config
+from slurm_nvl.files.logs import printable
+from slurm_nvl.health.checker import Checked, Checker
+from slurm_nvl.health.saved import signals_in_files
+from slurm_nvl.slurm.client import Client
+
+
+def _node_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", text, re.ASCII):
+        raise ValueError(f"{text!r} is not a node's name")
+    return text
+
+
+_node = click.option(
+    "--node",
+    metavar="NAME",
+    type=_node_name,
+    default=lambda: os.environ.get("SLURMD_NODENAME") or socket.gethostname().split(".")[0],
+    help="This node's name in Slurm. [default: $SLURMD_NODENAME, or the short host name]",
+)
+
+
+def _client(config: Config) -> Client:
+    return Client(config.daemon.command_timeout)
+
+
+@click.group()
+def health() -> None:
+    """Find faults on a compute node."""
+
+
+@health.command()
+@_node
+@click.option("--kernel-log", type=common.FILE, help="Judge this log, and probe nothing.")
+@click.option("--smi-xml", type=common.FILE, help="Judge this 'nvidia-smi -q -x', likewise.")
+@click.option("--partition", help="Whose rack shape the files are held to. [default: rack]")
+@click.option("--report", is_flag=True, help="Send the verdict to the daemon, through Slurm.")
+@click.option("--drain", is_flag=True, help="Report, and drain a failed node if the caps allow.")
+@common.json_option
+@common.log_format_option
+@common.config_option
+def check(
+    node: str,
+    kernel_log: Path | None,
+    smi_xml: Path | None,
+    partition: str | None,
+    report: bool,
+    drain: bool,
+    as_json: bool,
+    log_format: str | None,
+) -> int:
+    """Probe this node: healthy (exit status 0), suspect or failed."""
+    config = common.config()
+    common.start_logging(log_format, config)
+    checker = Checker(node, config, _client(config))
+    if kernel_log or smi_xml:
+        shape = config.shape_of(partition) if partition else config.rack
+        signals = signals_in_files(kernel_log, smi_xml, shape.gpus_per_node if shape else None)
+        checked = Checked(*judge(signals, config.health.rules), signals)
+        if report or drain:
+            checked = checker.report_findings(signals)
+    elif partition:
+        raise UsageError("--partition is for --smi-xml: a node's own partitions come from Slurm")
+    else:
+        checked = checker.check(report or drain)
+    _show(checked, config, as_json)
+    if checked.unsent:
+        common.say(f"slurm-nvl: the verdict was not reported: {checked.unsent}")
+    elif drain and checked.verdict == FAILED:
+        from slurm_nvl.daemon.self_drain import drain_self  # a healthy check does not pay for it
+
+        common.say(printable(drain_self(node, config, _client(config))))
+    return int(checked.verdict != HEALTHY or bool(checked.unsent))
+
+
+def _show(checked: Checked, config: Config, as_json: bool) -> None:
+    rows = [s._asdict() | {"verdict": s.verdict(config.health.rules)} for s in checked.signals]
+    if as_json:
+        click.echo(
+            json.dumps({"verdict": checked.verdict, "cause": checked.cause, "signals": rows})
+        )
+    else:
+        click.echo(checked.verdict)
+        for row in rows:
+            click.echo(printable("  {verdict}: {text} [{name}]".format(**row)))
+
+
+@health.command()
+@_node
+@click.option("--kernel-log", type=common.FILE, help="The log to follow. [default: /dev/kmsg]")
+@common.log_format_option
+@common.config_option
+def watch(node: str, kernel_log: Path | None, log_format: str | None) -> None:
+    """Follow the kernel log, probe at intervals, and report to the daemon. Run it as root."""
+    from slurm_nvl.health.watch import watch as watch_nodes
+
+    config = common.config()
+    if kernel_log:
+        settings = dataclasses.replace(config.health, kernel_log=str(kernel_log))
+        config = dataclasses.replace(config, health=settings)
+    common.start_logging(log_format, config)
+    common.unwind_on_termination()
+    with contextlib.suppress(KeyboardInterrupt):
+        watch_nodes([_client(config).node(node).name], config, _client(config))
+
+
+@health.command()
+@_node
+@common.config_option
+def reset(node: str) -> None:
+    """After a repair without a reboot: forget what the kernel has logged so far."""
+    config = common.config()
+    Checker(node, config, _client(config)).reset()

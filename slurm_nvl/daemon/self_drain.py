@@ -1,0 +1,42 @@
+"""A node that drains itself, by the daemon's planner and so under the same guardrails."""
+
+from __future__ import annotations
+
+import time
+
+from slurm_nvl.core.actions import Drain
+from slurm_nvl.core.errors import Outdated
+from slurm_nvl.core.history import History
+from slurm_nvl.core.plan import make_plan
+from slurm_nvl.core.settings import Config
+from slurm_nvl.daemon.executor import execute
+from slurm_nvl.slurm.client import Client
+
+
+def drain_self(node: str, config: Config, slurm: Client) -> str:
+    """For a node that has reported its fault. Says what came of it."""
+    if config.daemon.observe_only:
+        return "not draining: daemon.observe_only is set"
+    history = History()
+    while True:
+        snapshot = slurm.snapshot()
+        history.observe(snapshot, config.returns)
+        plan = make_plan(snapshot, config, history)
+        if not (plan.waits and node in history.complaining):
+            break
+        time.sleep(1)
+    for action in plan.actions:
+        if isinstance(action, Drain) and action.node.name == node:
+            try:
+                execute(action, slurm)
+            except Outdated as change:
+                return f"not draining: {change}"
+            return f"drained {node} ({action.reason})"
+    rack = snapshot.rack_of.get(node)
+    if not snapshot.nodes[node].in_service:
+        why = "it is already out of service"
+    elif plan.stopped:
+        why = snapshot.reservations.pause or ", ".join(map(str, plan.actions))
+    else:
+        why = plan.alerts.get(f"rack {rack and rack.name}", "it is in no managed rack")
+    return f"not draining: {why}"

@@ -1,0 +1,191 @@
+"""One node's check: probes and kernel log in, a verdict out, and that sent to the daemon."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from slurm_nvl.core.errors import FileError, SlurmError
+from slurm_nvl.core.reports import CLEAN, clean_checks, report_in, with_report, without_report
+from slurm_nvl.core.rules import FAILED, HEALTHY, SUSPECT, Signal, judge
+from slurm_nvl.core.settings import Config
+from slurm_nvl.core.snapshot import Node
+from slurm_nvl.files.lock import locked_folder
+from slurm_nvl.files.programs import Result
+from slurm_nvl.files.state import StateFile
+from slurm_nvl.files.text import file_errors
+from slurm_nvl.health.kernel_log import KernelLog
+from slurm_nvl.health.probes import Baseline, run_probes, signals_in
+from slurm_nvl.slurm.client import Client
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_SUSPECT_FOR = 86_400  # seconds for which an event that does not fail the node still counts
+_TURN_WAIT = 30
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class Record(Baseline):
+    """What a node keeps from one check to the next."""
+
+    boot: str = ""  # none: there has been no check here yet
+    position: str = ""  # in the kernel log
+    events: dict[str, str] = field(default_factory=dict)  # from that log, by signal
+    last_event: int = 0
+    delivered: bool = False  # Slurm has been told that the node failed
+
+    def forget(self) -> None:
+        """The node was rebooted or repaired."""
+        vars(self).update(vars(Record(boot=self.boot, position=self.position)))
+
+
+@dataclass(frozen=True)
+class Checked:
+    verdict: str
+    cause: str
+    signals: list[Signal]
+    unsent: str = ""  # why Slurm could not be told
+
+
+class Checker:
+    def __init__(self, node: str, config: Config, slurm: Client) -> None:
+        self.node, self._config, self._slurm = node, config, slurm
+        self.log_path = Path(config.health.kernel_log.replace("{node}", node))
+        self._file = StateFile(Path(config.health.state_dir, node, "state.json"), Record)
+
+    def check(self, report: bool) -> Checked:
+        """Without `report`, it changes nothing here or in Slurm."""
+        return self._assess(run_probes(self.node, self._config.health), (), report)
+
+    def report_events(self, events: Iterable[Signal]) -> Checked:
+        """Report on the kernel log alone, which is quick."""
+        return self._assess(None, events, report=True)
+
+    def report_findings(self, signals: list[Signal]) -> Checked:
+        """Report on signals from elsewhere, and on nothing else."""
+        verdict, cause = judge(signals, self._config.health.rules)
+        try:
+            self._tell(self._slurm.node(self.node), Record(), verdict, cause, whole=False)
+        except SlurmError as error:
+            return Checked(verdict, cause, signals, str(error))
+        return Checked(verdict, cause, signals)
+
+    def reset(self) -> None:
+        """After a repair: what the kernel has logged so far no longer counts."""
+        with self._turn():
+            record = self._file.load()
+            self._read_log(record)
+            record.forget()
+            self._file.save(record)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        folder, deadline = self._file.path.parent, time.monotonic() + _TURN_WAIT
+        with contextlib.ExitStack() as stack:
+            with file_errors(folder, "use"):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+                locked = stack.enter_context(
+                    locked_folder(folder, lambda: time.monotonic() < deadline)
+                )
+            if not locked:
+                raise FileError(folder, "another check does not let go of it")
+            yield
+
+    @contextlib.contextmanager
+    def _record(self, keep: bool) -> Iterator[Record]:
+        """A full disk is no reason to leave a fault unreported."""
+        record = Record()
+        with contextlib.ExitStack() as stack:
+            try:
+                if keep:
+                    stack.enter_context(self._turn())
+                record = self._file.load() if keep else self._file.peek()
+            except (FileError, OSError, ValueError) as error:
+                _log.log(logging.WARNING if keep else logging.DEBUG, "no record: %s", error)
+                keep = False
+            yield record
+            try:
+                if keep:
+                    self._file.save(record)
+            except FileError as error:
+                _log.warning("%s", error)
+
+    def _assess(
+        self, results: dict[str, Result] | None, events: Iterable[Signal], report: bool
+    ) -> Checked:
+        with self._record(report) as record:
+            node, unsent, events = None, "", list(events)
+            if results is not None or events or record.delivered:
+                try:
+                    node = self._slurm.node(self.node)
+                except SlurmError as error:
+                    unsent = str(error)
+            if node and record.delivered and node.in_service and not report_in(node.comment):
+                record.forget()  # someone has resumed it
+            signals = self._read_log(record, events)
+            if results is not None:
+                shapes = self._config.shapes_of(node.partitions) if node else {self._config.rack}
+                count = min((shape.gpus_per_node for shape in shapes), default=None)
+                busy = bool(node and node.states & {"allocated", "mixed"})
+                signals += signals_in(results, self._config.health, record, count, busy)
+            verdict, cause = judge(signals, self._config.health.rules)
+            if report and not unsent and (node or verdict != HEALTHY):
+                try:
+                    node = node or self._slurm.node(self.node)
+                    self._tell(node, record, verdict, cause, whole=results is not None)
+                except SlurmError as error:
+                    unsent = str(error)
+            return Checked(verdict, cause, signals, unsent if report else "")
+
+    def _read_log(self, record: Record, events: Iterable[Signal] = ()) -> list[Signal]:
+        rules, now = self._config.health.rules, int(time.time())
+        first, boot = not record.boot, _BOOT_ID.read_text().strip()
+        if boot != record.boot:
+            record.forget()
+            # The kernel numbers its records anew. A file goes on, and shows the boot itself.
+            record.boot, record.position = boot, record.position * (":" in record.position)
+        if now - record.last_event > _SUSPECT_FOR:
+            held = record.events.items()
+            record.events = {n: t for n, t in held if Signal(n, t).verdict(rules) == FAILED}
+        new, once = list(events), []
+        with contextlib.closing(KernelLog(self.log_path, record.position)) as log:
+            try:
+                reading = log.read()
+            except FileError as error:
+                once.append(Signal("unreadable-kernel-log", str(error)))
+            else:
+                record.position = log.position
+                if reading.rebooted:
+                    record.forget()
+                found = [
+                    each for each in reading.signals.values() if each.verdict(rules) != HEALTHY
+                ]
+                # Nothing tells whether there was a repair between these and the first check.
+                new += [Signal(f"old-{name}", text) for name, text in found] if first else found
+        if new:
+            record.events, record.last_event = record.events | dict(new), now
+        return [*(Signal(*event) for event in record.events.items()), *once]
+
+    def _tell(self, node: Node, record: Record, verdict: str, cause: str, whole: bool) -> None:
+        comment = self._comment(node, record, verdict, cause, whole)
+        if comment != node.comment:
+            self._slurm.control("update", NodeName=self.node, Comment=comment)
+            _log.info("reported %s on %s", cause or "a clean check", self.node)
+        record.delivered = verdict == FAILED or (record.delivered and not node.in_service)
+
+    def _comment(self, node: Node, record: Record, verdict: str, cause: str, whole: bool) -> str:
+        plain = without_report(node.comment)
+        if verdict == FAILED:
+            known = node.drained_by_us or (record.delivered and not node.in_service)
+            kept = node.comment if report_in(node.comment) else plain
+            return kept if known else with_report(plain, cause)
+        if not whole and (verdict == HEALTHY or report_in(node.comment)):
+            return node.comment  # the log alone cannot clear what a probe has found
+        if verdict == SUSPECT:
+            return with_report(plain, cause, SUSPECT)
+        count = min(clean_checks(node.comment) + 1, self._config.returns.clean_checks)
+        return with_report(plain, str(count), CLEAN) if node.drained_by_us else plain

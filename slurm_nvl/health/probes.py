@@ -1,0 +1,92 @@
+"""Running a node's probes side by side, and reading what they print."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from slurm_nvl.core.rules import Signal
+from slurm_nvl.core.settings import HealthSettings
+from slurm_nvl.files.programs import Result, run_all
+from slurm_nvl.health import links
+from slurm_nvl.health.gpus import read_gpus
+
+INFINIBAND = Path("/sys/class/infiniband")
+
+_FELL_OFF_THE_BUS = 15  # an exit status of nvidia-smi
+_SCRIPT = "script-"
+
+
+@dataclass
+class Baseline:
+    """What the probes have seen since the last boot or repair."""
+
+    domain: str | None = None
+    nvlinks: dict[str, list[int]] = field(default_factory=dict)
+    active_ports: list[str] = field(default_factory=list)
+
+
+def run_probes(node: str, settings: HealthSettings) -> dict[str, Result]:
+    commands = {
+        "gpus": ["nvidia-smi", "-q", "-x"],
+        "nvlink": ["nvidia-smi", "nvlink", "-s"],
+        "nvlink-errors": ["nvidia-smi", "nvlink", "-e"],
+    }
+    for name, command in (("imex", ["nvidia-imex-ctl", "-N"]), ("dcgm", ["dcgmi", "health", "-c"])):
+        commands |= {name: command} if shutil.which(command[0]) else {}
+    if ports := sorted(map(str, INFINIBAND.glob("*/ports/*/state"))):
+        commands["ib"] = ["grep", "-H", ".", *ports]  # a sick card can block whoever reads these
+    commands |= {_SCRIPT + name: shlex.split(line) for name, line in settings.scripts.items()}
+    commands = {name: each for name, each in commands.items() if name not in settings.skip}
+    return dict(run_all(commands, settings.probe_timeout, variables={"SLURMD_NODENAME": node}))
+
+
+def signals_in(
+    results: dict[str, Result],
+    settings: HealthSettings,
+    baseline: Baseline,
+    gpu_count: int | None,
+    busy: bool,
+) -> Iterator[Signal]:
+    """Brings the baseline up to date too."""
+    printed = {}
+    for name, result in sorted(results.items()):
+        if result.status is None:
+            yield Signal(f"hung-{name}", f"probe {name} hung for {settings.probe_timeout:g} s")
+        elif name.startswith(_SCRIPT):
+            yield from _script(name, result)
+        else:
+            printed[name] = result.output + result.errors
+    if "gpus" in printed and (gpu_count or results["gpus"].status != 127):
+        if results["gpus"].status == _FELL_OFF_THE_BUS:
+            yield Signal("gpu-lost", "a GPU has fallen off the bus")
+        gpus = read_gpus(printed["gpus"], gpu_count)
+        yield from gpus.signals
+        baseline.domain = baseline.domain or gpus.domain
+        if gpus.domain not in (None, baseline.domain):
+            yield Signal("fabric-changed", "fabric has moved this node to another domain")
+        if gpus.in_rack and "nvlink" in printed:
+            yield from links.nvlink_state(printed["nvlink"])
+        if gpus.in_rack and "nvlink-errors" in printed:
+            now = int(time.time())
+            yield from links.nvlink_recoveries(printed["nvlink-errors"], baseline.nvlinks, now)
+    if "imex" in printed:
+        yield from links.imex(printed["imex"], busy)
+    if "dcgm" in printed:
+        yield from links.dcgm(printed["dcgm"])
+    if "ib" in printed or ("ib" not in results and "ib" not in settings.skip):
+        expected = settings.ib_ports if gpu_count else 0
+        yield from links.infiniband(printed.get("ib", ""), expected, baseline.active_ports)
+
+
+def _script(name: str, result: Result) -> Iterator[Signal]:
+    """Status 1 is how NHC fails a node. Any other may be the script's own trouble."""
+    last = (result.output.strip() or result.errors.strip()).rpartition("\n")[2][:100]
+    if result.status == 1:
+        yield Signal(name, f"{name}: {last or 'it failed'}")
+    elif result.status:
+        yield Signal(f"unreadable-{name}", f"{name} ended with status {result.status}: {last}")
