@@ -12,7 +12,7 @@ from slurm_nvl.core.racks import Rack
 from slurm_nvl.core.reports import report_in
 from slurm_nvl.core.rules import SUSPECT
 from slurm_nvl.core.settings import Config, Shape
-from slurm_nvl.core.snapshot import Snapshot
+from slurm_nvl.core.snapshot import Node, Snapshot
 
 LEASE = 365 * 86_400  # seconds: even Slurm's "infinite" is a year
 
@@ -71,9 +71,13 @@ class _Chooser:
         return [
             node.name
             for node in map(self.snapshot.nodes.__getitem__, rack.nodes)
-            if node.name in self.returning or (node.healthy and node.name not in self.failed)
+            if node.name in self.returning or (self._fit(node) and node.name not in self.failed)
             if self.config.shapes_of(node.partitions)
         ]
+
+    def _fit(self, node: Node) -> bool:
+        """A node that has just been resumed counts as silent until it next answers."""
+        return node.healthy or (node.in_service and node.name in self.held & self.doubtful)
 
     def _shape(self, nodes: list[str]) -> Shape:
         partitions = {name for node in nodes for name in self.snapshot.nodes[node].partitions}

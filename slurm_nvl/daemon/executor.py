@@ -32,10 +32,9 @@ def execute(action: actions.Action, slurm: Client) -> None:
                 "update", NodeName=node.name, State="DRAIN", Reason=reason, Comment=comment
             )
         case actions.Resume(node):
-            current = _unchanged(node, slurm)
-            if current.comment != node.comment:
+            if _unchanged(node, slurm).comment != node.comment:
                 raise Outdated("its verdict has changed")
-            comment = without_report(current.comment)
+            comment = without_report(node.comment)
             slurm.control("update", NodeName=node.name, State="RESUME", Comment=comment)
         case actions.Repair(node, command):
             _unchanged(node, slurm)

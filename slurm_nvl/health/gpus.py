@@ -14,6 +14,7 @@ _NOT_GIVEN = {"", "n/a", "not supported", "[n/a]", "[not supported]"}
 _NOT_READ = re.compile("unknown error|insufficient permissions|function not found", re.I)
 _LOST = re.compile("GPU is lost|fallen off the bus", re.I)
 _RACK_BOARD = re.compile(r"\bGB[23]00\b")
+_JUDGED = ("ecc_errors", "remapped_rows", "gpu_recovery_action", "fabric")
 _WELL = {
     "summary": "healthy",
     "bandwidth": "full",
@@ -50,7 +51,8 @@ def read_gpus(text: str, expected: int | None) -> Gpus:
         if _LOST.search(values):
             found.signals.append(Signal("gpu-lost", f"{name} is lost"))
             continue
-        if _NOT_READ.search(values) or gpu.find("ecc_errors") is None:
+        judged = (text for tag in _JUDGED for part in gpu.iter(tag) for text in part.itertext())
+        if any(map(_NOT_READ.search, judged)) or gpu.find("ecc_errors") is None:
             found.signals.append(
                 Signal("unreadable-gpus", f"some of the state of {name} is missing")
             )

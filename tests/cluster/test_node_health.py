@@ -79,8 +79,8 @@ def test_nodes_that_drain_themselves_keep_to_the_caps(small):
 def test_a_hung_probe_a_return_and_a_flapping_node(small):
     small.configure(
         "health: {interval: 0, probe_timeout: 5}\n"
-        "returns: {clean_checks: 2, wait: 0, max_returns: 1, repair_command: 'touch /tmp/fix-{node}'}\n"
-        + ALERTS
+        "returns: {clean_checks: 2, wait: 0, max_returns: 1,\n"
+        "          repair_command: 'touch /tmp/fix-{node}'}\n" + ALERTS
     )
     small.run("sh", "-c", "cd /var/lib/gpus; rm r01n01.xml; mkfifo r01n01.xml", root=True)
     done = check(small, "r01n01", "--report", "--json")
@@ -156,6 +156,7 @@ def test_every_way_of_running_a_check(small):
     small.add_to_slurm_conf(
         f"HealthCheckProgram={script}", "HealthCheckInterval=3600", f"Epilog={script}"
     )
+    small.lab.repair("r01n01", resume=False)  # slurmd runs it when it starts
     wait("HealthCheckProgram", lambda: small.reason("r01n01") == "nvl: script-nhc: it failed")
 
     small.write("/tmp/lost", "No devices were found")

@@ -35,7 +35,9 @@ GPU = """<gpu id="00000008:01:00.0"><product_name>NVIDIA GB200</product_name>
 <fabric><state>Completed</state><status>Success</status><cliqueId>2</cliqueId>
 <clusterUuid>00000001-0000-0000-0000-000000000001</clusterUuid>
 <health><summary>Healthy</summary><bandwidth>Full</bandwidth></health></fabric>
-<processes><process_info><process_name>GPU is lost</process_name></process_info></processes></gpu>"""
+<processes><process_info><process_name>GPU is lost</process_name></process_info></processes>
+<power_smoothing>Insufficient Permissions</power_smoothing></gpu>"""
+BAD_MEMORY = ["memory-remap-failed", "memory-uncorrectable"]
 IMEX = """Nodes:
 Node #0   * 10.0.0.1 *         - {}                - Version: 580.173.02
 Node #1   - 10.0.0.2           - UNAVAILABLE          - Version:
@@ -162,8 +164,8 @@ def test_what_the_gpus_say(text, expected):
     [
         ("real-gb200.xml", "healthy", []),
         ("real-h100.xml", "healthy", []),
-        ("mock-gb200-lost.xml", "failed", ["gpu-lost"]),
-        ("mock-gb200-ecc-injected.xml", "failed", ["memory-remap-failed", "memory-uncorrectable"]),
+        ("mock-gb200-lost.xml", "failed", ["gpu-lost", *BAD_MEMORY]),
+        ("mock-gb200-ecc-injected.xml", "failed", BAD_MEMORY),
         ("mock-gb200-fabric-degraded.xml", "suspect", ["fabric-unhealthy"]),
         ("real-xid-119.log", "failed", ["xid-119"]),
     ],
