@@ -50,7 +50,7 @@ class Process:
     @property
     def alive(self) -> bool:
         stat = _stat(self.pid) if self.pid > 1 else []
-        return bool(stat) and stat[0] != "Z" and _birth(stat) == self.birth
+        return bool(stat) and stat[0] not in ("Z", "X") and _birth(stat) == self.birth
 
     def descendants(self) -> list[Process]:
         """Children first, then theirs."""
