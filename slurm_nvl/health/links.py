@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from slurm_nvl.core.rules import Signal
 
 _RACK_LINKS = 18
-_RISES_REMEMBERED = 86_400  # seconds
+_RISES_REMEMBERED = 2 * 86_400  # seconds
 _FEW_LINKS = 2  # more at once is the work of a switch or a peer
 
 _GPU = re.compile(r"^GPU (\d+):", re.M)
@@ -42,7 +42,7 @@ def nvlink_recoveries(text: str, links: dict[str, list[int]], now: int) -> Itera
     risen = [link for link, count in counts.items() if count > (links.get(link) or [count])[0]]
     for link, count in counts.items():
         rises = [*links.get(link, [])[1:], *[now] * (link in risen and len(risen) <= _FEW_LINKS)]
-        rises = rises[-2:] if rises and now - rises[-1] < 2 * _RISES_REMEMBERED else []
+        rises = rises[-2:] if rises and now - rises[-1] < _RISES_REMEMBERED else []
         links[link] = [count, *rises]
         if len(rises) == 2:
             yield Signal("nvlink-recovering", f"{link} keeps recovering")
