@@ -4,7 +4,7 @@ export PATH=@PATH@:/usr/local/bin:/usr/sbin SLURM_NVL_CONFIG=@CONFIG@
 if [ -n "${SLURM_JOB_ID:-}" ]; then
     # Only after a job that failed for a cause not yet known. Its restart would wait for this.
     [ "${SLURM_JOB_EXIT_CODE:-0}" = 0 ] && exit 0
-    timeout 5 scontrol show reservation "nvl-fence-$SLURM_JOB_ID" 2>&1 | grep -q 'cause=[^&]' && exit 0
+    timeout 5 scontrol show reservation "nvl-fence-$SLURM_JOB_ID" 2>&1 | grep -q 'cause=[[:alnum:]]' && exit 0
 fi
 cd / && timeout -s KILL 55 @PYTHON@ -m slurm_nvl health check --report </dev/null >/dev/null
 exit 0
