@@ -19,11 +19,11 @@ class Pool:
     def __init__(self, snapshot: Snapshot, config: Config, failed: set[str]) -> None:
         self._snapshot, self._config, self._failed = snapshot, config, failed
         self._spares = snapshot.reservations.spare_nodes
-        # A job that is ending may have failed, and its hook is about to fence these.
+        # The hook of a job that has just failed is about to fence these.
         self._claims = {
             node: job.id
             for job in snapshot.jobs.values()
-            if job.state == "COMPLETING" and not is_borrower(job, config)
+            if job.state == "COMPLETING" and job.troubled and not is_borrower(job, config)
             for node in job.nodes
         }
         for fence in snapshot.reservations.fences.values():

@@ -73,6 +73,7 @@ class Job:
     array_task: str = ""  # such as 7_2
     het_leader: str = ""
     marks: Marks = field(default_factory=Marks)
+    troubled: bool = False  # it has an exit code, or has been requeued
 
     @property
     def handle(self) -> str:

@@ -21,6 +21,7 @@ JOB_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "State", "Reason", "UserName"),
     *("Partition", "QOS", "Reservation", "NodeList", "NumNodes", "ExcNodes", "PriorityLong"),
     *("BatchFlag", "Requeue", "SubmitTime", "TimeLimit", "ReqNodes", "admin_comment"),
+    *("exit_code", "RestartCnt"),
 )
 
 Row = Mapping[str, str]
@@ -84,6 +85,7 @@ def _job(row: Row) -> Job:
         array_task=f"{row['ArrayJobID']}_{task}" if task.isdigit() else "",
         het_leader=row["HetJobID"].lstrip("0"),
         marks=Marks.parse(row["admin_comment"]),
+        troubled=bool((row["exit_code"] + row["RestartCnt"]).strip("0:")),
     )
 
 

@@ -203,6 +203,26 @@ def test_without_a_spare_only_the_broken_segment_moves(cluster):
     assert broken not in by_rack(after)
 
 
+@pytest.mark.parametrize("ending", ["fails", "is set down"])
+def test_a_job_that_waits_for_room_leaves_a_failing_job_its_rack(cluster, ending):
+    story = Story(cluster)
+    filler = fill_third_rack(cluster)
+    before = cluster.wait_for_tasks(filler).nodes
+    use_up_spares(cluster, min(story.nodes)[:3])
+    cluster.lab.fail(min(story.nodes))
+    wait("the job to wait in its fence", lambda: cluster.job(story.job).reservation)
+    # A slow hook gives the daemon every chance to take the nodes first.
+    hook = "/etc/slurm/nvl-epilog-controller.sh"
+    cluster.write(hook, cluster.read(hook).replace("cd / &&", "sleep 1; cd / &&"), "755")
+    if ending == "fails":
+        cluster.crash_application(filler)
+        cluster.wait_state(filler, "FAILED")
+        cluster.lab.fail(max(before))
+    else:
+        cluster.admin("update", f"NodeName={max(before)}", "State=DOWN", "Reason=smoke")
+    assert before - cluster.wait_running(filler, restarts=1).nodes == {max(before)}
+
+
 def test_without_room_the_job_takes_the_first_rack_that_frees(cluster):
     story = Story(cluster)
     filler = fill_third_rack(cluster)
@@ -211,6 +231,7 @@ def test_without_room_the_job_takes_the_first_rack_that_frees(cluster):
     use_up_spares(cluster, broken)
     cluster.lab.fail(min(story.nodes))
     wait("the job to wait in its fence", lambda: cluster.job(story.job).reservation)
+    wait("its start time", lambda: cluster.job(story.job).reason != "BeginTime")
     cluster.run("scancel", filler)
     after = cluster.wait_running(story.job, restarts=1).nodes
     assert in_rack(after, healthy) == in_rack(story.nodes, healthy)

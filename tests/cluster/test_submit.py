@@ -187,7 +187,7 @@ def test_size_update_is_guarded(cluster):
 
 @pytest.mark.parametrize("program", ["sbatch", "nvl-sbatch"])
 def test_modes_by_partition(cluster, program):
-    cluster.configure("submit: {mode: advise, partition_modes: {gpu: enforce, free: off}}")
+    cluster.configure("submit: {mode: advise, partition_modes: {gpu: enforce, free: 'off'}}")
     cluster.add_to_slurm_conf("PartitionName=trial Nodes=ALL", "PartitionName=free Nodes=ALL")
 
     def submit(*options):

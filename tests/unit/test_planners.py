@@ -92,8 +92,9 @@ def test_a_waiting_recovery_leaves_an_ending_jobs_nodes_for_its_hook():
         state = snapshot(job(1), *others, changed={"a[01-02]": DRAINED, "a03": REPORT})
         return next(step for step in steps(state) if step.startswith("fence"))
 
-    assert fenced() == "fence b[01-16],c[01-16] for job 1"
-    assert fenced(job(2, "c[01-16]", "COMPLETING")) == "fence a[04-16],b[01-16] for job 1"
+    ended, failed = (job(2, "c[01-16]", "COMPLETING", troubled=flag) for flag in (False, True))
+    assert fenced(ended) == "fence b[01-16],c[01-16] for job 1"
+    assert fenced(failed) == "fence a[04-16],b[01-16] for job 1"
 
 
 def test_lost_node_is_drained_unless_it_answers_again():
