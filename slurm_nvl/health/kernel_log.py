@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from slurm_nvl.core.errors import FileError
 from slurm_nvl.core.rules import Signal
 from slurm_nvl.files.text import file_errors
 from slurm_nvl.health.xid import signal_in
@@ -17,6 +18,7 @@ from slurm_nvl.health.xid import signal_in
 _CHUNK = 2**18
 _LONGEST_LINE = 2**13
 _TAIL = 64
+_NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1a]+")
 _BOOT = re.compile(r"(?:^|[];:]\s*)Linux version \d+\.\d+")
 
 
@@ -76,10 +78,12 @@ class KernelLog:
 
     def _whole(self) -> Iterator[bytes]:
         with open(self.path, "rb") as file:
-            start = file.peek(2)[:2]
+            start = file.peek(_LONGEST_LINE)[:_LONGEST_LINE]
             chunks = iter(lambda: file.read(_CHUNK), b"")
-            if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 chunks = map(str.encode, codecs.iterdecode(chunks, "utf-16", "replace"))
+            elif len(_NOT_TEXT.findall(start)) > len(start) / 25:
+                raise FileError(self.path, "this is not text: unpack it, or save it as UTF-8")
             yield from chunks
 
     def _appended(self) -> Iterator[bytes]:

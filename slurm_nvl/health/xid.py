@@ -18,9 +18,12 @@ _ACTION = re.compile(r"\bto 0x[0-9a-fA-F]+ \((GPU Reset|Node Reboot|None)", re.I
 
 def signal_in(line: str) -> Signal | None:
     """The event in a kernel log line, if it has one."""
-    event = _EVENT.search(" ".join(line.split()))
+    line = " ".join(line.split())
+    event = _EVENT.search(line)
     if not event:
-        return None
+        return (
+            Signal("unreadable-xid", "an Xid in an unknown form") if "NVRM: Xid" in line else None
+        )
     number, text, kind = int(event[1]), event[2], ""
     if number in _LINK_EVENTS and (link := _LINK.search(text)):
         echo = number == 149 and (int(link[2], 16) >> 20 & 0x3F) in _ECHO_SUBCODES

@@ -1,5 +1,6 @@
 """Probes and verdicts. Text written here is synthetic, in the vendors' formats."""
 
+import gzip
 import json
 import os
 import signal
@@ -182,6 +183,12 @@ def test_saved_files(tmp_path):
     assert command("--kernel-log", log) == ("suspect", ["unreadable-kernel-log"])
     log.write_text(xid(79) + "[    0.000000] Linux version 6.8.0\n" + xid(13).strip(), "utf-16")
     assert command("--kernel-log", log) == ("healthy", ["xid-13"])
+    log.write_text("NVRM: Xid (PCI:0018:0")
+    assert command("--kernel-log", log) == ("suspect", ["unreadable-xid"])
+    text = "".join(xid(79, f"pid={pid**3}") for pid in range(500))
+    for data in (gzip.compress(text.encode(), mtime=0), text.encode("utf-16-le")):
+        log.write_bytes(data)
+        assert command("--kernel-log", log) == ("suspect", ["unreadable-kernel-log"])
 
 
 @pytest.mark.parametrize(
