@@ -1,7 +1,8 @@
 """Run inside a lab: `daemon --once`, which kills itself at one point of its journal.
 
 Point 2n-1 is after step n is journalled and before it is taken. Point 2n is after it is taken and
-before its outcome is journalled.
+before its outcome is journalled. A step that is repeated counts once, since how often the scheduler
+has to be woken depends on its timing.
 """
 
 import os
@@ -17,10 +18,12 @@ from slurm_nvl.slurm.client import Client
 
 class Fatal(Journal):
     points_left = int(sys.argv[1])
+    taken = ()
 
     def begin(self, action):
         step = super().begin(action)
-        self.kind = type(action).__name__
+        self.kind, self.repeat = type(action).__name__, str(action) in self.taken
+        self.taken += (str(action),)
         self.pass_point()
         return step
 
@@ -29,7 +32,7 @@ class Fatal(Journal):
         super().end(step, outcome)
 
     def pass_point(self):
-        self.points_left -= 1
+        self.points_left -= not self.repeat
         if not self.points_left:
             print(self.kind, flush=True)
             os.kill(os.getpid(), signal.SIGKILL)

@@ -1,6 +1,8 @@
 """Recoveries with a complication."""
 
+import re
 import subprocess
+import time
 
 import pytest
 
@@ -231,7 +233,9 @@ def test_without_room_the_job_takes_the_first_rack_that_frees(cluster):
     use_up_spares(cluster, broken)
     cluster.lab.fail(min(story.nodes))
     wait("the job to wait in its fence", lambda: cluster.job(story.job).reservation)
-    wait("its start time", lambda: cluster.job(story.job).reason != "BeginTime")
+    # It may not start in the second of its requeue, and until then is ahead of nobody.
+    eligible = int(re.search(r"moved=(\d+)", cluster.job(story.job).comment)[1]) + 2
+    wait("its start time to pass", lambda: time.time() > eligible)
     cluster.run("scancel", filler)
     after = cluster.wait_running(story.job, restarts=1).nodes
     assert in_rack(after, healthy) == in_rack(story.nodes, healthy)
