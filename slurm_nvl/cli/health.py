@@ -73,9 +73,10 @@ def check(
     if kernel_log or smi_xml:
         shape = config.shape_of(partition) if partition else config.rack
         signals = signals_in_files(kernel_log, smi_xml, shape.gpus_per_node if shape else None)
-        checked = Checked(*judge(signals, config.health.rules), signals)
         if report or drain:
             checked = checker.report_findings(signals)
+        else:
+            checked = Checked(*judge(signals, config.health.rules), signals)
     elif partition:
         raise UsageError("--partition is for --smi-xml: a node's own partitions come from Slurm")
     else:

@@ -26,7 +26,7 @@ _CUTS_SHOWN = 5
 @click.option("--ep", "--nvl-ep", "ep", type=_GPUS)
 @click.option("--etp", "--nvl-etp", "etp", type=_GPUS)
 @click.option("--export", is_flag=True, help="Print shell variables with racks and segments.")
-@click.option("--json", "as_json", is_flag=True, help="Print the layout as JSON.")
+@common.json_option
 @common.config_option
 def verify(export: bool, as_json: bool, **sizes: int | None) -> None:
     """Inside a job: check that each parallel group sits in one rack. Exits with 1 if not."""

@@ -47,7 +47,7 @@ def _expand(text: str) -> tuple[str, ...]:
                 f"{item[:80]!r} is not a node name or list: use letters, digits, '.', '_', '-' "
                 "and ranges such as r01n[01-18]"
             )
-        if len(re.sub(r"\[.*?]", "0", item)) > MAX_NAME:
+        if len(_GROUP.sub("0", item)) > MAX_NAME:
             raise HostlistError(f"{item[:80]!r} is over {MAX_NAME} characters: shorten the name")
         if re.search(r"\d{20}$", item[-20:]):
             raise HostlistError(f"{item[:80]!r} ends in a number too long for Slurm: shorten it")

@@ -77,7 +77,9 @@ class _Chooser:
 
     def _fit(self, node: Node) -> bool:
         """A node that has just been resumed counts as silent until it next answers."""
-        return node.healthy or (node.in_service and node.name in self.held & self.doubtful)
+        if node.healthy:
+            return True
+        return node.in_service and node.name in self.held and node.name in self.doubtful
 
     def _shape(self, nodes: list[str]) -> Shape:
         partitions = {name for node in nodes for name in self.snapshot.nodes[node].partitions}

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import sqlite3
 import time
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from slurm_nvl.core.actions import Action
 from slurm_nvl.core.errors import JournalError
+from slurm_nvl.files.state import give_to_folder_owner, set_aside
 
 FILE_NAME = "journal.sqlite"
 
@@ -75,9 +75,7 @@ class Journal:
                 # Its subclasses are about locks, permissions and space. It alone means damage.
                 if type(error) is not sqlite3.DatabaseError:
                     raise
-                aside = self.path.with_name(f"{FILE_NAME}.corrupt-{time.time_ns()}")
-                self.path.rename(aside)
-                _log.warning("%s is corrupt (%s): kept as %s", self.path, error, aside.name)
+                set_aside(self.path, error)
                 return self._attempt(statement, values)
         except (sqlite3.Error, OSError) as error:
             raise JournalError(
@@ -101,7 +99,5 @@ class Journal:
 
     def _create(self) -> None:
         self.path.touch(0o600)
-        if os.geteuid() == 0:  # a run by hand as root must not lock the service's user out
-            folder = self.path.parent.stat()
-            os.chown(self.path, folder.st_uid, folder.st_gid, follow_symlinks=False)
+        give_to_folder_owner(self.path)
         _log.warning("starting a new journal, %s; open recoveries are read from Slurm", self.path)

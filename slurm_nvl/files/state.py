@@ -32,9 +32,7 @@ class StateFile(Generic[_State]):
             try:
                 return self.peek()
             except ValueError as error:
-                aside = self.path.with_name(f"{self.path.name}.corrupt-{time.time_ns()}")
-                self.path.rename(aside)
-                _log.warning("%s is corrupt (%s): kept as %s", self.path, error, aside.name)
+                set_aside(self.path, error)
                 return self._kind()
 
     def peek(self) -> _State:
@@ -56,10 +54,21 @@ class StateFile(Generic[_State]):
         text = json.dumps({"format": _FORMAT, **dataclasses.asdict(state)}, sort_keys=True)
         if text != self._saved or not self.path.exists():
             write_text(self.path, text, 0o600)
-            if os.geteuid() == 0:  # a run by hand as root must not lock the service's user out
-                folder = self.path.parent.stat()
-                os.chown(self.path, folder.st_uid, folder.st_gid, follow_symlinks=False)
+            give_to_folder_owner(self.path)
             self._saved = text
+
+
+def set_aside(path: Path, damage: Exception) -> None:
+    aside = path.with_name(f"{path.name}.corrupt-{time.time_ns()}")
+    path.rename(aside)
+    _log.warning("%s is corrupt (%s): kept as %s", path, damage, aside.name)
+
+
+def give_to_folder_owner(path: Path) -> None:
+    """A run by hand as root must not lock the service's user out."""
+    if os.geteuid() == 0:
+        folder = path.parent.stat()
+        os.chown(path, folder.st_uid, folder.st_gid, follow_symlinks=False)
 
 
 def _is(value: Any, kind: Any) -> bool:

@@ -165,8 +165,6 @@ class _Writer:
         return path.exists() and not read_text(path).startswith(plugins.HEADER)
 
     def _copy(self, path: Path, to: Path) -> None:
-        try:
+        with file_errors(to, "write"):
             shutil.copy2(path, to)
-        except OSError as error:
-            raise FileError(to, f"cannot write it: {error.strerror}") from None
         self.messages.append(f"kept the old {path.name} as {to}")
