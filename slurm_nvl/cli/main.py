@@ -17,6 +17,7 @@ _MODULES = {
     "init": "site",
     "topology": "topology",
     "daemon": "daemon",
+    "defrag": "defrag",
     "pause": "daemon",
     "resume": "daemon",
     "health": "health",

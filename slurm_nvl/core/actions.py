@@ -116,6 +116,8 @@ class Assign:
     priority: int = 0  # likewise
 
     def __str__(self) -> str:
+        if self.marks.warned != self.job.marks.warned:
+            return f"mark job {self.job.handle}: {self.marks.note}"
         verb = "start" if self.start_at else "put"
         return f"{verb} job {self.job.handle} in {self.reservation or 'no reservation'}"
 
@@ -127,6 +129,16 @@ class Tell:
 
     def __str__(self) -> str:
         return f"tell the owner of job {self.job.handle}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Warn:
+    job: Job
+    signal: str
+    to: str  # one of settings.SIGNAL_TARGETS
+
+    def __str__(self) -> str:
+        return f"send SIG{self.signal} to job {self.job.handle}, so that it checkpoints"
 
 
 Action = (
@@ -143,6 +155,7 @@ Action = (
     | Release
     | Assign
     | Tell
+    | Warn
 )
 
 

@@ -1,6 +1,6 @@
 """A fence: the reservation that holds a job's nodes while it restarts.
 
-Its comment carries all that a recovery must remember, so any run of the daemon can finish what
+Its comment carries all that a recovery or a move must remember, so any run of the daemon can finish what
 another, or a hook, began.
 """
 
@@ -25,6 +25,8 @@ class Fence:
     until: int  # Slurm drops it then, unless it is renewed
     cause: frozenset[str] = frozenset()  # the failed nodes; none while it only holds, in case
     overlap: bool = False  # it lies inside the site reservation that the job belongs to
+    serves: str = ""  # in a defragmentation, the job that room is being made for
+    signalled: int = 0  # when the job was told that it will be moved
 
     @property
     def name(self) -> str:
@@ -33,7 +35,8 @@ class Fence:
     @property
     def comment(self) -> str:
         record = {"origin": fold(self.origin), "since": self.since, "cause": fold(self.cause)}
-        return urlencode(record, safe="[],")
+        move = {"serves": self.serves, "signalled": self.signalled} if self.serves else {}
+        return urlencode(record | move, safe="[],")
 
 
 def read_fence(
@@ -46,6 +49,8 @@ def read_fence(
     record = dict(parse_qsl(comment))
     try:
         origin, cause = (frozenset(expand(n)) for n in (record["origin"], record.get("cause", "")))
-        return Fence(job, user, nodes, origin, int(record["since"]), until, cause, overlap)
+        since, signalled = int(record["since"]), int(record.get("signalled", 0))
+        serves = record.get("serves", "")
+        return Fence(job, user, nodes, origin, since, until, cause, overlap, serves, signalled)
     except (KeyError, ValueError, HostlistError):
         return None

@@ -8,13 +8,12 @@ from slurm_nvl.core.reports import report_in
 from slurm_nvl.core.rules import may_be_shared
 from slurm_nvl.core.settings import ReturnSettings
 from slurm_nvl.core.snapshot import Snapshot
-
-HOUR = 3600
+from slurm_nvl.core.spans import HOUR
 
 
 @dataclass
 class History:
-    """Times are in seconds since the epoch, and every mapping is by node."""
+    """Times are in seconds since the epoch, and every mapping but the last is by node."""
 
     drains: dict[str, list[int]] = field(default_factory=dict)
     out: dict[str, int] = field(default_factory=dict)  # drained by us, since then
@@ -22,6 +21,7 @@ class History:
     returned: dict[str, int] = field(default_factory=dict)  # on probation, since then
     complaining: dict[str, int] = field(default_factory=dict)  # of a fault that may be shared
     counted_from: int = 0  # the hourly cap leaves out the drains before the breaker last tripped
+    moves: dict[str, int] = field(default_factory=dict)  # of the last hour, by job and its count
 
     def observe(self, snapshot: Snapshot, settings: ReturnSettings) -> None:
         """Drains are learnt from Slurm, so those that nodes make themselves count too."""
@@ -42,6 +42,12 @@ class History:
         self.complaining = {name: self.complaining.get(name, now) for name in shared}
         if snapshot.reservations.tripped:
             self.counted_from = max([self.counted_from, *out.values()])
+        moved = (job for job in snapshot.jobs.values() if job.marks.warned)
+        self.moves |= {f"{job.id}/{job.marks.moves}": job.marks.warned for job in moved}
+        self.moves = {key: at for key, at in self.moves.items() if now - at < HOUR}
+
+    def moves_within_the_hour(self, now: float) -> int:
+        return sum(now - at < HOUR for at in self.moves.values())
 
     def drains_within_the_hour(self, now: float) -> int:
         start = max(now - HOUR, self.counted_from)

@@ -28,7 +28,8 @@ def is_borrower(job: Job, config: Config) -> bool:
 
 def plan_lending(snapshot: Snapshot, config: Config, spares: frozenset[str], plan: Plan) -> None:
     """Offer idle spares to waiting borrowers, and end the offers that are used or stale."""
-    held = snapshot.reservations.spare_nodes
+    reservations = snapshot.reservations
+    held = reservations.spare_nodes
     idle = {
         node
         for node in (spares & held if config.lending.enabled else ())
@@ -38,6 +39,7 @@ def plan_lending(snapshot: Snapshot, config: Config, spares: frozenset[str], pla
         job
         for job in snapshot.jobs.values()
         if job.reservation == SPARES or (idle and job.state == "PENDING" and not job.reservation)
+        if job.reservation or (is_borrower(job, config) and job.id not in reservations.moves)
     ]
     for job in sorted(jobs, key=lambda job: (not job.reservation, job.rank)):
         age = snapshot.now - job.marks.moved
@@ -62,11 +64,7 @@ def _fit(job: Job, idle: set[str], snapshot: Snapshot) -> list[str]:
         snapshot.now, snapshot.now + job.time_limit
     ):
         return []
-    usable = [
-        node
-        for node in sorted(idle - job.excluded)
-        if not snapshot.nodes[node].partitions.isdisjoint(job.partitions)
-    ]
+    usable = [node for node in sorted(idle) if job.suits(snapshot.nodes[node])]
     segment = job.marks.segment or job.size
     chosen: list[str] = []
     for rack, count in Counter(snapshot.rack_of[node] for node in usable).items():

@@ -11,8 +11,10 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 _TOKEN = re.compile(r"(?:^| )nvl:(\S*)(?: \(nvl: ([^()]*)\))?")
-_NUMBERS = ("segment", "group", "restarts", "moved", "priority")
-_SWITCHES = {"full_rack": "full-rack", "borrow": "borrow", "movable": "movable", "off": "off"}
+_NUMBERS = ("segment", "group", "restarts", "moved", "priority", "moves", "warned")
+_SWITCHES = {
+    name: name.replace("_", "-") for name in ("full_rack", "borrow", "movable", "off", "balked")
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class Marks:
     priority: int = 0  # its own, while it has a higher one to get ahead in that reservation
     note: str = ""  # the last thing that the owner was told
     site_text: str = ""
+    moves: int = 0  # how often it has been told to checkpoint for a move
+    warned: int = 0  # when it last was
+    balked: bool = False  # room was made for it and it did not start, so none is made again
 
     @classmethod
     def parse(cls, comment: str) -> Marks:

@@ -19,6 +19,7 @@ class Pool:
     def __init__(self, snapshot: Snapshot, config: Config, failed: set[str]) -> None:
         self._snapshot, self._config, self._failed = snapshot, config, failed
         self._spares = snapshot.reservations.spare_nodes
+        self._moving = {n for fence in snapshot.reservations.moves.values() for n in fence.nodes}
         # The hook of a job that has just failed is about to fence these.
         self._claims = {
             node: job.id
@@ -85,14 +86,14 @@ class Pool:
     def _barred(self, job: Job) -> set[str]:
         now, home = self._snapshot.now, job.marks.home or job.reservation
         end = now + max(job.time_limit, self._config.recovery.fence_lease)
-        return self._snapshot.reservations.site_nodes(now, end, but=home) | job.excluded
+        return self._snapshot.reservations.site_nodes(now, end, but=home)
 
     def _open(self, name: str, job: Job, origin: frozenset[str], barred: set[str]) -> bool:
         node = self._snapshot.nodes[name]
         if name in self._failed or name in barred or self._claims.get(name, job.id) != job.id:
             return False
         unfit = name not in origin and report_in(node.comment)  # a guardrail keeps it in service
-        if unfit or not node.in_service or node.partitions.isdisjoint(job.partitions):
+        if unfit or not node.in_service or not job.suits(node):
             return False
         shared = name in origin and (job.on_nodes or "mixed" in node.states)
         return shared or all(is_borrower(other, self._config) for other in self._others(name, job))
@@ -108,10 +109,13 @@ class Pool:
             node not in held,
             node not in origin and bool(report_in(self._snapshot.nodes[node].comment, SUSPECT)),
             node not in self._spares,
+            node in self._moving,
         )
 
     def _room_cost(
         self, room: list[str], size: int, job: Job, held: frozenset[str]
-    ) -> tuple[bool, int, int]:
-        """The rack chosen earlier, then the fewest evictions, then the tightest fit."""
-        return held.isdisjoint(room[:size]), len(self.borrowers_on(room[:size], job)), len(room)
+    ) -> tuple[int, ...]:
+        """The rack chosen earlier, one that no move needs, the fewest evictions, the tightest."""
+        nodes = room[:size]
+        moving, evictions = not self._moving.isdisjoint(nodes), len(self.borrowers_on(nodes, job))
+        return held.isdisjoint(nodes), moving, evictions, len(room)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from slurm_nvl.core.actions import Plan
+from slurm_nvl.core.defrag import propose
 from slurm_nvl.core.drains import plan_drains
 from slurm_nvl.core.history import History
 from slurm_nvl.core.lending import plan_lending
+from slurm_nvl.core.moves import first_steps, plan_moves
 from slurm_nvl.core.recovery import plan_recoveries
 from slurm_nvl.core.returns import plan_returns
 from slurm_nvl.core.settings import Config
@@ -13,10 +15,13 @@ from slurm_nvl.core.snapshot import Snapshot
 from slurm_nvl.core.spares import choose_spares, plan_spares
 
 
-def make_plan(snapshot: Snapshot, config: Config, history: History | None = None) -> Plan:
+def make_plan(
+    snapshot: Snapshot, config: Config, history: History | None = None, defragment: bool = True
+) -> Plan:
     """What to do next, most urgent first. A spare is fenced before it stops being a spare.
 
     `history` has observed this snapshot. Without one, only what Slurm shows of the past counts.
+    Without `defragment`, moves that have begun go on, and no new ones are looked for.
     """
     if history is None:
         history = History()
@@ -40,9 +45,13 @@ def make_plan(snapshot: Snapshot, config: Config, history: History | None = None
     if plan.stopped:
         return plan
     fences = plan_recoveries(snapshot, config, failed, plan)
+    fences += plan_moves(snapshot, config, failed, fences, plan)
     resumes = plan_returns(snapshot, config, history, plan)
     returning = {resume.node.name for resume in resumes}
     spares = choose_spares(snapshot, config, failed, fences, returning, history.returned)
     plan_lending(snapshot, config, spares - returning, plan)
     plan_spares(snapshot, spares, plan, *resumes)
+    if defragment and config.defrag.enabled and not plan.sequences:
+        proposal = propose(snapshot, config, history, config.defrag.min_wait)
+        plan.add(*first_steps(proposal, snapshot, config))
     return plan

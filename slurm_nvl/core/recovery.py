@@ -15,24 +15,19 @@ from slurm_nvl.core.actions import (
     Plan,
     Release,
     Requeue,
-    SetFence,
     Tell,
 )
 from slurm_nvl.core.fence import PREFIX, Fence
 from slurm_nvl.core.hostlist import fold
 from slurm_nvl.core.lending import is_borrower
 from slurm_nvl.core.placement import Pool
+from slurm_nvl.core.restart import QUEUED, earliest, held_on_purpose, keep, needs_nudge
 from slurm_nvl.core.settings import Config
 from slurm_nvl.core.snapshot import Job, Snapshot
 
-# Slurm's own words: why it drains a node that could not launch a job, and why it holds that job.
+# Slurm's own words for why it drains a node that could not launch a job.
 _LAUNCH_FAULTS = ("Prolog error", "batch job complete failure", "SlurmdSpoolDir is full")
-_LAUNCH_HOLD = "launch failed requeued held"
 _FAILED = ("FAILED", "NODE_FAIL")
-_QUEUED = ("PENDING", "REQUEUED")
-# Slurm's scheduler runs only when an update wakes it, and its tick can come a moment before the
-# job's start time. So the job is updated again: each second at first, and then at this interval.
-_NUDGE_SECONDS = 5
 
 
 def plan_recoveries(
@@ -61,7 +56,7 @@ def plan_recoveries(
 
 def _astray(job: Job) -> bool:
     """Is it still out of its site reservation? Its fence may have expired meanwhile."""
-    return bool(job.marks.home) and (job.on_nodes or job.state in _QUEUED)
+    return bool(job.marks.home) and (job.on_nodes or job.state in QUEUED)
 
 
 class _Case:
@@ -100,9 +95,9 @@ class _Case:
         age, settings = self.snapshot.now - self.since, self.config.recovery
         if self.lead.on_nodes and not (self.cause and self.state == "RUNNING"):
             return self._hold() if self.state == "CONFIGURING" else self._close("it is running")
-        if self.state not in ("RUNNING", "COMPLETING", *_QUEUED, *_FAILED):
+        if self.state not in ("RUNNING", "COMPLETING", *QUEUED, *_FAILED):
             return self._close(f"it is {self.state}")
-        if self.state in _QUEUED and any(map(_held_on_purpose, self.jobs)):
+        if self.state in QUEUED and any(map(held_on_purpose, self.jobs)):
             return self._close("it was put on hold")
         # The nodes' epilogs wait to see the fence, so it stays while they may be looking.
         awaited = self.state == "COMPLETING" and age < settings.fault_grace
@@ -115,7 +110,7 @@ class _Case:
             patience = (
                 settings.give_up_after if self.state == "COMPLETING" else settings.fault_grace
             )
-            evicted = self.state in _QUEUED and is_borrower(self.lead, self.config)
+            evicted = self.state in QUEUED and is_borrower(self.lead, self.config)
             waiting = self.fences and age < patience and not evicted
             return self._hold() if waiting else self._close("none of its nodes has failed")
         if self.state == "COMPLETING" and (age > settings.give_up_after or self._unfenced()):
@@ -141,7 +136,7 @@ class _Case:
         if not self.lead.on_nodes:
             nodes = self.snapshot.nodes
             cause |= {node for node in origin if nodes[node].reason.startswith(_LAUNCH_FAULTS)}
-        if self.state in ("COMPLETING", *_QUEUED):  # a quick repair does not undo the requeue
+        if self.state in ("COMPLETING", *QUEUED):  # a quick repair does not undo the requeue
             cause = cause.union(*(fence.cause for fence in self.fences.values()))
         return frozenset(cause)
 
@@ -152,7 +147,7 @@ class _Case:
         if not lead.requeue:
             return "it may not be requeued"
         let_in = self.state != "RUNNING" and lead.reservation == PREFIX + lead.id
-        if lead.marks.restarts - (let_in and self.state in _QUEUED) >= most:
+        if lead.marks.restarts - (let_in and self.state in QUEUED) >= most:
             return f"it has reached the limit of {most} restarts"
         return None
 
@@ -194,7 +189,7 @@ class _Case:
         steps += [*requeue, *evictions.values()]
         if not whole:
             self.notes.append(f"job {self.lead.handle} waits for room: {self.story}, with no spare")
-        if not steps and self.state in _QUEUED:
+        if not steps and self.state in QUEUED:
             steps += self._start(whole)
         return steps
 
@@ -207,12 +202,8 @@ class _Case:
         )
 
     def _keep(self, fence: Fence) -> list[Action]:
-        """Make the fence so, and renew it once half of its lease is gone."""
-        old, lease = self.fences.get(fence.job), self.config.recovery.fence_lease
         self.standing.append(fence)
-        if fence == old and fence.until - self.now > lease / 2:
-            return []
-        return [SetFence(replace(fence, until=self.now + int(lease)), new=old is None)]
+        return keep(fence, self.fences.get(fence.job), self.now, self.config)
 
     def _hold(self) -> list[Action]:
         return [step for fence in self.fences.values() for step in self._keep(fence)]
@@ -241,20 +232,15 @@ class _Case:
         for fence in self.standing:
             job = self.snapshot.jobs[fence.job]
             marks = replace(job.marks, moved=self.now, note=f"restarted because {self.story}")
-            pause = 1 if self.now - job.submitted < _NUDGE_SECONDS else _NUDGE_SECONDS
             if job.reservation != fence.name:
                 marks = replace(marks, restarts=marks.restarts + 1, home=self._home(job))
-            elif job.priority and (not whole or self.now - job.marks.moved < pause):
+            elif job.priority and (not whole or not needs_nudge(job, self.now)):
                 continue
             if priority := self._ahead_of_home(job):
                 marks = replace(marks, priority=marks.priority or job.priority)
-            steps.append(Assign(job, fence.name, marks, self._earliest(job), priority))
+            steps.append(Assign(job, fence.name, marks, earliest(job, self.now), priority))
             steps += [Release(job)] * (job.priority == 0)
         return steps
-
-    def _earliest(self, job: Job) -> int:
-        """A node refuses a launch in the same second as the requeue."""
-        return max(self.now, job.submitted + 1)
 
     def _ahead_of_home(self, job: Job) -> int:
         """A priority above every job that waits in its site reservation, if it needs one.
@@ -273,18 +259,14 @@ class _Case:
         if message and message != self.lead.marks.note:
             steps.append(Tell(self.lead, message))
         for job in self.jobs:
-            start = self._earliest(job) if wake and job.state in _QUEUED else 0
+            start = earliest(job, self.now) if wake and job.state in QUEUED else 0
             if start and job.priority == 0:
                 steps.append(Release(job))
             inside = job.reservation == PREFIX + job.id
-            if start or ((inside or job.marks.home) and (job.on_nodes or job.state in _QUEUED)):
+            if start or ((inside or job.marks.home) and (job.on_nodes or job.state in QUEUED)):
                 marks = replace(job.marks, home="", priority=0, note=message or job.marks.note)
                 priority = job.marks.priority if job.priority else 0  # setting one ends a hold
                 steps.append(Assign(job, self._home(job), marks, start, priority))
             if job.id in self.fences:
                 steps.append(DropFence(self.fences[job.id], job, why))
         return steps
-
-
-def _held_on_purpose(job: Job) -> bool:
-    return job.priority == 0 and job.reason.replace("_", " ") != _LAUNCH_HOLD

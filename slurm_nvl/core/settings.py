@@ -12,6 +12,8 @@ from slurm_nvl.core.segments import MODES
 
 LOG_FORMATS = ("text", "json")
 PROBES = ("gpus", "nvlink", "nvlink-errors", "imex", "dcgm", "ib")
+SIGNALS = ("usr1", "usr2", "term", "int", "hup", "urg", "cont")
+SIGNAL_TARGETS = ("both", "tasks", "script")
 
 
 def _number(default: float, least: float, most: float) -> Any:
@@ -55,6 +57,24 @@ class RecoverySettings:
     stuck_after: float = _number(40.0, 1, 86_400)
     fence_lease: float = _number(120.0, 5, 86_400)
     release_steps: bool = True
+
+
+@dataclass(frozen=True)
+class DefragSettings:
+    enabled: bool = False
+    partitions: tuple[str, ...] = ()
+    qos: tuple[str, ...] = ()
+    signal: str = field(default="usr1", metadata={"one_of": SIGNALS})
+    signal_to: str = field(default="both", metadata={"one_of": SIGNAL_TARGETS})
+    grace: float = _number(60.0, 0, 3600)
+    min_wait: float = _number(60.0, 0, 1e7)
+    interval: float = _number(30.0, 0, 86_400)
+    checkpoint_interval: float = _number(3600.0, 0, 1e8)
+    restart_time: float = _number(300.0, 0, 1e6)
+    payoff: int = _number(1, 0, 1000)
+    moves_per_job: int = _number(3, 0, 1000)
+    moves_per_hour: int = _number(32, 0, 100_000)
+    cooldown: float = _number(3600.0, 1, 1e8)
 
 
 @dataclass(frozen=True)
@@ -137,6 +157,7 @@ class Config:
     guardrails: GuardrailSettings = GuardrailSettings()
     returns: ReturnSettings = ReturnSettings()
     alerts: AlertSettings = AlertSettings()
+    defrag: DefragSettings = DefragSettings()
 
     def shape_of(self, partition: str | None) -> Shape | None:
         """The rack shape of a partition (None: the default one), or None if it is not managed."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +20,7 @@ REASON_PREFIX = "nvl: "
 _OUT_OF_SERVICE = {"down", "drain", "fail", "future", "error", "invalid_reg"}
 _UNRELIABLE = {"not_responding", "unknown", "reboot_requested", "reboot_issued"}
 _WAITING_FOR_NODES = ("None", "Priority", "Resources", "Reserv", "ReqNodeNotAvail", "Nodes req")
+_PLAIN_CONSTRAINT = re.compile(r"[\w.&,-]*|[\w.|-]*")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Node:
     reason: str = ""
     comment: str = ""
     since: int = 0  # when it got its reason
+    features: frozenset[str] = frozenset()
 
     @property
     def drained_by_us(self) -> bool:
@@ -74,6 +77,8 @@ class Job:
     het_leader: str = ""
     marks: Marks = field(default_factory=Marks)
     troubled: bool = False  # it has an exit code, or has been requeued
+    started: int = 0  # while it waits: Slurm's estimate, if it has one
+    constraint: str = ""
 
     @property
     def handle(self) -> str:
@@ -95,6 +100,20 @@ class Job:
         """Sorts the most deserving job first."""
         return -self.priority, int(self.id)
 
+    @property
+    def plainly_constrained(self) -> bool:
+        """Its --constraint has no counts, brackets or mixed operators, so `suits` is exact."""
+        return not self.constraint or bool(_PLAIN_CONSTRAINT.fullmatch(self.constraint))
+
+    def suits(self, node: Node) -> bool:
+        """May it run there, going by its partitions, --exclude and a plain --constraint?"""
+        if node.partitions.isdisjoint(self.partitions) or node.name in self.excluded:
+            return False
+        if not (self.constraint and self.plainly_constrained):
+            return True
+        found = (feature in node.features for feature in re.split("[&,|]", self.constraint))
+        return any(found) if "|" in self.constraint else all(found)
+
 
 @dataclass(frozen=True)
 class Reservation:
@@ -113,6 +132,7 @@ class Reservations:
     fences: Mapping[str, Fence] = field(default_factory=dict)  # by job id
     foreign: Mapping[str, Reservation] = field(default_factory=dict)
     pause: str | None = None  # why all action is stopped, if it is
+    moves: Mapping[str, Fence] = field(default_factory=dict)  # a defragmentation's fences
 
     @property
     def tripped(self) -> bool:

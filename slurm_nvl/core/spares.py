@@ -124,6 +124,7 @@ class _Chooser:
         """
         waiting = [job for job in self.snapshot.jobs.values() if job.waits_for_nodes]
         wanting = [job for job in waiting if job.marks.full_rack and job.marks.segment]
+        wanting = [job for job in wanting if job.id not in self.snapshot.reservations.moves]
         if not wanting or not self.config.submit.allow_full_rack:
             return []
         nodes, occupants = self.snapshot.nodes, self.snapshot.occupants

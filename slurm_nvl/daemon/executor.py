@@ -77,6 +77,14 @@ def execute(action: actions.Action, slurm: Client) -> None:
                 raise Outdated("the job has started") from error
         case actions.Tell(job, message):
             _tell(job, message, slurm)
+        case actions.Warn(job, signal, to):
+            # The script first: if the tasks die of the signal, it would end without its own.
+            for script in {"both": (True, False), "script": (True,), "tasks": (False,)}[to]:
+                try:
+                    slurm.signal(job.handle, signal, script)
+                except SlurmError as error:
+                    if "already completing or completed" not in str(error):
+                        raise
 
 
 def _tell(job: Job, message: str, slurm: Client) -> None:

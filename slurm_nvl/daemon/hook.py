@@ -36,12 +36,13 @@ def hold(environment: Mapping[str, str], config: Config, slurm: Client) -> None:
     reservations, now = slurm.reservations(), int(time.time())
     if config.daemon.observe_only or reservations.pause is not None:
         return
-    old = reservations.fences.get(job)
+    fences = {**reservations.fences, **reservations.moves}
+    old = fences.get(job)
     if old and old.origin == origin and inside != old.name:
         return  # the daemon was first
     until = now + int(config.recovery.fence_lease)
     taken = reservations.site_nodes(now, until, but=inside).union(
-        *(fence.nodes for fence in reservations.fences.values() if fence is not old)
+        *(fence.nodes for fence in fences.values() if fence is not old)
     )
     user, overlap = environment["SLURM_JOB_USER"], inside in reservations.foreign
     fence = Fence(job, user, origin - taken, origin, now, until, overlap=overlap)

@@ -14,6 +14,7 @@ from slurm_nvl.core.errors import FileError, JournalError, Outdated, SlurmError
 from slurm_nvl.core.history import History
 from slurm_nvl.core.plan import make_plan
 from slurm_nvl.core.settings import Config
+from slurm_nvl.core.snapshot import Snapshot
 from slurm_nvl.daemon.alerts import Alerter
 from slurm_nvl.daemon.executor import execute
 from slurm_nvl.daemon.journal import Journal
@@ -53,6 +54,7 @@ class Daemon:
         self._alerter = Alerter(config.alerts, self._folder)
         self._said: set[str] = set()
         self._backoff: dict[str, tuple[float, float]] = {}  # action: delay, time of the next try
+        self._next_defrag = 0.0
 
     def run_forever(self) -> None:
         """Outlasts a controller that is down and a disk that is full."""
@@ -71,12 +73,13 @@ class Daemon:
                     done = Pass()
                 self._pause(done)
 
-    def run_once(self) -> bool:
+    def run_once(self, quietly: bool = False) -> bool:
         """Bring the cluster up to date, and see recoveries through. False if a step failed."""
         turn = time.monotonic() + _TURN_WAIT
         with exclusive(self._folder, lambda: time.monotonic() < turn) as locked:
             if not locked:
-                _log.info("another run holds %s and does the work", self._folder)
+                if not quietly:
+                    _log.info("another run holds %s and does the work", self._folder)
                 return True
             self._journal.resume()
             settings = self._config.recovery
@@ -91,19 +94,31 @@ class Daemon:
                     done = Pass(failed=True, fence_age=done.fence_age)
             return not done.failed
 
-    def preview(self) -> Plan:
-        """The next steps. Nothing is taken, locked or written."""
+    def look(self) -> tuple[Snapshot, History]:
+        """The cluster, and as much of its past as we may read. Nothing is locked or written."""
         snapshot, history = self._slurm.snapshot(), History()
         with contextlib.suppress(OSError, ValueError):
             history = self._history_file.peek()
         history.observe(snapshot, self._config.returns)
+        return snapshot, history
+
+    def preview(self) -> Plan:
+        """The next steps, of which none is taken."""
+        snapshot, history = self.look()
         return make_plan(snapshot, self._config, history)
+
+    def begin(self, steps: Iterable[Action]) -> bool:
+        """Take steps that any run goes on from, even beside one. False if one was not taken."""
+        return all(map(self._take, steps))
 
     def one_pass(self) -> Pass:
         snapshot = self._slurm.snapshot()
         history = self._history = self._history or self._history_file.load()
         history.observe(snapshot, self._config.returns)
-        plan = make_plan(snapshot, self._config, history)
+        defragment = time.monotonic() >= self._next_defrag
+        plan = make_plan(snapshot, self._config, history, defragment)
+        if defragment and not plan.sequences:
+            self._next_defrag = time.monotonic() + self._config.defrag.interval
         if self._config.daemon.observe_only:
             plan.notes += [f"observing only, or would {action}" for action in plan.actions]
             plan.stop()
@@ -123,7 +138,8 @@ class Daemon:
         except FileError as error:
             plan.notes.append(str(error))
         self._say([*plan.notes, *plan.alerts.values()])
-        fences = () if plan.stopped else snapshot.reservations.fences.values()
+        held = snapshot.reservations
+        fences = () if plan.stopped else (*held.fences.values(), *held.moves.values())
         age = min((snapshot.now - fence.since for fence in fences), default=None)
         return Pass(acted, bool(self._backoff), age, waits)
 

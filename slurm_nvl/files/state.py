@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -24,7 +25,7 @@ class StateFile(Generic[_State]):
     """For one writer at a time. A field that the file lacks takes its default."""
 
     def __init__(self, path: Path, kind: type[_State]) -> None:
-        self.path, self._kind, self._saved = path, kind, ""
+        self.path, self._kind = path, kind
 
     def load(self) -> _State:
         """A damaged file is moved aside."""
@@ -52,10 +53,11 @@ class StateFile(Generic[_State]):
 
     def save(self, state: Any) -> None:
         text = json.dumps({"format": _FORMAT, **dataclasses.asdict(state)}, sort_keys=True)
-        if text != self._saved or not self.path.exists():
-            write_text(self.path, text, 0o600)
-            give_to_folder_owner(self.path)
-            self._saved = text
+        with contextlib.suppress(OSError):
+            if self.path.read_bytes() == text.encode():
+                return
+        write_text(self.path, text, 0o600)
+        give_to_folder_owner(self.path)
 
 
 def set_aside(path: Path, damage: Exception) -> None:

@@ -17,7 +17,8 @@ MIRROR_VARIABLE = "SLURM_NVL_MIRROR"
 
 _PACKAGES = (
     "slurmctld,slurmd,slurm-client,slurm-wlm-basic-plugins,munge,procps,iproute2,tini,"
-    "python3,python3-click,python3-rich,python3-yaml,python3-clustershell"
+    "python3,python3-click,python3-rich,python3-yaml,python3-clustershell,"
+    "python3-prometheus-client"
 )
 # How the host reaches and trusts its mirror. Other Acquire:: settings are about its own indexes.
 _PASSED_ON = re.compile(r'Acquire::(Check-[\w-]+|Retries|Force\w+|https?::\S+) ".+";')

@@ -18,7 +18,7 @@ from slurm_nvl.core.snapshot import Job, Node, Reservations, Snapshot
 from slurm_nvl.slurm import parse
 
 # These would filter or reshape what the commands print, or send them to another cluster.
-_DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL)_\w+|SLURM_(CLUSTERS|JSON|YAML|TOPO_LEN)")
+_DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL|SCANCEL)_\w+|SLURM_(CLUSTERS|JSON|YAML|TOPO_LEN)")
 _NODE_NAME = ("--output=all", "--input=none", "/usr/bin/printenv", "SLURMD_NODENAME")
 
 
@@ -91,6 +91,10 @@ class Client:
     def control(self, *words: str, **fields: object) -> None:
         """Change something: ``control("update", NodeName="n1", State="DRAIN")``."""
         self._run("scontrol", *words, *(f"{name}={value}" for name, value in fields.items()))
+
+    def signal(self, job: str, name: str, script: bool) -> None:
+        """To the batch script's own process, or else to the tasks of the job's steps."""
+        self._run("scancel", f"--signal={name}", *["--batch"] * script, job)
 
     def nodes(self, *options: str) -> dict[str, Node]:
         with _reading("sinfo"):

@@ -16,12 +16,15 @@ from slurm_nvl.core.marks import Marks
 from slurm_nvl.core.racks import Rack, Topology
 from slurm_nvl.core.snapshot import PAUSE, SPARES, Job, Node, Reservation, Reservations
 
-NODE_FIELDS = ("NodeList", "StateComplete", "PartitionName", "Reason", "TimeStamp", "Comment")
+NODE_FIELDS = (
+    *("NodeList", "StateComplete", "PartitionName", "Reason", "TimeStamp", "Comment"),
+    "features_act",
+)
 JOB_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "State", "Reason", "UserName"),
     *("Partition", "QOS", "Reservation", "NodeList", "NumNodes", "ExcNodes", "PriorityLong"),
     *("BatchFlag", "Requeue", "SubmitTime", "TimeLimit", "ReqNodes", "admin_comment"),
-    *("exit_code", "RestartCnt"),
+    *("exit_code", "RestartCnt", "StartTime", "Feature"),
 )
 
 Row = Mapping[str, str]
@@ -50,6 +53,7 @@ def nodes(found: Iterable[Row]) -> dict[str, Node]:
             "" if row["Reason"] == "none" else row["Reason"],
             row["Comment"],
             _leading_number(row["TimeStamp"]),
+            frozenset(filter(None, row.get("features_act", "").split(","))),
         )
     return result
 
@@ -86,6 +90,8 @@ def _job(row: Row) -> Job:
         het_leader=row["HetJobID"].lstrip("0"),
         marks=Marks.parse(row["admin_comment"]),
         troubled=bool((row["exit_code"] + row["RestartCnt"]).strip("0:")),
+        started=_leading_number(row.get("StartTime", "")),
+        constraint=row.get("Feature", ""),
     )
 
 
@@ -112,6 +118,7 @@ def topology(text: str) -> Topology:
 def reservations(text: str) -> Reservations:
     spares = pause = None
     fences: dict[str, Fence] = {}
+    moves: dict[str, Fence] = {}
     foreign: dict[str, Reservation] = {}
     for name, rest in re.findall(r"^ReservationName=(.*?) (StartTime=\d+ .*)", text, re.M):
         rest, _, comment = rest.partition(" Comment=")
@@ -120,11 +127,11 @@ def reservations(text: str) -> Reservations:
         start, end = int(values["StartTime"]), int(values["EndTime"])
         fence = read_fence(name, values["Users"], members, end, "OVERLAP" in flags, comment.strip())
         if fence:
-            fences[fence.job] = fence
+            (moves if fence.serves else fences)[fence.job] = fence
         elif name == PAUSE:
             pause = comment.strip()
         elif name == SPARES:
             spares = Reservation(name, members, start, end)
         else:
             foreign[name] = Reservation(name, members, start, end, "MAINT" in flags)
-    return Reservations(spares, fences, foreign, pause)
+    return Reservations(spares, fences, foreign, pause, moves)

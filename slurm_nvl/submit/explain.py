@@ -16,7 +16,7 @@ Usage: nvl-{tool} [--nvl-OPTION...] {tool}'s own arguments
   --nvl-ep N, --nvl-etp N  the same for experts, and for tensors within an expert
   --nvl-full-rack          use a rack's spares too, and go without their protection
   --nvl-borrow             also run on idle spares, and be requeued when one is needed
-  --nvl-movable            agree to be moved; no feature acts on this yet
+  --nvl-movable            agree to be signalled and restarted on other nodes, to free a rack
   --nvl-off                choose no segment
   --nvl-explain[=json]     show what would be submitted, and submit nothing
 

@@ -121,7 +121,8 @@ def _in_order(racks: list[Rack], installed: Topology, multiples: list[int]) -> l
         groups.setdefault(block.group, []).append(block)
     largest = max(map(len, groups.values()))
     run = next((multiple for multiple in multiples if multiple >= largest), multiples[-1])
-    gap_names = (name for n in itertools.count(1) if (name := f"nvl-gap-{n}") not in new)
+    used = {rack.name for rack in racks}
+    gap_names = (name for n in itertools.count(1) if (name := f"nvl-gap-{n}") not in used)
     return [
         block
         for group in groups.values()

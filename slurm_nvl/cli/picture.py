@@ -1,0 +1,38 @@
+"""Racks as rows of letters. The letters carry the meaning, and colour only helps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import click
+
+from slurm_nvl.files.logs import printable
+
+_MARKS = {
+    "busy": ("#", "green"),
+    "free": (".", None),
+    "spare": ("s", "cyan"),
+    "lent": ("L", "blue"),
+    "fenced": ("F", "yellow"),
+    "reserved": ("R", "magenta"),
+    "drained": ("X", "red"),
+    "moves": ("m", "yellow"),
+    "waiting job": ("W", "magenta"),
+}
+
+
+def letters(uses: Iterable[str]) -> str:
+    return "".join(click.style(_MARKS[use][0], fg=_MARKS[use][1]) for use in uses)
+
+
+def legend(uses: Iterable[str]) -> str:
+    return "  ".join(f"{letters([use])} {use}" for use in uses)
+
+
+def pad(text: str, width: int) -> str:
+    return text + " " * (width - len(click.unstyle(text)))
+
+
+def show(line: str = "") -> None:
+    """A line that may hold others' text, which must not reach the terminal as control codes."""
+    click.echo(printable(line))

@@ -1,0 +1,29 @@
+"""Lengths of time, as people write them."""
+
+from __future__ import annotations
+
+import math
+import re
+
+MINUTE, HOUR, DAY = 60, 3600, 86_400
+YEAR = 365 * DAY
+
+_UNITS = {"s": 1, "m": MINUTE, "min": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY, "y": YEAR}
+_UNITS |= {"second": 1, "minute": MINUTE, "hour": HOUR, "day": DAY, "week": 7 * DAY, "year": YEAR}
+
+
+def span(seconds: float) -> str:
+    if not math.isfinite(seconds):
+        return "never"
+    for unit, name, least in ((DAY, "days", 2), (HOUR, "h", 1.5), (MINUTE, "min", 2)):
+        if seconds >= least * unit:
+            return f"{seconds / unit:.{0 if seconds >= 10 * unit else 1}f} {name}"
+    return f"{seconds:.0f} s"
+
+
+def read_span(text: str) -> float:
+    """Seconds. Anything but a number with a unit is a ValueError that says what to write."""
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *([a-z]+?)s?", text.strip().lower())
+    if not found or found[2] not in _UNITS:
+        raise ValueError(f"{text[:40]!r} is not a length of time: write 90s, 30m, 20h or 490d")
+    return float(found[1]) * _UNITS[found[2]]

@@ -1,0 +1,48 @@
+"""A defragmentation that an administrator starts. Whichever run holds the lock sees it through."""
+
+from __future__ import annotations
+
+import time
+
+from slurm_nvl.core.defrag import Proposal, propose
+from slurm_nvl.core.errors import NvlError, Outdated
+from slurm_nvl.core.moves import first_steps
+from slurm_nvl.core.settings import Config
+from slurm_nvl.daemon.loop import Daemon
+from slurm_nvl.slurm.client import Client
+
+
+def carry_out(proposal: Proposal, config: Config, slurm: Client) -> bool:
+    """Whether the job is running at the end."""
+    if config.daemon.observe_only:
+        raise NvlError("daemon.observe_only is set, so no job is moved: set it to false")
+    daemon = Daemon(config, slurm)
+    job = _begin(proposal, daemon, config)
+    deadline = time.monotonic() + config.defrag.grace + 3 * config.recovery.give_up_after
+    while time.monotonic() < deadline:
+        if not any(fence.serves == job for fence in slurm.reservations().moves.values()):
+            break
+        daemon.run_once(quietly=True)
+    current = slurm.job(job)
+    return current is not None and current.state not in ("PENDING", "CANCELLED")
+
+
+def _begin(shown: Proposal, daemon: Daemon, config: Config) -> str:
+    """Set the fences, and give the job's id. A task of an array gets its own id first."""
+    for _ in range(2):
+        snapshot, history = daemon.look()
+        proposal = propose(snapshot, config, history)
+        if not proposal.job or _outline(proposal) != _outline(shown):
+            break
+        steps = first_steps(proposal, snapshot, config)
+        if not daemon.begin(steps):
+            raise NvlError("a step failed, so no job is moved; the daemon removes what was made")
+        if len(steps) > len(proposal.moves):
+            return proposal.job.id
+    raise Outdated(
+        "the cluster has changed since that plan was made, so no job is moved: try again"
+    )
+
+
+def _outline(proposal: Proposal) -> tuple[object, ...]:
+    return proposal.job and proposal.job.handle, *(move.job.id for move in proposal.moves)
