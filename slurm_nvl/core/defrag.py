@@ -81,8 +81,8 @@ def propose(snapshot: Snapshot, config: Config, history: History, min_wait: floa
         if not isinstance(outcome, str):
             return Proposal(job, *outcome, floor.wait or 0, passed_over)
         passed_over[job.id] = outcome
-        for name in job.partitions if floor.wait is not None else ():
-            slack[name] = min(slack.get(name, math.inf), floor.wait)
+        if floor.wait is not None:
+            slack |= {name: min(slack.get(name, math.inf), floor.wait) for name in job.partitions}
     return Proposal(passed_over=passed_over, obstacle="no job waits for nodes" * (not passed_over))
 
 

@@ -1,7 +1,7 @@
 """A fence: the reservation that holds a job's nodes while it restarts.
 
-Its comment carries all that a recovery or a move must remember, so any run of the daemon can finish what
-another, or a hook, began.
+Its comment carries all that a recovery or a move must remember, so any run of the daemon can finish
+what another, or a hook, began.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_PACKINGS = 1200  # about how many sets are tried in all
+_PACKINGS = 800  # about how many sets are tried in all
 _WIDEST, _BRANCHES = 8, 24
 
 

@@ -19,7 +19,12 @@ REASON_PREFIX = "nvl: "
 
 _OUT_OF_SERVICE = {"down", "drain", "fail", "future", "error", "invalid_reg"}
 _UNRELIABLE = {"not_responding", "unknown", "reboot_requested", "reboot_issued"}
-_WAITING_FOR_NODES = ("None", "Priority", "Resources", "Reserv", "ReqNodeNotAvail", "Nodes req")
+_WAITING_FOR_NODES = (
+    *("None", "Priority", "Resources", "Reserv", "ReqNodeNotAvail", "Nodes req"),
+    # How 26.05 says "Resources" when the block plugin is what finds no room.
+    *("No suitable topology", "Insufficient resources in topology", "Weight-based selection"),
+    *("No available nodes in topology", "Required nodes lack"),
+)
 _PLAIN_CONSTRAINT = re.compile(r"[\w.&,-]*|[\w.|-]*")
 
 

@@ -1,6 +1,5 @@
 """Gathering free nodes on real Slurm."""
 
-import itertools
 import json
 
 import pytest
@@ -33,7 +32,7 @@ def scatter(cluster, *layout, script=PATIENT):
 
 def blocked(cluster, *options):
     job = cluster.submit("-N16", *options)
-    wait("the job to queue", lambda: "Resources" in {j.reason for j in cluster.jobs().values()})
+    wait("the job to queue", lambda: any(j.reason != "None" for j in cluster.jobs().values()))
     return job
 
 
@@ -123,13 +122,13 @@ def test_a_move_survives_a_kill_after_every_step(cluster):
     mover, *_ = scatter(cluster, (1, 2, True), (2, 4, False), (3, 4, False))
     without_daemon(cluster, "defrag: {enabled: true, grace: 1, min_wait: 0}")
     big = blocked(cluster)
-    # Each run dies after its first step, or after its second if the first is one that is repeated.
-    kinds = []
-    for point in itertools.cycle([2, 4]):
-        if not (kind := run_until_killed(cluster, point)):
-            break
-        kinds.append(kind)
-    assert {"SetFence", "Assign", "DropFence"} <= set(kinds)
+    assert run_until_killed(cluster, 2) == "SetFence"  # the move has not begun, and is undone
+    assert cluster.cron().returncode == 0
+    assert (cluster.fences(), output(cluster, mover)) == ({}, "")
+    # Each run goes on from the last, and is killed at the next point that it has not yet passed.
+    kinds = [run_until_killed(cluster, point) for point in (4, 2, 2, 4, 2, 2, 2)]
+    assert kinds[:5] == ["SetFence", "Assign", "Warn", "SetFence", "Requeue"]
+    assert cluster.cron().returncode == 0
     assert by_rack(cluster.job(big).nodes) == {"r01": 16}
     view = cluster.job(mover)
     assert (view.state, view.restarts, "moves=1," in view.comment) == ("RUNNING", 1, True)
