@@ -6,6 +6,8 @@ import contextlib
 import os
 import re
 import signal
+import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +21,7 @@ from slurm_nvl.files.places import CONFIG_VARIABLE, DEFAULT_CONFIG
 
 FILE = click.Path(path_type=Path, readable=False)
 
+_QUIET_SECONDS = 5
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -101,3 +104,19 @@ def counter(what: str, total: int) -> Iterator[Callable[[int], None]]:
     with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
         task = bar.add_task(what, total=total)
         yield lambda done: bar.update(task, completed=done)
+
+
+@contextlib.contextmanager
+def percent(what: str) -> Iterator[Callable[[float], None]]:
+    """Takes the share that is done. Where there is no bar, a long run gets a line now and then."""
+    next_line = time.monotonic() + _QUIET_SECONDS
+
+    def advance(done: float) -> None:
+        nonlocal next_line
+        show(int(100 * done))
+        if time.monotonic() > next_line and not sys.stderr.isatty():
+            say(f"{done:.0%} done")
+            next_line = time.monotonic() + _QUIET_SECONDS
+
+    with counter(what, 100) as show:
+        yield advance

@@ -22,6 +22,8 @@ _MODULES = {
     "resume": "daemon",
     "health": "health",
     "verify": "verify",
+    "capacity": "planning",
+    "simulate": "planning",
     "lab": "lab",
 }
 

@@ -36,3 +36,10 @@ def pad(text: str, width: int) -> str:
 def show(line: str = "") -> None:
     """A line that may hold others' text, which must not reach the terminal as control codes."""
     click.echo(printable(line))
+
+
+def table(rows: list[list[str]]) -> list[str]:
+    """The first column flush left, and the others flush right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = ([row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in rows)
+    return ["  ".join(cells).rstrip() for cells in lines]

@@ -44,9 +44,8 @@ class Proposal:
 
 def agrees_to_move(job: Job, config: Config) -> bool:
     settings = config.defrag
-    named = job.qos in settings.qos or all(name in settings.partitions for name in job.partitions)
-    agreed = job.marks.movable or named or is_borrower(job, config)
-    return agreed and job.batch and job.requeue and not job.het_leader
+    agreed = job.marks.movable or job.named_by(settings.partitions, settings.qos)
+    return (agreed and job.requeueable) or is_borrower(job, config)
 
 
 def move_cost(job: Job, now: float, config: Config) -> float:
@@ -130,12 +129,10 @@ class _Floor:
 
     def _wait(self) -> float | None:
         """Until time limits alone make room, or None if even an empty cluster would have none."""
-        now, ends = self.snapshot.now, dict[str, float]()
-        for node, jobs in self.snapshot.occupants.items():
-            for job in jobs:
-                end = job.started + job.time_limit
-                if end > ends.get(node, now):
-                    ends[node] = end
+        now, running = self.snapshot.now, self.snapshot.jobs.values()
+        ends: dict[str, float] = {}
+        for job in sorted((job for job in running if job.on_nodes), key=lambda job: job.due):
+            ends |= dict.fromkeys(job.nodes, max(job.due, now))
         times: list[float] = []
         for rack in self.racks:
             times += sorted([ends.get(n, now) for n in rack])[self.segment - 1 :: self.segment]
@@ -208,14 +205,16 @@ class _Floor:
             for node in job.nodes:
                 if node in number:
                     frees[number[node]] = frees.get(number[node], 0) + 1
-            racks = {self.snapshot.rack_of.get(node) for node in job.nodes}
-            segment = job.marks.segment or (size if len(racks) == 1 else 0)
+            segment = job.marks.segment or (size if size == 1 or self._in_one_rack(job) else 0)
             alone = all(len(occupants[node]) == 1 for node in job.nodes)
             in_time = limit is None or job.time_limit < limit
             if frees and alone and in_time and segment and size % segment == 0:
                 cost, frees = move_cost(job, now, self.config), dict(sorted(frees.items()))
                 loads.append(Load(job.id, segment, size // segment, cost, frees))
         return loads
+
+    def _in_one_rack(self, job: Job) -> bool:
+        return len(set(map(self.snapshot.rack_of.get, job.nodes))) == 1
 
     def _may_move(self, job: Job) -> bool:
         """The cooldown also covers the job that room was last made for, so no plan is undone."""
@@ -226,7 +225,7 @@ class _Floor:
             and job.plainly_constrained
             and marks.moves < settings.moves_per_job
             and now - max(marks.moved, marks.warned) >= settings.cooldown
-            and job.started + job.time_limit > now + settings.grace
+            and job.due > now + settings.grace
         )
 
     def _barred_racks(self, job: Job) -> set[int]:

@@ -22,8 +22,7 @@ BARRED_USER = "root"
 
 def is_borrower(job: Job, config: Config) -> bool:
     lending = config.lending
-    named = job.qos in lending.qos or all(name in lending.partitions for name in job.partitions)
-    return (job.marks.borrow or named) and job.batch and job.requeue and not job.het_leader
+    return (job.marks.borrow or job.named_by(lending.partitions, lending.qos)) and job.requeueable
 
 
 def plan_lending(snapshot: Snapshot, config: Config, spares: frozenset[str], plan: Plan) -> None:
@@ -42,6 +41,8 @@ def plan_lending(snapshot: Snapshot, config: Config, spares: frozenset[str], pla
         if job.reservation or (is_borrower(job, config) and job.id not in reservations.moves)
     ]
     for job in sorted(jobs, key=lambda job: (not job.reservation, job.rank)):
+        if not (idle or job.reservation):
+            break
         age = snapshot.now - job.marks.moved
         due = age < _OFFER_SECONDS if job.reservation else age > _RETRY_SECONDS
         eligible = is_borrower(job, config) and job.waits_for_nodes and job.user != BARRED_USER

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -19,6 +19,7 @@ REASON_PREFIX = "nvl: "
 
 _OUT_OF_SERVICE = {"down", "drain", "fail", "future", "error", "invalid_reg"}
 _UNRELIABLE = {"not_responding", "unknown", "reboot_requested", "reboot_issued"}
+_UNHEALTHY = _OUT_OF_SERVICE | _UNRELIABLE
 _WAITING_FOR_NODES = (
     *("None", "Priority", "Resources", "Reserv", "ReqNodeNotAvail", "Nodes req"),
     # How 26.05 says "Resources" when the block plugin is what finds no room.
@@ -53,7 +54,7 @@ class Node:
     @property
     def healthy(self) -> bool:
         """In service and, as far as Slurm knows, able to start a job."""
-        return self.in_service and self.reliable
+        return self.states.isdisjoint(_UNHEALTHY)
 
     @property
     def completing(self) -> bool:
@@ -104,6 +105,20 @@ class Job:
     def rank(self) -> tuple[int, int]:
         """Sorts the most deserving job first."""
         return -self.priority, int(self.id)
+
+    @property
+    def due(self) -> float:
+        """When the time limit of a running job ends."""
+        return self.started + self.time_limit
+
+    @property
+    def requeueable(self) -> bool:
+        """By itself, which a component of a heterogeneous job is not."""
+        return self.batch and self.requeue and not self.het_leader
+
+    def named_by(self, partitions: Collection[str], qos: Collection[str]) -> bool:
+        """Is its QOS among these, or every partition that it may run in?"""
+        return self.qos in qos or (bool(partitions) and set(self.partitions) <= set(partitions))
 
     @property
     def plainly_constrained(self) -> bool:

@@ -9,17 +9,20 @@ import contextlib
 import logging
 import sqlite3
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from slurm_nvl.core.actions import Action
-from slurm_nvl.core.errors import JournalError
+from slurm_nvl.core.errors import FileError, JournalError
 from slurm_nvl.files.state import give_to_folder_owner, set_aside
+from slurm_nvl.files.text import file_errors
 
 FILE_NAME = "journal.sqlite"
 
 _VERSION = 1
 _KEPT_STEPS = 1_000_000
+_NODE_GOES_OUT = {"Drain": True, "NodeOut": True, "Resume": False, "NodeBack": False}
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS steps (
@@ -40,6 +43,37 @@ class Step:
     outcome: str | None  # None while the step is being taken
 
 
+def is_journal(path: Path) -> bool:
+    """A pipe is none, and is not read from here."""
+    if not path.is_file():
+        return False
+    with file_errors(path, "read"), open(path, "rb") as file:
+        return file.read(16) == b"SQLite format 3\0"
+
+
+def read_steps(path: Path, since: float = 0, holding: str = "", last: int = -1) -> list[Step]:
+    """Oldest first. Nothing is changed, so this may run beside the daemon."""
+    query = "SELECT * FROM steps WHERE at >= ? AND instr(what, ?) ORDER BY id DESC LIMIT ?"
+    with file_errors(path, "read"), open(path, "rb"):
+        address = f"{path.absolute().as_uri()}?mode=ro"
+    try:
+        with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
+            if database.execute("PRAGMA user_version").fetchone()[0] > _VERSION:
+                raise FileError(path, "it is from a newer slurm-nvl: upgrade")
+            return [Step(*row) for row in database.execute(query, (since, holding, last))][::-1]
+    except (sqlite3.Error, TypeError) as error:
+        raise FileError(path, f"it is not a whole journal ({error}): copy it again") from None
+
+
+def node_events(steps: Iterable[Step]) -> list[tuple[float, str, bool]]:
+    """When which node went out of service (True) or came back."""
+    return [
+        (step.at, step.what.split()[1], _NODE_GOES_OUT[step.kind])
+        for step in steps
+        if step.kind in _NODE_GOES_OUT and step.outcome in ("done", "seen")
+    ]
+
+
 class Journal:
     """For one writer at a time: whoever holds the state directory's lock."""
 
@@ -58,6 +92,12 @@ class Journal:
         if step % 1000 == 0:
             self._execute("DELETE FROM steps WHERE id <= ?", step - _KEPT_STEPS)
         return step
+
+    def observed(self, node: str, at: float, out: bool) -> None:
+        """Nodes also drain themselves, and administrators resume them, which are no steps of ours."""
+        kind, what = ("NodeOut", "is drained") if out else ("NodeBack", "is back in service")
+        insert = "INSERT INTO steps (at, kind, what, outcome) VALUES (?, ?, ?, 'seen')"
+        self._execute(insert, at, kind, f"node {node} {what}")
 
     def end(self, step: int, outcome: str) -> None:
         self._execute("UPDATE steps SET outcome = ? WHERE id = ?", ascii(outcome)[1:-1], step)

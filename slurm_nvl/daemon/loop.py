@@ -114,6 +114,7 @@ class Daemon:
     def one_pass(self) -> Pass:
         snapshot = self._slurm.snapshot()
         history = self._history = self._history or self._history_file.load()
+        was_out = history.out
         history.observe(snapshot, self._config.returns)
         defragment = time.monotonic() >= self._next_defrag
         plan = make_plan(snapshot, self._config, history, defragment)
@@ -131,6 +132,8 @@ class Daemon:
                     break
                 acted = True
                 history.repaired += [action.node.name] if isinstance(action, Repair) else []
+        for node in sorted(was_out.keys() ^ history.out.keys()):
+            self._journal.observed(node, history.out.get(node, snapshot.now), node in history.out)
         waits = plan.waits
         try:  # neither is worth holding a recovery up for
             waits |= self._alerter.update(plan.alerts | plan.news, snapshot.now)

@@ -108,6 +108,7 @@ def test_a_move_is_undone_cleanly(cluster, mishap):
     else:
         cluster.lab.fail(min(home if "own" in mishap else cluster.fences()[f"nvl-fence-{mover}"]))
 
+    cluster.wait_running(mover, restarts="own" in mishap)
     cluster.wait_no_fence()
 
     view = cluster.job(mover)

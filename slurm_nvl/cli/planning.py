@@ -1,0 +1,179 @@
+"""capacity and simulate."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import textwrap
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from slurm_nvl.cli import common, picture
+from slurm_nvl.cli.planning_options import Given, share, shared_options, time
+from slurm_nvl.core.errors import UsageError
+from slurm_nvl.core.spans import DAY
+from slurm_nvl.planning import report
+from slurm_nvl.planning.capacity import Capacity
+from slurm_nvl.planning.findings import TABLES, Findings
+from slurm_nvl.planning.jobs import WORKLOADS
+from slurm_nvl.planning.policies import POLICIES, Assumptions
+from slurm_nvl.planning.study import MAX_EVENTS, Study, run_study
+
+_DEFAULT_DAYS = 30
+_HEIGHT = 12
+_MARKS = "#o+x*"
+
+
+def _say(lines: Iterable[str], bullet: str = "") -> None:
+    for line in lines:
+        indent = " " * len(bullet)
+        click.echo(
+            textwrap.fill(bullet + line, 80, subsequent_indent=indent, break_on_hyphens=False)
+        )
+
+
+def _curves(model: Capacity) -> list[str]:
+    (rates, curves), top = model.curves, model.racks * model.rack
+    grid = [[" "] * len(rates) for _ in range(_HEIGHT + 1)]
+    marks = dict(zip(curves, _MARKS, strict=False))
+    for size in reversed(curves):
+        for column, nodes in enumerate(curves[size]):
+            grid[_HEIGHT - round(_HEIGHT * nodes / top)][column] = marks[size]
+    labels = [f"{top * (1 - row / _HEIGHT):,.0f}" * (row % 3 == 0) for row in range(_HEIGHT + 1)]
+    axis = ["-"] * len(rates)
+    axis[round((len(rates) - 1) * model.unavailable / rates[-1])] = "^"
+    return [
+        "usable nodes, in slices of " + "  ".join(f"{size} {mark}" for size, mark in marks.items()),
+        *(f"{label:>8} |{''.join(row)}".rstrip() for label, row in zip(labels, grid, strict=True)),
+        f"{'':8} +{''.join(axis)}",
+        f"{'':10}{'0%':10}{'unavailable (^ is this cluster)':^41}{rates[-1]:>10.0%}",
+    ]
+
+
+@click.command()
+@shared_options
+def capacity(**options: Any) -> None:
+    """Work out the usable nodes for every slice size, and the best size."""
+    given = Given(common.config(), **options)
+    model = given.model
+    if given.as_json:
+        click.echo(json.dumps(model.record(), indent=2))
+    else:
+        table = picture.table(report.capacity_rows(model))
+        click.echo("\n".join([*table, "", *_curves(model), ""]))
+        _say([*report.capacity_facts(model), model.advice])
+    given.save(model.rows())
+
+
+@click.command()
+@click.option(
+    "--days",
+    type=click.FloatRange(0.001, 3650),
+    help=f"[default: the length of --jobs, else {_DEFAULT_DAYS}]",
+)
+@click.option(
+    "--policy",
+    "policies",
+    type=click.Choice(list(POLICIES)),
+    multiple=True,
+    help="May be repeated. [default: all]",
+)
+@click.option("--seeds", type=click.IntRange(1, 1000), default=3, show_default=True)
+@click.option("--seed", type=int, default=1, show_default=True, help="The first of them.")
+@click.option(
+    "--workload",
+    type=click.Choice(WORKLOADS),
+    default=Study.workload,
+    show_default=True,
+    help="Of synthetic jobs: 1 to 256 nodes, or one slice each.",
+)
+@click.option(
+    "--load",
+    type=click.FloatRange(0.001, 10),
+    default=Study.load,
+    show_default=True,
+    help="Their demand, where 1 is every node.",
+)
+@click.option("--job-count", type=click.IntRange(1, MAX_EVENTS), help="How many share that demand.")
+@click.option("--backlog", is_flag=True, help="Add one-node borrowers without end.")
+@click.option("--borrow-share", type=share, default=Study.borrow_share, show_default=True)
+@click.option("--movable-share", type=share, default=Study.movable_share, show_default=True)
+@click.option("--spares", type=click.IntRange(0), help="In each rack. [default: rack.spares]")
+@click.option("--checkpoint-interval", type=time, help="[default: defrag.checkpoint_interval]")
+@click.option("--restart-time", type=time, help="[default: defrag.restart_time]")
+@click.option(
+    "--cut-loss",
+    type=share,
+    default=Assumptions.cut_loss,
+    show_default=True,
+    help="The speed that a job loses if a group is cut across racks.",
+)
+@click.option("--workers", type=click.IntRange(1, 256), help="Processes. [default: one a core]")
+@shared_options
+def simulate(**options: Any) -> None:
+    """Replay jobs and faults under several policies, with the daemon's own planners."""
+    shared = {name: options.pop(name) for name in Given.__dataclass_fields__ if name in options}
+    given = Given(common.config(), **shared)
+    workers = options.pop("workers") or os.cpu_count() or 1
+    study = _study(given, **options)
+    common.unwind_on_termination()
+    with common.percent(f"Replaying {len(study.policies) * len(study.seeds)} runs") as advance:
+        findings = Findings(run_study(study, workers, advance))
+    words = study.in_words()
+    if given.as_json:
+        record = {"inputs": words[:3], "assumptions": words[3:], "seeds": list(study.seeds)}
+        click.echo(json.dumps(findings.record() | record, indent=2))
+    else:
+        _say([*words[:3], f"Means of {len(study.seeds)} seeds, ± their 95% interval."])
+        for title, names in TABLES.items():
+            click.echo("\n".join(["", title, *picture.table(report.study_rows(findings, names))]))
+        losses = findings.losses or ["nowhere that these seeds show clearly"]
+        for title, lines in (("Assumptions", words[3:]), ("Where slurm-nvl loses", losses)):
+            click.echo(f"\n{title}")
+            _say(lines, "- ")
+        _say(["", findings.advice])
+    given.save(findings.rows(), findings, words)
+
+
+def _study(
+    given: Given,
+    days: float | None,
+    policies: tuple[str, ...],
+    seeds: int,
+    seed: int,
+    spares: int | None,
+    checkpoint_interval: float | None,
+    restart_time: float | None,
+    cut_loss: float,
+    **rest: Any,
+) -> Study:
+    config, model = given.config, given.model
+    shape = replace(config.rack, spares=config.rack.spares if spares is None else spares)
+    if shape.slice < 1:
+        raise UsageError(f"--spares {spares} leaves no node of {shape.nodes} for jobs: lower it")
+    if model.unavailable == 1 or cut_loss == 1:
+        raise UsageError("no job would ever end: keep --unavailable and --cut-loss under 100%")
+    if math.isnan((days or 0) + rest["load"]):
+        raise UsageError("--days and --load take numbers")
+    interval = checkpoint_interval or max(config.defrag.checkpoint_interval, 1)
+    restart = restart_time or config.defrag.restart_time
+    defrag = replace(config.defrag, checkpoint_interval=interval, restart_time=restart)
+    natural = given.job_log.length if given.job_log else _DEFAULT_DAYS * DAY
+    return Study(
+        given.blocks,
+        days * DAY if days else natural,
+        replace(config, rack=shape, defrag=defrag),
+        Assumptions(interval, restart, cut_loss),
+        [name for name in POLICIES if name in policies or not policies],
+        range(seed, seed + seeds),
+        job_log=given.job_log,
+        fault_log=given.fault_log,
+        fleet=given.fleet or 0,
+        unavailable=model.unavailable,
+        mtbf=model.mtbf,
+        **rest,
+    )

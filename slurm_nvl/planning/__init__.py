@@ -1,0 +1,1 @@
+"""The capacity model, the simulator, and their inputs and reports."""
