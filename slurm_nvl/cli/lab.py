@@ -34,12 +34,13 @@ def lab() -> None:
     "--slurm", type=click.Choice(list(roots.SUITES)), default=layout.Spec.release, show_default=True
 )
 @click.option("--stock", is_flag=True, help="Block topology alone, without slurm-nvl.")
+@click.option("--accounting", is_flag=True, help="With slurmdbd and MariaDB.")
 @_named
-def up(racks: int, slurm: str, stock: bool, cluster: Lab) -> None:
+def up(racks: int, slurm: str, stock: bool, accounting: bool, cluster: Lab) -> None:
     """Boot a cluster, building its Slurm first if that is not cached."""
     common.unwind_on_termination()
     with common.progress() as show:
-        version = cluster.up(layout.Spec(racks, slurm, stock), show)
+        version = cluster.up(layout.Spec(racks, slurm, stock, accounting), show)
     click.echo(f"lab {cluster.name} is up: Slurm {version}, {racks * layout.SHAPE.nodes} nodes")
 
 

@@ -16,7 +16,7 @@ import click
 
 from slurm_nvl.cli import common
 from slurm_nvl.core.errors import FileError, UsageError
-from slurm_nvl.core.racks import Rack
+from slurm_nvl.core.racks import Rack, numbered_racks
 from slurm_nvl.core.segments import default_unit
 from slurm_nvl.core.settings import Config
 from slurm_nvl.core.spans import read_span, span
@@ -27,7 +27,6 @@ from slurm_nvl.planning.faults import FaultLog
 from slurm_nvl.planning.jobs import JobLog
 from slurm_nvl.planning.read_faults import read_faults
 from slurm_nvl.planning.read_jobs import read_jobs
-from slurm_nvl.planning.study import numbered_racks
 from slurm_nvl.topology.layout import largest_rack
 
 _DEFAULT_RACKS, _MAX_RACKS = 128, 10_240

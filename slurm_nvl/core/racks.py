@@ -43,6 +43,12 @@ class Topology:
         return homes(self.blocks)
 
 
+def numbered_racks(count: int, size: int) -> tuple[Rack, ...]:
+    """r01 with r01n01 and so on, for the lab and the simulator."""
+    names = [f"r{rack:02}" for rack in range(1, count + 1)]
+    return tuple(Rack(r, tuple(f"{r}n{n:02}" for n in range(1, size + 1))) for r in names)
+
+
 def domain_of(uuid: str, clique: str) -> str | None:
     """A clique id repeats across racks, and a zero UUID means that there is no fabric."""
     uuid = uuid.lower()

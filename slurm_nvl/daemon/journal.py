@@ -94,7 +94,7 @@ class Journal:
         return step
 
     def observed(self, node: str, at: float, out: bool) -> None:
-        """Nodes also drain themselves, and administrators resume them, which are no steps of ours."""
+        """Not a step of ours: nodes also drain themselves, and administrators resume them."""
         kind, what = ("NodeOut", "is drained") if out else ("NodeBack", "is back in service")
         insert = "INSERT INTO steps (at, kind, what, outcome) VALUES (?, ?, ?, 'seen')"
         self._execute(insert, at, kind, f"node {node} {what}")

@@ -6,6 +6,7 @@ Each line on standard output is a progress message for `lab up`; the last is REA
 from __future__ import annotations
 
 import compileall
+import contextlib
 import os
 import shutil
 import signal
@@ -17,6 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from slurm_nvl.core.errors import LabError, NvlError
+from slurm_nvl.core.hostlist import fold
 from slurm_nvl.core.racks import Topology
 from slurm_nvl.core.settings import Config
 from slurm_nvl.files.text import write_text
@@ -67,7 +69,8 @@ def _set_up_machine(spec: layout.Spec) -> None:
     subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
     names = ["localhost", "lab", *spec.nodes]
     Path("/etc/hosts").write_text("".join(f"127.0.0.1 {name}\n" for name in names))
-    Path("/etc/resolv.conf").unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # in a container it is a mount, and lists no server
+        Path("/etc/resolv.conf").unlink()
     user, number = layout.USER, layout.USER_ID
     _append("/etc/passwd", f"{user}:x:{number}:{number}::{layout.USER_HOME}:/bin/bash")
     _append("/etc/group", f"{user}:x:{number}:")
@@ -81,7 +84,7 @@ def _set_up_machine(spec: layout.Spec) -> None:
         _folder(f"/var/spool/slurmd/{node}", "root")
         layout.kernel_log(node).parent.mkdir(exist_ok=True)
         layout.kernel_log(node).touch()
-    Path("/usr/local/bin").mkdir()
+    Path("/usr/local/bin").mkdir(exist_ok=True)
     gpus.install(spec)
 
 
@@ -89,7 +92,7 @@ def _install_product(spec: layout.Spec) -> list[str]:
     """Install the package, set the site up as an administrator would, and give its conf lines."""
     compileall.compile_dir(layout.CODE_DIR, quiet=1)
     packages = Path("/usr/local/lib/python{}.{}/dist-packages".format(*sys.version_info))
-    packages.mkdir(parents=True)
+    packages.mkdir(parents=True, exist_ok=True)
     (packages / "slurm-nvl.pth").write_text(f"{layout.CODE_DIR}\n")
     for name, (module, function) in _PROGRAMS.items():
         script = f"#!/usr/bin/python3\nfrom {module} import {function}\n\n{function}()\n"
@@ -130,16 +133,31 @@ def _start(names: list[str], ready: Callable[[], bool]) -> None:
         time.sleep(0.05)
 
 
+def _start_accounting() -> None:
+    _say("Starting mariadb and slurmdbd")
+    for path in ("/var/lib/mysql", "/var/lib/mariadb", "/run/mysqld"):
+        _folder(path, "mysql")
+    install = ["mariadb-install-db", "--user=mysql", "--skip-test-db"]
+    subprocess.run(install, check=True, stdout=subprocess.DEVNULL)
+    _start(["mariadb"], lambda: "alive" in _output("mariadb-admin", "ping"))
+    write_text(layout.SLURM_DIR / "slurmdbd.conf", slurmconf.SLURMDBD_CONF, 0o600)
+    shutil.chown(layout.SLURM_DIR / "slurmdbd.conf", "slurm")
+    _start(["slurmdbd"], lambda: "normal" in _output("sacctmgr", "-n", "show", "qos"))
+
+
 def _boot(spec: layout.Spec) -> None:
     _say("Configuring Slurm")
     _set_up_machine(spec)
     _configure(spec)
     _say("Starting munged and slurmctld")
     _start(["munged"], lambda: bool(_output("munge", "-n")))
+    if spec.accounting:
+        _start_accounting()
     _start(["slurmctld"], lambda: "is UP" in _output("scontrol", "ping"))
     _say(f"Starting {len(spec.nodes)} slurmd")
     idle = ["idle"] * len(spec.nodes)
-    _start(spec.nodes, lambda: _output("sinfo", "-hN", "-o", "%T").split() == idle)
+    states = "sinfo", "-hN", "-o", "%T", "-n", fold(spec.nodes)
+    _start(spec.nodes, lambda: _output(*states).split() == idle)
     if not spec.stock:
         _say("Starting the health watcher and the daemon")
         _start(["watcher"], lambda: "watching" in services.output_file("watcher").read_text())
@@ -147,6 +165,10 @@ def _boot(spec: layout.Spec) -> None:
 
 
 def main() -> None:
+    """In a container, the spec is the argument."""
+    if sys.argv[1:]:
+        layout.RUN_DIR.mkdir()
+        layout.SPEC_FILE.write_text(sys.argv[1])
     try:
         _boot(layout.Spec.load(layout.SPEC_FILE))
     except NvlError as error:

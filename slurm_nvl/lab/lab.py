@@ -51,7 +51,7 @@ class Lab:
         A tied lab ends with the thread that started it, even if that is killed.
         """
         host.check_namespaces()
-        root = roots.ensure_root(spec.release, progress)
+        root = roots.ensure_root(spec.release, progress, spec.accounting)
         with self._exclusive():
             if self.is_up:
                 raise LabError(

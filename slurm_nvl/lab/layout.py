@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_nvl.core.racks import Inventory, Rack
+from slurm_nvl.core.racks import Inventory, numbered_racks
 from slurm_nvl.core.settings import Shape
 
 USER, USER_ID = "researcher", 1000
@@ -32,16 +32,17 @@ class Spec:
     racks: int = 3
     release: str = "24.11"
     stock: bool = False
+    accounting: bool = False
+    paper_racks: int = 0  # further racks with no slurmd, whose jobs stay CONFIGURING
 
     @property
     def inventory(self) -> Inventory:
-        names = [f"r{rack:02}" for rack in range(1, self.racks + 1)]
-        numbers = range(1, SHAPE.nodes + 1)
-        return Inventory(tuple(Rack(r, tuple(f"{r}n{n:02}" for n in numbers)) for r in names))
+        return Inventory(numbered_racks(self.racks + self.paper_racks, SHAPE.nodes))
 
     @property
     def nodes(self) -> list[str]:
-        return [node for rack in self.inventory.racks for node in rack.nodes]
+        """Those that have a slurmd."""
+        return [node for rack in self.inventory.racks[: self.racks] for node in rack.nodes]
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(dataclasses.asdict(self)))

@@ -15,23 +15,25 @@ from slurm_nvl.lab import host
 SUITES = {"24.11": "trixie", "26.05": "forky"}
 MIRROR_VARIABLE = "SLURM_NVL_MIRROR"
 
-_PACKAGES = (
+PACKAGES = (
     "slurmctld,slurmd,slurm-client,slurm-wlm-basic-plugins,munge,procps,iproute2,tini,"
     "python3,python3-click,python3-rich,python3-yaml,python3-clustershell,"
     "python3-prometheus-client"
 )
+_FOR_ACCOUNTING = ",slurmdbd,mariadb-server"
 # How the host reaches and trusts its mirror. Other Acquire:: settings are about its own indexes.
 _PASSED_ON = re.compile(r'Acquire::(Check-[\w-]+|Retries|Force\w+|https?::\S+) ".+";')
 
 
-def ensure_root(release: str, progress: host.Progress) -> Path:
+def ensure_root(release: str, progress: host.Progress, accounting: bool = False) -> Path:
     """The cached root for a Slurm release."""
-    recipe = hashlib.sha256(_PACKAGES.encode()).hexdigest()[:8]
+    packages = PACKAGES + _FOR_ACCOUNTING * accounting
+    recipe = hashlib.sha256(packages.encode()).hexdigest()[:8]
     root = host.home() / "roots" / f"{SUITES[release]}-{recipe}"
     if not root.is_dir():
         with host.locked(root.parent / "lock", lambda: progress("Waiting for another build")):
             if not root.is_dir():
-                _build(SUITES[release], root, progress)
+                _build(SUITES[release], packages, root, progress)
     return root
 
 
@@ -44,11 +46,11 @@ def slurm_version(root: Path) -> str:
     return found[1]
 
 
-def _build(suite: str, root: Path, progress: host.Progress) -> None:
+def _build(suite: str, packages: str, root: Path, progress: host.Progress) -> None:
     draft, log = root.with_suffix(".partial"), root.with_suffix(".log")
     # In namespaces of its own, whatever mmdebstrap starts or mounts ends with it.
     command = [host.program("unshare"), "--mount", "--pid", "--kill-child", "--mount-proc"]
-    command += [host.program("mmdebstrap"), "--variant=apt", f"--include={_PACKAGES}"]
+    command += [host.program("mmdebstrap"), "--variant=apt", f"--include={packages}"]
     command += [f"--aptopt={line}" for line in _apt("apt-config", "dump") if _PASSED_ON.match(line)]
     command += [suite, str(draft), *_mirror()]
     host.remove_tree(draft)

@@ -21,6 +21,10 @@ _SERVICES = {
     "watcher": ("root", ["python3", "-m", "slurm_nvl.lab.inside", "watch"]),
 }
 NAMES = tuple(_SERVICES)
+_SERVICES |= {
+    "mariadb": ("mysql", ["mariadbd", "--skip-networking", "--skip-grant-tables"]),
+    "slurmdbd": ("slurm", ["slurmdbd", "-D"]),
+}
 
 
 def _node_command(node: str) -> list[str]:

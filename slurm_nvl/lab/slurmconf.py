@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from slurm_nvl.core.hostlist import fold
 from slurm_nvl.lab import layout
 
 SWEEPER_NAME = "lab-sweeper.sh"
@@ -45,19 +46,41 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 GresTypes=gpu
 """
+# Nodes that are powered down are not pinged, and these are for ever about to be powered up.
+_PAPER = """\
+SuspendProgram=/bin/true
+ResumeProgram=/bin/true
+SuspendTime=864000
+ResumeTimeout=60000
+ResumeRate=0
+MaxJobCount=100000
+MaxArraySize=20001
+"""
+_ACCOUNTING = "AccountingStorageType=accounting_storage/slurmdbd\nAccountingStorageHost=lab\n"
+SLURMDBD_CONF = f"""\
+DbdHost=lab
+SlurmUser=slurm
+PidFile=/var/spool/slurmctld/slurmdbd.pid
+LogFile={layout.LOG_DIR}/slurmdbd.log
+StorageType=accounting_storage/mysql
+StorageUser=slurm
+"""
 
 
 def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
     """File names and their text."""
     gpus = layout.SHAPE.gpus_per_node
+    size = f"CPUs={2 * gpus} RealMemory=8192 Gres=gpu:{gpus}"
     nodes = [
-        f"NodeName={node} NodeAddr=127.0.0.1 Port={_FIRST_PORT + index} "
-        f"CPUs={2 * gpus} RealMemory=8192 Gres=gpu:{gpus}"
+        f"NodeName={node} NodeAddr=127.0.0.1 Port={_FIRST_PORT + index} {size}"
         for index, node in enumerate(spec.nodes)
     ]
+    paper = spec.inventory.racks[spec.racks :]
+    nodes += [f"NodeName={fold(rack.nodes)} State=CLOUD {size}" for rack in paper]
+    base = _BASE + _PAPER * bool(paper) + _ACCOUNTING * spec.accounting
     partition = "PartitionName=gpu Nodes=ALL Default=YES OverSubscribe=EXCLUSIVE"
     return {
-        "slurm.conf": _BASE + "\n".join([*extra_lines, *nodes, partition, ""]),
+        "slurm.conf": base + "\n".join([*extra_lines, *nodes, partition, ""]),
         "cgroup.conf": "CgroupPlugin=disabled\n",
         "gres.conf": f"AutoDetect=off\nName=gpu File=/dev/nvidia[0-{gpus - 1}]\n",
     }

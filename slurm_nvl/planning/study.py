@@ -23,12 +23,6 @@ from slurm_nvl.planning.tally import Figures
 MAX_EVENTS = 5_000_000  # jobs or faults in one replay
 
 
-def numbered_racks(count: int, size: int) -> tuple[Rack, ...]:
-    """Named as the lab's are."""
-    names = [f"r{rack:02}" for rack in range(1, count + 1)]
-    return tuple(Rack(r, tuple(f"{r}n{n:02}" for n in range(1, size + 1))) for r in names)
-
-
 @dataclass(frozen=True)
 class Study:
     """Without a log of jobs or of faults, those are synthetic."""
@@ -72,9 +66,10 @@ class Study:
         if self.job_log:
             found = [job for job in self.job_log.jobs if job.submit < self.length]
         else:
-            sizes = len(self.nodes), self.config.rack.slice
-            demand = self.length, self.load, self.job_count
-            found = jobs.synthetic_jobs(self.workload, *sizes, *demand, seed)
+            nodes, size = len(self.nodes), self.config.rack.slice
+            found = jobs.synthetic_jobs(
+                self.workload, nodes, size, self.length, self.load, self.job_count, seed
+            )
         found = jobs.with_habits(found, self.borrow_share, self.movable_share, seed)
         outages = self._outages(seed)
         return Scenario(self.racks, found, outages, self.length, self.config, self.assumed)
