@@ -138,8 +138,10 @@ def _start_accounting() -> None:
     for path in ("/var/lib/mysql", "/var/lib/mariadb", "/run/mysqld"):
         _folder(path, "mysql")
     install = ["mariadb-install-db", "--user=mysql", "--skip-test-db"]
-    subprocess.run(install, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(install, check=True, capture_output=True)
     _start(["mariadb"], lambda: "alive" in _output("mariadb-admin", "ping"))
+    # slurmdbd would make it, but then fails on a connection that MariaDB's client has reset.
+    subprocess.run(["mariadb", "-e", "CREATE DATABASE slurm_acct_db"], check=True)
     write_text(layout.SLURM_DIR / "slurmdbd.conf", slurmconf.SLURMDBD_CONF, 0o600)
     shutil.chown(layout.SLURM_DIR / "slurmdbd.conf", "slurm")
     _start(["slurmdbd"], lambda: "normal" in _output("sacctmgr", "-n", "show", "qos"))
