@@ -4,25 +4,47 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 die() { echo "$0: $*" >&2; exit 1; }
 
-[ "$(uname)" = Linux ] || die "the lab needs Linux namespaces: run this in a Linux virtual machine"
-as_root=()
-if [ "$(id -u)" != 0 ]; then
-    command -v sudo >/dev/null || die "the lab needs root to make its namespaces: run this as root"
-    as_root=(sudo --preserve-env)
-fi
 python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null ||
     die "this needs Python 3.10 or later as python3 on PATH"
 
-missing=()
-command -v mmdebstrap >/dev/null || missing+=(mmdebstrap debian-archive-keyring)
-python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
-if [ ${#missing[@]} != 0 ]; then
-    command -v apt-get >/dev/null || die "install these packages first: ${missing[*]}"
-    echo "Installing ${missing[*]}" >&2
-    apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+as_root=() missing=()
+apt_install() {
+    command -v apt-get >/dev/null || die "install these packages first: $*"
+    echo "Installing $*" >&2
+    local apt=(${as_root[@]+"${as_root[@]}"} env DEBIAN_FRONTEND=noninteractive)
+    apt+=(apt-get -qq -o DPkg::Lock::Timeout=120)
     "${apt[@]}" update >&2 || true  # one broken source need not stop the install
-    "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >/dev/null
+    "${apt[@]}" install -y --no-install-recommends "$@" >/dev/null
+}
+
+# A script sets this if its labs are in Docker, or if it needs none.
+if [ -z "${without_root:-}" ]; then
+    [ "$(uname)" = Linux ] || die "the lab needs Linux namespaces; the demo has --runtime docker"
+    if [ "$(id -u)" != 0 ]; then
+        command -v sudo >/dev/null || die "the lab needs root; the demo has --runtime docker"
+        as_root=(sudo --preserve-env)
+    fi
+    command -v mmdebstrap >/dev/null || missing+=(mmdebstrap debian-archive-keyring)
+    python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+    [ ${#missing[@]} = 0 ] || apt_install "${missing[@]}"
 fi
+
+# A container engine that the tests start by themselves, and promtool without its server.
+install_test_tools() {
+    local wanted=()
+    for tool in podman runc git; do command -v $tool >/dev/null || wanted+=($tool); done
+    command -v docker >/dev/null || wanted+=(docker.io)
+    [ ${#wanted[@]} = 0 ] || apt_install "${wanted[@]}"
+    if ! command -v promtool >/dev/null && [ ! -x .venv/bin/promtool ]; then
+        local scratch
+        scratch=$(mktemp -d)
+        (cd "$scratch" && { apt-get -qq download promtool || apt-get -qq download prometheus; }) \
+            2>/dev/null || die "install promtool first"
+        dpkg-deb --fsys-tarfile "$scratch"/*.deb | tar -xO ./usr/bin/promtool >"$scratch/promtool"
+        install "$scratch/promtool" .venv/bin/
+        rm -r "$scratch"
+    fi
+}
 
 # Usage: install_package [EXTRA]. Does nothing if setup.cfg has not changed since the last time.
 install_package() {
@@ -36,8 +58,8 @@ install_package() {
     echo "$wanted" | tee .venv/installed-base >"$stamp"
 }
 
-# Becomes Python from .venv, as root, with the drills on its path.
+# Becomes Python from .venv, as root if need be, with the drills on its path.
 exec_python() {
-    exec "${as_root[@]}" env PYTHONDONTWRITEBYTECODE=1 PYTHONPATH="$PWD/scripts" \
+    exec ${as_root[@]+"${as_root[@]}"} env PYTHONDONTWRITEBYTECODE=1 PYTHONPATH="$PWD/scripts" \
         .venv/bin/python "$@"
 }

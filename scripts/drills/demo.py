@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 
 import click
 from rich.console import Console
@@ -13,11 +16,12 @@ from drills import options
 from drills.cluster import Cluster, by_rack, cluster, wait
 from drills.picture import LEGEND, picture
 from drills.story import Outcome, Story
-from slurm_nvl.cli.common import progress
-from slurm_nvl.lab.layout import Spec
+from slurm_nvl.cli.common import FILE, progress
+from slurm_nvl.files.text import write_text
+from slurm_nvl.lab.layout import RUNTIMES, Spec
 from slurm_nvl.lab.roots import SUITES, ensure_root
 
-_out = Console(markup=False, highlight=False)
+_out = Console(markup=False, highlight=False, record=True)
 
 
 def _step(heading: str, lab: Cluster, letters: dict[str, str]) -> None:
@@ -29,8 +33,8 @@ def _split(nodes: set[str]) -> str:
     return " + ".join(f"{count} in {rack}" for rack, count in by_rack(nodes).items())
 
 
-def _ours(release: str, stock_started: threading.Event) -> Outcome:
-    with cluster(Spec(3, release), lambda line: click.echo(line, err=True)) as lab:
+def _ours(spec: Spec, stock_started: threading.Event) -> Outcome:
+    with cluster(spec, lambda line: click.echo(line, err=True)) as lab:
         stock_started.wait(60)
         _out.print(f"\n{LEGEND}\n")
         _step(f"1. Three racks on Slurm {lab.version}, with two spares each", lab, {})
@@ -52,10 +56,10 @@ def _ours(release: str, stock_started: threading.Event) -> Outcome:
         return outcome
 
 
-def _stock(release: str, started: threading.Event, stop: threading.Event) -> Outcome:
+def _stock(spec: Spec, started: threading.Event, stop: threading.Event) -> Outcome:
     """Runs beside ours, since it spends two minutes waiting."""
     try:
-        with cluster(Spec(3, release, stock=True), stop=stop) as lab:
+        with cluster(replace(spec, stock=True), stop=stop) as lab:
             story = Story(lab)
             story.add_rival()
             return story.fail(meanwhile=lambda _: started.set())
@@ -72,17 +76,21 @@ def _verdict(name: str, outcome: Outcome) -> None:
 @click.command("demo")
 @click.option("--slurm", type=click.Choice(list(SUITES)), default=Spec.release, show_default=True)
 @click.option("--compare", is_flag=True, help="Also run the story on stock Slurm.")
-def main(slurm: str, compare: bool) -> None:
+@click.option("--runtime", type=click.Choice(RUNTIMES), default=Spec.runtime, show_default=True)
+@click.option("--picture", "svg", type=FILE, help="Also save the output as SVG.")
+def main(slurm: str, compare: bool, runtime: str, svg: Path | None) -> None:
     """Boot three racks of real Slurm, break a node under a job, and watch the job come back."""
-    with progress() as show:
-        ensure_root(slurm, show)
+    spec = Spec(3, slurm, runtime=runtime)
+    if runtime != "docker":
+        with progress() as show:
+            ensure_root(slurm, show)
     started, stop = threading.Event(), threading.Event()
     with ThreadPoolExecutor() as pool:
         try:
-            stock = pool.submit(_stock, slurm, started, stop) if compare else None
+            stock = pool.submit(_stock, spec, started, stop) if compare else None
             if not stock:
                 started.set()
-            ours = _ours(slurm, started)
+            ours = _ours(spec, started)
             if stock:
                 with progress() as show:
                     show("Waiting for stock Slurm, whose node was set down before ours failed")
@@ -90,6 +98,10 @@ def main(slurm: str, compare: bool) -> None:
         finally:
             stop.set()
     _verdict("slurm-nvl", ours)
+    if svg:
+        _out.width = 80
+        drawing = _out.export_svg(title="scripts/demo")
+        write_text(svg, re.sub(r" *@font-face \{.*?}\n", "", drawing, flags=re.S))  # from the web
     sys.exit(0 if ours.kept_racks else 1)
 
 

@@ -68,7 +68,8 @@ def config() -> Config:
 
 
 def say(message: str) -> None:
-    click.echo(message, err=True)
+    """Its line breaks are kept, and no other control code."""
+    click.echo("\n".join(map(logs.printable, message.split("\n"))), err=True)
 
 
 def start_logging(form: str | None, settings: Config) -> None:

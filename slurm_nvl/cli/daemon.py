@@ -13,7 +13,7 @@ from slurm_nvl.cli import common
 from slurm_nvl.daemon import breaker
 from slurm_nvl.daemon.loop import Daemon
 from slurm_nvl.files.logs import printable
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.slurm.client import Client, installed_version, require_supported
 
 
 @click.command()
@@ -24,6 +24,7 @@ from slurm_nvl.slurm.client import Client
 def daemon(once: bool, dry_run: bool, log_format: str | None) -> None:
     """Keep spares, drain failed nodes, and restart their jobs in the same racks."""
     config = common.config()
+    require_supported(installed_version())
     running = Daemon(config, Client(config.daemon.command_timeout))
     common.start_logging(log_format, config)
     if dry_run:

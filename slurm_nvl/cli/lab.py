@@ -25,7 +25,7 @@ _named = click.option(
 
 @click.group()
 def lab() -> None:
-    """A real Slurm cluster on this machine, with no GPU and no Docker. Needs root."""
+    """A real Slurm cluster on this machine, with no GPU. It needs root, or Docker."""
 
 
 @lab.command()
@@ -35,12 +35,19 @@ def lab() -> None:
 )
 @click.option("--stock", is_flag=True, help="Block topology alone, without slurm-nvl.")
 @click.option("--accounting", is_flag=True, help="With slurmdbd and MariaDB.")
+@click.option(
+    "--runtime",
+    type=click.Choice(layout.RUNTIMES),
+    default=layout.Spec.runtime,
+    show_default=True,
+    help="Namespaces need Linux and root.",
+)
 @_named
-def up(racks: int, slurm: str, stock: bool, accounting: bool, cluster: Lab) -> None:
+def up(racks: int, slurm: str, stock: bool, accounting: bool, runtime: str, cluster: Lab) -> None:
     """Boot a cluster, building its Slurm first if that is not cached."""
     common.unwind_on_termination()
     with common.progress() as show:
-        version = cluster.up(layout.Spec(racks, slurm, stock, accounting), show)
+        version = cluster.up(layout.Spec(racks, slurm, stock, accounting, runtime=runtime), show)
     click.echo(f"lab {cluster.name} is up: Slurm {version}, {racks * layout.SHAPE.nodes} nodes")
 
 
@@ -50,7 +57,7 @@ def up(racks: int, slurm: str, stock: bool, accounting: bool, cluster: Lab) -> N
 @click.argument("command", nargs=-1, required=True)
 def execute(root: bool, cluster: Lab, command: tuple[str, ...]) -> None:
     """Run a command in the lab."""
-    line = cluster.command(command, root)
+    line = cluster.command(command, root, terminal=os.isatty(0) and os.isatty(1))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(line[0], line)
 

@@ -15,7 +15,13 @@ from slurm_nvl.core.errors import NvlError
 # Each command's module, which is imported only when needed: a health check runs on busy nodes.
 _MODULES = {
     "init": "site",
+    "doctor": "site",
+    "uninstall": "site",
     "topology": "topology",
+    "status": "status",
+    "why": "status",
+    "events": "status",
+    "metrics": "status",
     "daemon": "daemon",
     "defrag": "defrag",
     "pause": "daemon",
@@ -25,6 +31,7 @@ _MODULES = {
     "capacity": "planning",
     "simulate": "planning",
     "lab": "lab",
+    "completion": "completion",
 }
 
 

@@ -8,10 +8,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache
 
+from slurm_nvl.core.floor import Floor
 from slurm_nvl.core.history import History
 from slurm_nvl.core.lending import is_borrower
 from slurm_nvl.core.packing import Load, make_room
-from slurm_nvl.core.reports import report_in
 from slurm_nvl.core.settings import Config
 from slurm_nvl.core.snapshot import Job, Snapshot
 from slurm_nvl.core.spans import HOUR
@@ -75,7 +75,7 @@ def propose(snapshot: Snapshot, config: Config, history: History, min_wait: floa
             passed_over[job.id] = "it could delay a job that is ahead of it"
             slack |= dict.fromkeys(job.partitions, 0)
             continue
-        floor = _Floor(job, snapshot, config)
+        floor = _Case(job, snapshot, config)
         outcome = floor.unfit(min_wait) or floor.plan(budget, limit)
         if not isinstance(outcome, str):
             return Proposal(job, *outcome, floor.wait or 0, passed_over)
@@ -97,53 +97,15 @@ def _heads_of_queues(snapshot: Snapshot, config: Config) -> list[Job]:
     return sorted((j for q in managed for j in heapq.nsmallest(_DEPTH, q, key=order)), key=order)
 
 
-class _Floor:
-    """The nodes that one waiting job could have, rack by rack. No spare is among them."""
-
-    def __init__(self, job: Job, snapshot: Snapshot, config: Config) -> None:
-        self.job, self.snapshot, self.config = job, snapshot, config
-        self.slice = min(shape.slice for shape in config.shapes_of(job.partitions))
-        # Without a segment, Slurm keeps a job in one rack if it is small enough.
-        self.segment = job.marks.segment or (job.size if 0 < job.size <= self.slice else 1)
-        self.segments = max(1, math.ceil(job.size / self.segment))
-        barred = self._reserved(job) | snapshot.reservations.spare_nodes
-        self.racks = [
-            [
-                node.name
-                for node in map(snapshot.nodes.__getitem__, rack.nodes)
-                if node.name not in barred and node.healthy and job.suits(node)
-                if not (node.comment and report_in(node.comment))
-            ]
-            for rack in snapshot.racks
-        ]
-        self.free = [
-            [n for n in rack if n not in snapshot.occupants and not snapshot.nodes[n].completing]
-            for rack in self.racks
-        ]
-        self.wait = self._wait()
-
-    def _reserved(self, job: Job) -> set[str]:
-        now = self.snapshot.now
-        horizon = self.config.defrag.grace + self.config.recovery.fence_lease + job.time_limit
-        return self.snapshot.reservations.site_nodes(now, now + horizon)
-
-    def _wait(self) -> float | None:
-        """Until time limits alone make room, or None if even an empty cluster would have none."""
-        now, running = self.snapshot.now, self.snapshot.jobs.values()
-        ends: dict[str, float] = {}
-        for job in sorted((job for job in running if job.on_nodes), key=lambda job: job.due):
-            ends |= dict.fromkeys(job.nodes, max(job.due, now))
-        times: list[float] = []
-        for rack in self.racks:
-            times += sorted([ends.get(n, now) for n in rack])[self.segment - 1 :: self.segment]
-        return sorted(times)[self.segments - 1] - now if len(times) >= self.segments else None
+class _Case(Floor):
+    """One waiting job, and the moves that would make room for it."""
 
     def unfit(self, min_wait: float) -> str | None:
         """Why moving jobs is not what this one needs."""
-        job, free = self.job, sum(map(len, self.free))
+        job, free = self.job, self.free_nodes
         if self.wait is None:
             return "too few of the nodes that it may use are in service and unreserved"
-        if sum(len(rack) // self.segment for rack in self.free) >= self.segments:
+        if self.free_segments >= self.segments:
             return "there is room for it already"
         if free < job.size:
             return f"it needs {job.size} nodes, and only {free} are free in all"
@@ -232,9 +194,9 @@ class _Floor:
         """Those with any node that the job could not have."""
         other = self.job
         narrower = job.excluded or job.constraint not in ("", other.constraint)
-        if not (narrower or job.partitions != other.partitions or self._reserved(job)):
+        if not (narrower or job.partitions != other.partitions or self.reserved(job)):
             return set()
-        reserved, nodes = self._reserved(job), self.snapshot.nodes
+        reserved, nodes = self.reserved(job), self.snapshot.nodes
         return {
             index
             for index, rack in enumerate(self.racks)

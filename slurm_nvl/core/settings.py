@@ -133,6 +133,13 @@ class AlertSettings:
 
 
 @dataclass(frozen=True)
+class MetricsSettings:
+    file: str = field(default="", metadata={"path": True})
+    port: int = _number(0, 0, 65_535)
+    interval: float = _number(15.0, 0, 3600)
+
+
+@dataclass(frozen=True)
 class TopologySettings:
     inventory: tuple[str, ...] = field(default=(), metadata={"path": True})
     names: str = field(default="", metadata={"path": True})
@@ -158,6 +165,7 @@ class Config:
     returns: ReturnSettings = ReturnSettings()
     alerts: AlertSettings = AlertSettings()
     defrag: DefragSettings = DefragSettings()
+    metrics: MetricsSettings = MetricsSettings()
 
     def shape_of(self, partition: str | None) -> Shape | None:
         """The rack shape of a partition (None: the default one), or None if it is not managed."""

@@ -16,6 +16,7 @@ SPARES = "nvl-spares"
 PAUSE = "nvl-paused"
 TRIPPED = "the breaker has tripped"
 REASON_PREFIX = "nvl: "
+UNREADABLE = "?"  # in place of a list of nodes that a job names
 
 _OUT_OF_SERVICE = {"down", "drain", "fail", "future", "error", "invalid_reg"}
 _UNRELIABLE = {"not_responding", "unknown", "reboot_requested", "reboot_issued"}
@@ -122,8 +123,9 @@ class Job:
 
     @property
     def plainly_constrained(self) -> bool:
-        """Its --constraint has no counts, brackets or mixed operators, so `suits` is exact."""
-        return not self.constraint or bool(_PLAIN_CONSTRAINT.fullmatch(self.constraint))
+        """Whether `suits` is exact. It is not for counts, brackets or mixed operators."""
+        plain = not self.constraint or _PLAIN_CONSTRAINT.fullmatch(self.constraint)
+        return bool(plain) and UNREADABLE not in self.excluded
 
     def suits(self, node: Node) -> bool:
         """May it run there, going by its partitions, --exclude and a plain --constraint?"""

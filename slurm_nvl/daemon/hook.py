@@ -82,6 +82,7 @@ def main() -> None:
     if "--fence-only" in sys.argv:  # on a node, in place of a hook that Slurm has killed
         hold(os.environ, config, slurm)
         return
+    os.umask(0o077)
     try:
         path = Path(config.daemon.state_dir, LOG_NAME)
         file = logging.handlers.RotatingFileHandler(path, maxBytes=2**22, backupCount=1)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from slurm_nvl.core.actions import Action, Plan, Repair
 from slurm_nvl.core.errors import FileError, JournalError, Outdated, SlurmError
@@ -19,10 +20,14 @@ from slurm_nvl.daemon.alerts import Alerter
 from slurm_nvl.daemon.executor import execute
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.daemon.lock import exclusive
-from slurm_nvl.files.state import StateFile
+from slurm_nvl.files.state import StateFile, touch
 from slurm_nvl.slurm.client import Client
 
+if TYPE_CHECKING:
+    from slurm_nvl.daemon.metrics import Exporter
+
 HISTORY_NAME = "history.json"
+HEARTBEAT_NAME = "heartbeat"
 
 _BRISK = 0.1  # seconds between passes while a fence is young
 _YOUNG = 15
@@ -55,6 +60,11 @@ class Daemon:
         self._said: set[str] = set()
         self._backoff: dict[str, tuple[float, float]] = {}  # action: delay, time of the next try
         self._next_defrag = 0.0
+        self._exporter: Exporter | None = None
+        if config.metrics.file or config.metrics.port:
+            from slurm_nvl.daemon import metrics  # slow to import, and most runs are short
+
+            self._exporter = metrics.Exporter(config)
 
     def run_forever(self) -> None:
         """Outlasts a controller that is down and a disk that is full."""
@@ -65,6 +75,8 @@ class Daemon:
 
         with exclusive(self._folder, waiting):
             self._journal.resume()
+            if self._exporter:
+                self._exporter.serve()
             while True:
                 try:
                     done = self.one_pass()
@@ -135,9 +147,12 @@ class Daemon:
         for node in sorted(was_out.keys() ^ history.out.keys()):
             self._journal.observed(node, history.out.get(node, snapshot.now), node in history.out)
         waits = plan.waits
-        try:  # neither is worth holding a recovery up for
+        try:  # none of these is worth holding a recovery up for
             waits |= self._alerter.update(plan.alerts | plan.news, snapshot.now)
             self._history_file.save(history)
+            touch(self._folder / HEARTBEAT_NAME)
+            if self._exporter:
+                self._exporter.update(snapshot)
         except FileError as error:
             plan.notes.append(str(error))
         self._say([*plan.notes, *plan.alerts.values()])
@@ -156,17 +171,22 @@ class Daemon:
             execute(action, self._slurm)
         except Outdated as change:
             _log.info("did not %s: %s", what, change)
-            self._journal.end(step, f"skipped: {change}")
+            self._end(step, action, "skipped", change)
             return False
         except SlurmError as error:
             _log.warning("could not %s: %s", what, error)
             self._backoff[what] = min(2 * delay, _LONGEST_BACKOFF), time.monotonic() + delay
-            self._journal.end(step, f"failed: {error}")
+            self._end(step, action, "failed", error)
             return False
         _log.info("%s", what, extra={"event": _fields(action)})
         self._backoff.pop(what, None)
-        self._journal.end(step, "done")
+        self._end(step, action, "done")
         return True
+
+    def _end(self, step: int, action: Action, outcome: str, why: Exception | None = None) -> None:
+        self._journal.end(step, f"{outcome}: {why}" if why else outcome)
+        if self._exporter:
+            self._exporter.count(type(action).__name__, outcome)
 
     def _pause(self, done: Pass) -> None:
         interval = self._config.daemon.poll_interval

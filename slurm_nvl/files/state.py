@@ -60,6 +60,12 @@ class StateFile(Generic[_State]):
         give_to_folder_owner(self.path)
 
 
+def touch(path: Path) -> None:
+    with file_errors(path, "write"):
+        path.touch(0o600)
+        give_to_folder_owner(path)
+
+
 def set_aside(path: Path, damage: Exception) -> None:
     aside = path.with_name(f"{path.name}.corrupt-{time.time_ns()}")
     path.rename(aside)

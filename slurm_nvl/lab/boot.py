@@ -88,8 +88,7 @@ def _set_up_machine(spec: layout.Spec) -> None:
     gpus.install(spec)
 
 
-def _install_product(spec: layout.Spec) -> list[str]:
-    """Install the package, set the site up as an administrator would, and give its conf lines."""
+def _install_package() -> None:
     compileall.compile_dir(layout.CODE_DIR, quiet=1)
     packages = Path("/usr/local/lib/python{}.{}/dist-packages".format(*sys.version_info))
     packages.mkdir(parents=True, exist_ok=True)
@@ -97,6 +96,10 @@ def _install_product(spec: layout.Spec) -> list[str]:
     for name, (module, function) in _PROGRAMS.items():
         script = f"#!/usr/bin/python3\nfrom {module} import {function}\n\n{function}()\n"
         write_text(Path("/usr/local/bin", name), script, 0o755)
+
+
+def _set_site_up(spec: layout.Spec) -> list[str]:
+    """As an administrator would. Gives its lines for slurm.conf."""
     _folder(Config().daemon.state_dir, "slurm", 0o700)
     inventory = layout.SLURM_DIR / "inventory.csv"
     rows = [f"{node},{rack.name}\n" for rack in spec.inventory.racks for node in rack.nodes]
@@ -110,12 +113,13 @@ def _install_product(spec: layout.Spec) -> list[str]:
 
 
 def _configure(spec: layout.Spec) -> None:
+    _install_package()
     if spec.stock:
         topology = render_conf(Topology(spec.inventory.racks, (layout.SHAPE.nodes,)))
         write_text(layout.SLURM_DIR / "topology.conf", topology)
         lines = ["TopologyPlugin=topology/block"]
     else:
-        lines = _install_product(spec)
+        lines = _set_site_up(spec)
     write_text(layout.SLURM_DIR / slurmconf.SWEEPER_NAME, slurmconf.SWEEPER, 0o755)
     for name, text in slurmconf.files(spec, lines).items():
         write_text(layout.SLURM_DIR / name, text)

@@ -73,8 +73,7 @@ def main(root: Path, folder: Path) -> None:
     _copy_in(folder, top)
     os.chroot(top)
     os.chdir("/")
-    environment = {"PATH": host.SYSTEM_PATH, "LANG": "C.UTF-8", "PYTHONPATH": str(layout.CODE_DIR)}
-    os.execve("/usr/bin/tini", ["tini", "--", "python3", "-m", "slurm_nvl.lab.boot"], environment)
+    os.execve("/usr/bin/tini", layout.BOOT, layout.ENVIRONMENT)
 
 
 if __name__ == "__main__":

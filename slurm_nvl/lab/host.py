@@ -45,9 +45,9 @@ def program(name: str) -> str:
 
 def check_root() -> None:
     if sys.platform != "linux":
-        raise LabError("the lab needs Linux namespaces: run it in a Linux virtual machine")
+        raise LabError("the lab needs Linux namespaces: use --runtime docker")
     if os.geteuid() != 0:
-        raise LabError("the lab needs root to make its namespaces: run this again with sudo")
+        raise LabError("the lab needs root to make its namespaces: use sudo, or --runtime docker")
 
 
 def check_namespaces() -> None:

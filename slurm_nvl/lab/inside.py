@@ -9,6 +9,7 @@ import sys
 import time
 
 from slurm_nvl.core.errors import LabError, NvlError
+from slurm_nvl.files.places import DEFAULT_CONFIG
 from slurm_nvl.lab import gpus, layout, services
 
 _XID = "NVRM: Xid (PCI:0018:01:00): 79, pid=4242, name=python3, GPU has fallen off the bus.\n"
@@ -60,6 +61,9 @@ def _state(node: str) -> str:
 
 
 def service(name: str, verb: str) -> None:
+    installed = os.path.exists(DEFAULT_CONFIG) or services.running(name)
+    if name in ("daemon", "watcher") and not installed:
+        raise LabError(f"a --stock lab has no {name} until 'slurm-nvl init' has run in it")
     if verb != "start":
         services.stop(name, signal.SIGKILL if verb == "kill" else signal.SIGTERM)
     if verb in ("start", "restart"):
@@ -68,12 +72,17 @@ def service(name: str, verb: str) -> None:
 
 def watch() -> None:
     """The health watcher of every node, in one process to keep the lab small."""
+    from dataclasses import replace
+
     from slurm_nvl.config import load_config
     from slurm_nvl.files.logs import start_logging
     from slurm_nvl.health.watch import watch as watch_nodes
     from slurm_nvl.slurm.client import Client
 
     config = load_config()
+    if config.health.kernel_log == "/dev/kmsg":  # which is the whole machine's
+        health = replace(config.health, kernel_log=str(layout.kernel_log("{node}")))
+        config = replace(config, health=health)
     start_logging(config.daemon.log_format)
     watch_nodes(layout.Spec.load(layout.SPEC_FILE).nodes, config, Client())
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import slurm_nvl
 from slurm_nvl.core.errors import LabError, UsageError, suggest
 from slurm_nvl.core.hostlist import fold
-from slurm_nvl.lab import host, layout, roots
+from slurm_nvl.lab import container, host, layout, roots
 from slurm_nvl.lab.boot import READY
 from slurm_nvl.lab.layout import Spec
 from slurm_nvl.lab.process import Process
@@ -36,11 +36,19 @@ class Lab:
 
     @property
     def is_up(self) -> bool:
-        return self._process("init") is not None
+        name = self._container
+        return container.running(name) if name else self._process("init") is not None
+
+    @property
+    def _container(self) -> str | None:
+        """Its name, if the lab is in one."""
+        record = self._folder / "container"
+        return record.read_text() if os.path.exists(record) else None
 
     @property
     def spec(self) -> Spec:
-        self._init()
+        if not self._container:
+            self._init()
         return Spec.load(self._folder / layout.SPEC_FILE.name)
 
     def up(
@@ -48,10 +56,13 @@ class Lab:
     ) -> str:
         """Boot the cluster and give its Slurm version. A failed boot leaves nothing behind.
 
-        A tied lab ends with the thread that started it, even if that is killed.
+        A tied lab ends with the thread that started it, even if that is killed, unless it is in a
+        container.
         """
-        host.check_namespaces()
-        root = roots.ensure_root(spec.release, progress, spec.accounting)
+        root = None
+        if spec.runtime != "docker":
+            host.check_namespaces()
+            root = roots.ensure_root(spec.release, progress, spec.accounting)
         with self._exclusive():
             if self.is_up:
                 raise LabError(
@@ -60,15 +71,24 @@ class Lab:
                 )
             self._remove()
             try:
-                self._boot(spec, root, progress, tied)
+                (self._folder / "top").mkdir(parents=True)
+                spec.save(self._folder / layout.SPEC_FILE.name)
+                if root is None:
+                    name = f"slurm-nvl-{self.name}-{os.urandom(4).hex()}"
+                    (self._folder / "container").write_text(name)
+                    return container.start(name, spec, progress)
+                self._boot(root, progress, tied)
             except BaseException:
-                self._remove()
+                with contextlib.suppress(LabError):  # the first error says more
+                    self._remove()
+                host.remove_tree(self._folder)
                 raise
         return roots.slurm_version(root)
 
     def down(self) -> bool:
         """End the cluster and delete its files. False if there was none."""
-        host.check_root()
+        if not self._container:
+            host.check_root()
         with self._exclusive():
             existed = self._folder.exists()
             self._remove()
@@ -83,14 +103,20 @@ class Lab:
         finally:
             self.down()
 
-    def command(self, command: Sequence[str], root: bool = False) -> list[str]:
+    def command(
+        self, command: Sequence[str], root: bool = False, terminal: bool = False
+    ) -> list[str]:
         """The host's command line that runs `command` in the lab."""
         user, home = ("root", "/root") if root else (layout.USER, layout.USER_HOME)
         variables = {name: text for name, text in os.environ.items() if _PASSED_IN.fullmatch(name)}
         variables |= {"PATH": host.SYSTEM_PATH, "LANG": "C.UTF-8", "SHELL": "/bin/bash"}
         variables |= {"HOME": home, "USER": user, "LOGNAME": user}
-        line = [host.program("nsenter"), f"--target={self._init().pid}", *host.NAMESPACES]
-        line += ["--root", "--wd", "/usr/bin/env", "-i", f"--chdir={home}"]
+        if name := self._container:
+            line = container.command_line(name, terminal)
+        else:
+            line = [host.program("nsenter"), f"--target={self._init().pid}", *host.NAMESPACES]
+            line += ["--root", "--wd"]
+        line += ["/usr/bin/env", "-i", f"--chdir={home}"]
         line += [f"{name}={text}" for name, text in variables.items()]
         return [*line, "setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups", *command]
 
@@ -113,8 +139,6 @@ class Lab:
 
     def service(self, name: str, verb: str) -> None:
         """Start, stop, kill or restart slurmctld, the daemon or the watcher."""
-        if self.spec.stock and name in ("daemon", "watcher"):
-            raise LabError(f"a --stock lab has no {name}")
         self._inside("service", name, verb)
 
     def _known(self, node: str) -> str:
@@ -141,9 +165,7 @@ class Lab:
             raise LabError(f"lab {self.name!r} is not up: start it with 'slurm-nvl lab up'")
         return init
 
-    def _boot(self, spec: Spec, root: Path, progress: host.Progress, tied: bool) -> None:
-        (self._folder / "top").mkdir(parents=True)
-        spec.save(self._folder / layout.SPEC_FILE.name)
+    def _boot(self, root: Path, progress: host.Progress, tied: bool) -> None:
         command = [host.program("setpriv"), "--pdeathsig=KILL"] if tied else []
         command += [host.program("unshare"), *host.NAMESPACES, "--kill-child", sys.executable]
         command += ["-m", "slurm_nvl.lab.enter", str(root), str(self._folder)]
@@ -176,6 +198,8 @@ class Lab:
         raise LabError(f"the lab did not start: {errors.read_text(errors='replace').strip()}")
 
     def _remove(self) -> None:
+        if name := self._container:
+            container.remove(name)
         if keeper := self._process("keeper"):
             # When a namespace's init has ended, so has every process in it.
             for init in keeper.descendants()[:1]:

@@ -9,10 +9,12 @@ from pathlib import Path
 
 from slurm_nvl.core.racks import Inventory, numbered_racks
 from slurm_nvl.core.settings import Shape
+from slurm_nvl.lab.host import SYSTEM_PATH
 
 USER, USER_ID = "researcher", 1000
 USER_HOME = f"/home/{USER}"
 MAX_RACKS = 32
+RUNTIMES = ("namespaces", "docker")
 SHAPE = Shape()
 
 SLURM_DIR = Path("/etc/slurm")
@@ -21,6 +23,8 @@ RUN_DIR = Path("/run/lab")
 SPEC_FILE = RUN_DIR / "spec.json"
 LOG_DIR = Path("/var/log/slurm")
 CONTROLLER_PID_FILE = Path("/var/spool/slurmctld/pid")
+BOOT = ["tini", "--", "python3", "-m", "slurm_nvl.lab.boot"]
+ENVIRONMENT = {"PATH": SYSTEM_PATH, "LANG": "C.UTF-8", "PYTHONPATH": str(CODE_DIR)}
 
 
 def kernel_log(node: str) -> Path:
@@ -34,6 +38,7 @@ class Spec:
     stock: bool = False
     accounting: bool = False
     paper_racks: int = 0  # further racks with no slurmd, whose jobs stay CONFIGURING
+    runtime: str = RUNTIMES[0]
 
     @property
     def inventory(self) -> Inventory:

@@ -15,7 +15,7 @@ from slurm_nvl.lab import host
 SUITES = {"24.11": "trixie", "26.05": "forky"}
 MIRROR_VARIABLE = "SLURM_NVL_MIRROR"
 
-PACKAGES = (
+_PACKAGES = (
     "slurmctld,slurmd,slurm-client,slurm-wlm-basic-plugins,munge,procps,iproute2,tini,"
     "python3,python3-click,python3-rich,python3-yaml,python3-clustershell,"
     "python3-prometheus-client"
@@ -25,15 +25,18 @@ _FOR_ACCOUNTING = ",slurmdbd,mariadb-server"
 _PASSED_ON = re.compile(r'Acquire::(Check-[\w-]+|Retries|Force\w+|https?::\S+) ".+";')
 
 
+def packages(accounting: bool = False) -> str:
+    return _PACKAGES + _FOR_ACCOUNTING * accounting
+
+
 def ensure_root(release: str, progress: host.Progress, accounting: bool = False) -> Path:
     """The cached root for a Slurm release."""
-    packages = PACKAGES + _FOR_ACCOUNTING * accounting
-    recipe = hashlib.sha256(packages.encode()).hexdigest()[:8]
+    recipe = hashlib.sha256(packages(accounting).encode()).hexdigest()[:8]
     root = host.home() / "roots" / f"{SUITES[release]}-{recipe}"
     if not root.is_dir():
         with host.locked(root.parent / "lock", lambda: progress("Waiting for another build")):
             if not root.is_dir():
-                _build(SUITES[release], packages, root, progress)
+                _build(SUITES[release], packages(accounting), root, progress)
     return root
 
 
@@ -46,11 +49,11 @@ def slurm_version(root: Path) -> str:
     return found[1]
 
 
-def _build(suite: str, packages: str, root: Path, progress: host.Progress) -> None:
+def _build(suite: str, included: str, root: Path, progress: host.Progress) -> None:
     draft, log = root.with_suffix(".partial"), root.with_suffix(".log")
     # In namespaces of its own, whatever mmdebstrap starts or mounts ends with it.
     command = [host.program("unshare"), "--mount", "--pid", "--kill-child", "--mount-proc"]
-    command += [host.program("mmdebstrap"), "--variant=apt", f"--include={packages}"]
+    command += [host.program("mmdebstrap"), "--variant=apt", f"--include={included}"]
     command += [f"--aptopt={line}" for line in _apt("apt-config", "dump") if _PASSED_ON.match(line)]
     command += [suite, str(draft), *_mirror()]
     host.remove_tree(draft)

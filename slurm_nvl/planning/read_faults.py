@@ -17,7 +17,7 @@ from slurm_nvl.files.text import read_text
 from slurm_nvl.planning.faults import FaultLog, Outage, merged
 from slurm_nvl.planning.tables import MAX_BYTES, duration, moment, table_in, values_of
 
-SACCTMGR = "sacctmgr -P show event start=now-90days"
+SACCTMGR = "sacctmgr -P show event start=2020-01-01"
 INFINITE_HBD = (
     "the InfiniteHBD trace (Shou and others, SIGCOMM 2025), whose servers are not NVL72 trays and "
     "which names no racks"
@@ -42,7 +42,7 @@ def read_faults(path: Path) -> FaultLog:
         if re.match(r"\s*\[\s*[{\]]", text):
             outages, moments, credit = _trace(path, text), [], INFINITE_HBD
         else:
-            outages, moments = _table(path, text)
+            outages, moments = _table(path, text), []
     moments += [at for outage in outages for at in outage[1:] if at < math.inf]
     if not outages or min(moments) == max(moments):
         raise FileError(path, "it has no fault that lasts any time: give a longer history")
@@ -51,8 +51,7 @@ def read_faults(path: Path) -> FaultLog:
     return FaultLog(merged(closed), min(moments), end, credit)
 
 
-def _table(path: Path, text: str) -> tuple[list[Outage], list[float]]:
-    """Also the moments of events that are no fault, which show how long the log is."""
+def _table(path: Path, text: str) -> list[Outage]:
     table = table_in(path, text, _NODE, _START, (*_END, *_UNITS))
     if table is None:
         raise FileError(
@@ -62,7 +61,7 @@ def _table(path: Path, text: str) -> tuple[list[Outage], list[float]]:
         )
     unit = next((name for name in _UNITS if table.column(name) is not None), "duration")
     found = [table.column(*names) for names in (_NODE, _START, _END, [unit], ["state"])]
-    outages, moments = [], []
+    outages = []
     for line, cells in table.rows():
         names, begun, ended, lasted, state = (cells[-1 if at is None else at] for at in found)
         with values_of(path, line):
@@ -74,10 +73,9 @@ def _table(path: Path, text: str) -> tuple[list[Outage], list[float]]:
                 end = start + (math.inf if length is None else length)
             if end < start:
                 raise ValueError("this fault ends before it starts: swap the times")
-            moments.append(start)
             if not _NO_FAULT.search(state):
                 outages += [Outage(node, start, end) for node in _nodes(names)]
-    return outages, moments
+    return outages
 
 
 def _nodes(listed: str) -> tuple[str, ...]:

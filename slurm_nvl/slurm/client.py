@@ -17,6 +17,8 @@ from slurm_nvl.core.settings import DaemonSettings
 from slurm_nvl.core.snapshot import Job, Node, Reservations, Snapshot
 from slurm_nvl.slurm import parse
 
+OLDEST = (24, 11)
+
 # These would filter or reshape what the commands print, or send them to another cluster.
 _DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL|SCANCEL)_\w+|SLURM_(CLUSTERS|JSON|YAML|TOPO_LEN)")
 _NODE_NAME = ("--output=all", "--input=none", "/usr/bin/printenv", "SLURMD_NODENAME")
@@ -62,11 +64,19 @@ class Client:
         return found
 
     def job(self, job_id: str) -> Job | None:
+        return self._asked_for(job_id).get(job_id)
+
+    def find(self, name: str) -> Job | None:
+        """By any name that a user has for it, such as 7_2 or 7+1."""
+        found = self._asked_for(name)
+        return found.get(name) or next(iter(found.values()), None)
+
+    def _asked_for(self, name: str) -> dict[str, Job]:
         try:
-            return self.jobs(f"--jobs={job_id}").get(job_id)
+            return self.jobs(f"--jobs={name}")
         except SlurmError as error:
             if "Invalid job id" in str(error):
-                return None
+                return {}
             raise
 
     def step_nodes(self, job_id: int, step: int) -> tuple[str, ...]:
@@ -84,9 +94,21 @@ class Client:
         with _reading("scontrol"):
             return parse.reservations(self._run("scontrol", "--oneliner", "show", "reservation"))
 
+    def settings(self) -> dict[str, str]:
+        """What the controller runs with. A key that is given several times has them all."""
+        found: dict[str, list[str]] = {}
+        listed = self._run("scontrol", "show", "config")
+        for key, value in re.findall(r"^(\w+)(?:\[\d+])? *= (.*)", listed, re.M):
+            found.setdefault(key, []).append(value.strip())
+        return {key: " ".join(values) for key, values in found.items()}
+
     def setting(self, name: str) -> str:
-        found = re.search(rf"^{name}\s*= (.*)", self._run("scontrol", "show", "config"), re.M)
-        return found[1].strip() if found else ""
+        return self.settings().get(name, "")
+
+    def weights(self) -> dict[str, str]:
+        with _reading("sinfo"):
+            rows = self._table(("NodeList", "Weight"), "sinfo", "--Node")
+        return {row["NodeList"]: row["Weight"] for row in rows}
 
     def control(self, *words: str, **fields: object) -> None:
         """Change something: ``control("update", NodeName="n1", State="DRAIN")``."""
@@ -145,6 +167,12 @@ def installed_version() -> tuple[int, ...]:
     if not found:
         raise SlurmError("sinfo --version printed no version")
     return tuple(map(int, found.groups()))
+
+
+def require_supported(version: tuple[int, ...]) -> None:
+    if version < OLDEST:
+        found = ".".join(map(str, version))
+        raise SlurmError(f"slurm-nvl needs Slurm 24.11 or later, and this is {found}: upgrade it")
 
 
 @contextlib.contextmanager

@@ -10,11 +10,12 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 
+from slurm_nvl.core.errors import HostlistError
 from slurm_nvl.core.fence import Fence, read_fence
 from slurm_nvl.core.hostlist import expand
 from slurm_nvl.core.marks import Marks
 from slurm_nvl.core.racks import Rack, Topology
-from slurm_nvl.core.snapshot import PAUSE, SPARES, Job, Node, Reservation, Reservations
+from slurm_nvl.core.snapshot import PAUSE, SPARES, UNREADABLE, Job, Node, Reservation, Reservations
 
 NODE_FIELDS = (
     *("NodeList", "StateComplete", "PartitionName", "Reason", "TimeStamp", "Comment"),
@@ -84,8 +85,8 @@ def _job(row: Row) -> Job:
         requeue=row["Requeue"] != "0",
         submitted=_leading_number(row["SubmitTime"]),
         time_limit=_seconds(row["TimeLimit"]),
-        required=frozenset(expand(row["ReqNodes"])),
-        excluded=frozenset(expand(row["ExcNodes"])),
+        required=_asked(row["ReqNodes"]),
+        excluded=_asked(row["ExcNodes"]),
         array_task=f"{row['ArrayJobID']}_{task}" if task.isdigit() else "",
         het_leader=row["HetJobID"].lstrip("0"),
         marks=Marks.parse(row["admin_comment"]),
@@ -93,6 +94,14 @@ def _job(row: Row) -> Job:
         started=_leading_number(row.get("StartTime", "")),
         constraint=row.get("Feature", ""),
     )
+
+
+def _asked(listed: str) -> frozenset[str]:
+    """The owner's own words, which must not make every other job unreadable."""
+    try:
+        return frozenset(expand(listed))
+    except HostlistError:
+        return frozenset({UNREADABLE})
 
 
 def _leading_number(text: str) -> int:

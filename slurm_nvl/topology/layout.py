@@ -10,9 +10,10 @@ from typing import NamedTuple
 from slurm_nvl.core.hostlist import brief, natural
 from slurm_nvl.core.racks import Inventory, Rack, Topology, homes, match_racks
 from slurm_nvl.core.settings import Config, Shape
+from slurm_nvl.slurm import client
 from slurm_nvl.topology import lint
 
-OLDEST = (24, 11)
+OLDEST = client.OLDEST
 
 _NOTHING = Topology()
 

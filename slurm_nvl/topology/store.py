@@ -68,7 +68,7 @@ class TopologyFile:
             _remove(self.pending)
             return None
         folder = self.path.parent
-        number = max((number for number, _, _ in _backups(folder)), default=0) + 1
+        number = max((number for number, _, _ in backups(folder)), default=0) + 1
         with file_errors(self.pending, "rename"):
             return self.pending.rename(folder / f"{self.path.name}.{number}.bak")
 
@@ -109,7 +109,7 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _backups(folder: Path) -> Iterator[tuple[int, Path, TopologyFile]]:
+def backups(folder: Path) -> Iterator[tuple[int, Path, TopologyFile]]:
     for path in folder.glob("topology.*.bak"):
         if found := _BACKUP.fullmatch(path.name):
             yield int(found[2]), path, TopologyFile(folder / found[1])
@@ -117,7 +117,7 @@ def _backups(folder: Path) -> Iterator[tuple[int, Path, TopologyFile]]:
 
 def last_backup(folder: Path) -> tuple[TopologyFile, Path] | None:
     """The file that was changed last, and what it was before."""
-    newest = max(_backups(folder), key=lambda backup: backup[:2], default=None)
+    newest = max(backups(folder), key=lambda backup: backup[:2], default=None)
     return newest and (newest[2], newest[1])
 
 

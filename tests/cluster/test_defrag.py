@@ -23,7 +23,11 @@ def scatter(cluster, *layout, script=PATIENT):
     for rack, nodes, movable in layout:
         cluster.admin("update", "NodeName=r0[1-3]n[01-18]", "Weight=9")
         cluster.admin("update", f"NodeName=r0{rack}n[01-18]", "Weight=1")
-        options = [f"-N{nodes}", *["--nvl-movable"] * movable]
+        options = [
+            f"-N{nodes}",
+            "--job-name=$(scancel -u researcher)\n\x1b[2J",
+            *["--nvl-movable"] * movable,
+        ]
         jobs.append(cluster.submit(*options, script=script, using="nvl-sbatch"))
         assert by_rack(cluster.wait_for_tasks(jobs[-1]).nodes) == {f"r0{rack}": nodes}
     cluster.admin("update", "NodeName=r0[1-3]n[01-18]", "Weight=1")

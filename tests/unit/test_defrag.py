@@ -67,7 +67,6 @@ def test_a_second_job_is_moved_to_make_room_for_the_first():
         {"marks": {"movable": True, "moved": NOW - 60}},
         {"marks": {"movable": True, "warned": NOW - 60}},
     ],
-    ids=str,
 )
 def test_jobs_that_stay(fields):
     assert moved(plan(small(1, "a[01-02]"), *FIXED, waiting())) == {"1": {"c"}}

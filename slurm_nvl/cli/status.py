@@ -1,0 +1,194 @@
+"""status, why, events and metrics."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import math
+import re
+import shutil
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import click
+
+from slurm_nvl.cli import common, picture
+from slurm_nvl.core.errors import NvlError, SlurmError
+from slurm_nvl.core.hostlist import brief
+from slurm_nvl.core.overview import USES, Overview, survey
+from slurm_nvl.core.settings import Config
+from slurm_nvl.core.snapshot import Snapshot
+from slurm_nvl.core.spans import read_span
+from slurm_nvl.core.why import explain
+from slurm_nvl.daemon import journal
+from slurm_nvl.daemon.loop import Daemon
+from slurm_nvl.files.logs import printable
+from slurm_nvl.slurm.client import Client
+
+_LISTED = 8
+
+
+def _mode(snapshot: Snapshot, config: Config) -> str:
+    if (why := snapshot.reservations.pause) is not None:
+        return f"stopped: {why}"
+    return "observing only" if config.daemon.observe_only else "active"
+
+
+def _grid(overview: Overview, width: int) -> list[str]:
+    """The racks in as many columns as fit, to be read downwards."""
+    names = [printable(rack.name) for rack in overview.racks]
+    longest = max((len(rack.nodes) for rack in overview.racks), default=0)
+    left = max(map(len, names), default=0) + 1
+    cells = [
+        name.ljust(left) + picture.letters(rack.nodes.values())
+        for name, rack in zip(names, overview.racks, strict=True)
+    ]
+    step = left + longest + 2
+    rows = max(min(len(cells), _LISTED), math.ceil(len(cells) / max(1, (width + 2) // step)))
+    lines = ("".join(picture.pad(cell, step) for cell in cells[row::rows]) for row in range(rows))
+    return [line.rstrip() for line in lines]
+
+
+def _section(title: str, items: list[str], width: int) -> list[str]:
+    more = [f"and {len(items) - _LISTED} more: see --json"] * (len(items) > _LISTED)
+    lines = (printable(f"  {item}") for item in [*items[:_LISTED], *more])
+    cut = [line if len(line) <= width else line[: width - 3] + "..." for line in lines]
+    return ["", f"{title} ({len(items)})", *cut] if items else []
+
+
+def _page(snapshot: Snapshot, config: Config) -> list[str]:
+    overview, width = survey(snapshot, config), max(40, shutil.get_terminal_size().columns)
+    counts, held, nodes = overview.counts, snapshot.reservations, snapshot.nodes
+    out: dict[str, list[str]] = {}
+    for rack in overview.racks:
+        for node in (node for node, use in rack.nodes.items() if use == "drained"):
+            out.setdefault(nodes[node].reason or "+".join(sorted(nodes[node].states)), []).append(
+                node
+            )
+    waiting = sum(job.waits_for_nodes for job in snapshot.jobs.values())
+    head = [
+        f"{len(overview.racks):,} racks, {sum(counts.values()):,} nodes; "
+        f"slurm-nvl is {printable(_mode(snapshot, config))}",
+        ", ".join(f"{count:,} {use}" for use, count in counts.items() if count or use in USES[:3]),
+        f"free slices: {overview.free_slices}   fragmentation: {overview.fragmentation:.0%}   "
+        f"jobs waiting for nodes: {waiting:,}",
+    ]
+    doing = [f"job {job} restarts on {brief(fence.nodes)}" for job, fence in held.fences.items()]
+    doing += [f"job {job} goes to {brief(fence.nodes)}" for job, fence in held.moves.items()]
+    exposed = [f"job {job}: {why}" for job, why in overview.unprotected.items()]
+    return [
+        *(line for text in head for line in textwrap.wrap(text, width)),
+        *("", *_grid(overview, width), picture.legend(USES)),
+        *_section("Under way", doing, width),
+        *_section("Out of service", [f"{brief(ns)}: {why}" for why, ns in out.items()], width),
+        *_section("Unprotected jobs", exposed, width),
+    ]
+
+
+def _record(snapshot: Snapshot, config: Config) -> dict[str, object]:
+    overview, held = survey(snapshot, config), snapshot.reservations
+    out = (n for rack in overview.racks for n, use in rack.nodes.items() if use == "drained")
+    return {
+        "time": int(snapshot.now),
+        "mode": _mode(snapshot, config),
+        "nodes": overview.counts,
+        "free_slices": overview.free_slices,
+        "fragmentation": round(overview.fragmentation, 4),
+        "racks": [dataclasses.asdict(rack) for rack in overview.racks],
+        "drained": {node: snapshot.nodes[node].reason for node in out},
+        "recovering_jobs": list(held.fences),
+        "moving_jobs": list(held.moves),
+        "unprotected_jobs": overview.unprotected,
+    }
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Draw it again and again, until Ctrl-C.")
+@click.option("--interval", type=click.FloatRange(0.1, 3600), default=5.0, show_default=True)
+@common.json_option
+@common.config_option
+def status(watch: bool, interval: float, as_json: bool) -> None:
+    """Draw every rack, with free slices, fragmentation and the jobs that have no spare."""
+    config = common.config()
+    slurm = Client(config.daemon.command_timeout)
+
+    def text() -> str:
+        if as_json:
+            return json.dumps(_record(slurm.snapshot(), config), indent=None if watch else 2)
+        return "\n".join(_page(slurm.snapshot(), config))
+
+    if not watch:
+        click.echo(text())
+    with contextlib.suppress(KeyboardInterrupt):
+        while watch:
+            try:
+                shown = text()
+                if not as_json:
+                    click.clear()
+                click.echo(shown)
+            except SlurmError as error:
+                common.say(str(error))
+            time.sleep(interval)
+
+
+@click.command()
+@click.argument("job")
+@common.json_option
+@common.config_option
+def why(job: str, as_json: bool) -> None:
+    """Explain a job's wait, its segments and its restarts."""
+    if not re.fullmatch("[0-9]{1,10}([_+][0-9]{1,10})?", job):
+        raise click.BadParameter("give a job's id, such as 1234 or 1234_5", param_hint="JOB")
+    config = common.config()
+    slurm = Client(config.daemon.command_timeout)
+    snapshot, history = Daemon(config, slurm).look()
+    found = slurm.find(job)
+    if found is None:
+        raise NvlError(f"Slurm no longer knows job {job}, or never did: try 'sacct -j {job}'")
+    said = explain(found, snapshot, config, history)
+    if as_json:
+        segment, restarts = found.marks.segment or None, found.marks.restarts
+        record = {"job": found.handle, "state": found.state, "segment": segment}
+        click.echo(json.dumps(record | {"restarts": restarts, "explanation": said}, indent=2))
+    else:
+        click.echo("\n".join(textwrap.fill(printable(line), 80) for line in said))
+
+
+@click.command()
+@click.option("--job", metavar="ID", help="Only the steps that name this job.")
+@click.option("--node", metavar="NAME", help="Only those that name this node by itself.")
+@click.option("--since", type=read_span, metavar="TIME", help="Such as 2h or 7d.")
+@click.option(
+    "--last", "-n", type=click.IntRange(0), default=100, show_default=True, help="0: all."
+)
+@common.json_option
+@common.config_option
+def events(
+    job: str | None, node: str | None, since: float | None, last: int, as_json: bool
+) -> None:
+    """Print the audit trail: each step that the daemon took or tried, oldest first."""
+    path = Path(common.config().daemon.state_dir, journal.FILE_NAME)
+    words = [word for word in (job and f"job {job}", node) if word]
+    start = time.time() - since if since else 0
+    steps = journal.read_steps(path, start, "".join(words[:1]), -1 if words else last or -1)
+    patterns = [re.compile(rf"(?<![\w.-]){re.escape(word)}(?![^\W_]|[.-]\w)") for word in words]
+    steps = [step for step in steps if all(each.search(step.what) for each in patterns)][-last:]
+    if as_json:
+        click.echo(json.dumps({"events": [dataclasses.asdict(step) for step in steps]}, indent=2))
+    for step in () if as_json else steps:
+        outcome = "" if step.outcome in ("done", "seen") else f" [{step.outcome or 'under way'}]"
+        picture.show(f"{time.strftime('%F %T', time.localtime(step.at))}  {step.what}{outcome}")
+
+
+@click.command()
+@common.config_option
+def metrics() -> None:
+    """Print the cluster's figures once, in Prometheus's text format."""
+    from slurm_nvl.daemon.metrics import Exporter
+
+    config = common.config()
+    snapshot = Client(config.daemon.command_timeout).snapshot()
+    sys.stdout.buffer.write(Exporter(config).text(snapshot))

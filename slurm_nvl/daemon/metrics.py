@@ -1,0 +1,105 @@
+"""Figures for Prometheus: in a file for node_exporter, on a loopback port, or both."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, generate_latest, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from slurm_nvl.core.errors import FileError
+from slurm_nvl.core.overview import USES, survey
+from slurm_nvl.core.settings import Config
+from slurm_nvl.core.snapshot import Snapshot
+from slurm_nvl.files.state import StateFile
+from slurm_nvl.files.text import write_bytes
+
+FILE_NAME = "counts.json"
+
+# Counted from zero, so that Prometheus sees the first of each as an increase.
+_ALWAYS = [f"{a} {o}" for a in ("Drain", "Requeue", "SetFence", "Warn") for o in ("done", "failed")]
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Counts:
+    steps: dict[str, int] = field(default_factory=dict)  # by "action outcome"
+
+
+class Exporter:
+    """The counts are kept in a file, since under cron each run is a new process."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._due = config, 0.0
+        self._file = StateFile(Path(config.daemon.state_dir, FILE_NAME), _Counts)
+        self._unsaved = Counter[str]()
+        self._families: list[Metric] = []
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+    def serve(self) -> None:
+        if port := self._config.metrics.port:
+            try:
+                start_http_server(port, "127.0.0.1", self._registry)
+            except OSError as error:
+                _log.warning("no metrics on port %d (%s): set metrics.port", port, error.strerror)
+
+    def count(self, action: str, outcome: str) -> None:
+        self._unsaved[f"{action} {outcome}"] += 1
+
+    def update(self, snapshot: Snapshot) -> None:
+        """After each pass."""
+        settings = self._config.metrics
+        if self._unsaved:
+            self._file.save(_Counts(dict(Counter(self._file.load().steps) + self._unsaved)))
+            self._unsaved.clear()
+        elif time.monotonic() < self._due:
+            return
+        self._due = time.monotonic() + settings.interval
+        text = self.text(snapshot)
+        if settings.file:
+            write_bytes(Path(settings.file), text)
+
+    def text(self, snapshot: Snapshot) -> bytes:
+        counts = dict.fromkeys(_ALWAYS, 0)
+        with contextlib.suppress(OSError, ValueError, FileError):
+            counts |= self._file.peek().steps
+        self._families = list(_families(snapshot, self._config, counts))
+        return generate_latest(self._registry)
+
+
+def _families(snapshot: Snapshot, config: Config, counts: Mapping[str, int]) -> Iterator[Metric]:
+    overview, held = survey(snapshot, config), snapshot.reservations
+    waiting = sum(job.waits_for_nodes for job in snapshot.jobs.values())
+    oldest = min((fence.since for fence in held.fences.values()), default=snapshot.now)
+    for name, value, meaning in (
+        ("free_slices", overview.free_slices, "Whole slices that are free."),
+        ("fragmentation_ratio", overview.fragmentation, "Free nodes outside whole free slices."),
+        ("waiting_jobs", waiting, "Jobs that wait for nodes."),
+        ("unprotected_jobs", len(overview.unprotected), "Jobs that would not restart in place."),
+        ("recovering_jobs", len(held.fences), "Jobs behind a recovery's fence."),
+        ("moving_jobs", len(held.moves), "Jobs in a defragmentation."),
+        ("oldest_recovery_seconds", snapshot.now - oldest, "The age of the oldest recovery."),
+        ("paused", held.pause is not None, "1 during a pause, or while the breaker is open."),
+        ("breaker_tripped", held.tripped, "1 while the breaker is open."),
+        ("observe_only", config.daemon.observe_only, "1 if the daemon takes no step."),
+        ("last_pass_timestamp_seconds", snapshot.now, "When these figures were read from Slurm."),
+    ):
+        yield GaugeMetricFamily(f"nvl_{name}", meaning, value)
+    nodes = GaugeMetricFamily("nvl_nodes", "Nodes by rack and use.", labels=["rack", "use"])
+    for rack in overview.racks:
+        for use in USES:
+            nodes.add_metric([rack.name, use], rack.count(use))
+    steps = CounterMetricFamily("nvl_steps", "The daemon's steps.", labels=["action", "outcome"])
+    for key, count in sorted(counts.items()):
+        steps.add_metric(key.partition(" ")[::2], count)
+    yield from (nodes, steps)

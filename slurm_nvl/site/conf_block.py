@@ -1,0 +1,76 @@
+"""Our lines in slurm.conf, added so that taking them out leaves the file as it was, to the byte.
+
+They go in a marked block at the end. A line of the site's that one of them replaces is made a
+marked comment. One in an included file is left: Slurm takes the last value, and says so.
+"""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from slurm_nvl.core.errors import FileError
+from slurm_nvl.files import slurmconf
+from slurm_nvl.files.text import read_text
+from slurm_nvl.site import hooks
+from slurm_nvl.site.changes import Change, writing
+from slurm_nvl.topology.store import content
+
+_BEGIN = "\n# Added by slurm-nvl init. 'slurm-nvl uninstall' takes these lines out.\n"
+_END = "# End of slurm-nvl's lines.\n"
+_WAS = "#before-slurm-nvl# "
+_BLOCK = re.compile(f"{re.escape(_BEGIN)}(.*?){re.escape(_END)}".replace("\\\n", "\r?\n"), re.S)
+_LISTS = ("jobsubmitplugins", "clifilterplugins", "schedulerparameters")
+_KEYS = (*_LISTS, "topologyplugin", "jobfileappend")
+
+
+def _without(path: Path) -> str:
+    """Latin-1 keeps every byte. Lines that the site has put inside the block are kept."""
+
+    def foreign(block: re.Match[str]) -> str:
+        lines = block[1].splitlines(keepends=True)
+        ours = re.compile(f"({'|'.join(_KEYS)})=|epilog\\w*=\\S*/nvl-", re.I)
+        kept = "".join(line for line in lines if not ours.match(line))
+        # The block's first line break may be the only one between its neighbours.
+        joins = block.end() < len(block.string) and not block.string[: block.start()].endswith("\n")
+        return "\n" * bool(kept or joins) + kept
+
+    text = _BLOCK.sub(foreign, content(path).decode("latin-1"))
+    return re.sub(f"^{_WAS}", "", text, flags=re.M)
+
+
+def removing(folder: Path) -> list[Change]:
+    path = folder / "slurm.conf"
+    return writing(path, _without(path).encode("latin-1")) if path.exists() else []
+
+
+def lines_left(folder: Path) -> list[slurmconf.Line]:
+    """slurm.conf as it will be without our block."""
+    path = folder / "slurm.conf"
+    return list(slurmconf.lines(path, _without(path).replace("\r", "")))
+
+
+def adding(folder: Path, lines: list[str]) -> list[Change]:
+    path = folder / "slurm.conf"
+    if "\0" in read_text(path) or b"\0" in content(path):
+        raise FileError(path, "Slurm cannot read this encoding: save it as UTF-8")
+    text, added = _without(path), []
+    present = [pair for line in lines_left(folder) for pair in line.values.items()]
+    for key, _, value in (line.partition("=") for line in lines):
+        old = [given for name, given in present if name == key.lower()]
+        if key in hooks.HOOKS:
+            added += [f"{key}={value}"] * (value not in old)
+        elif (merged := _merged(key, value, old[-1] if old else "")) not in old[-1:]:
+            alone = rf"^(?=[ \t]*{key}[ \t]*=[ \t]*[^\s\\#]*[ \t]*(#.*)?\r?$)"
+            text = re.sub(alone, _WAS, text, flags=re.M | re.I)
+            added.append(f"{key}={merged}")
+    block = "".join([_BEGIN, *(f"{line}\n" for line in added), _END]) * bool(added)
+    return writing(path, text.encode("latin-1") + block.encode())
+
+
+def _merged(key: str, value: str, old: str) -> str:
+    """In a list, the site's own value of an option stands."""
+    if key.lower() not in _LISTS or not old:
+        return value
+    names = [item.partition("=")[0].rpartition("/")[2].lower() for item in old.split(",")]
+    return old if value.partition("=")[0] in names else f"{old},{value}"

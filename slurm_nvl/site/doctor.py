@@ -1,0 +1,210 @@
+"""Every assumption that slurm-nvl makes of a cluster, checked from the controller."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import slurm_nvl
+from slurm_nvl.core.errors import NvlError
+from slurm_nvl.core.hostlist import brief
+from slurm_nvl.core.settings import Config
+from slurm_nvl.core.snapshot import Snapshot
+from slurm_nvl.daemon.loop import HEARTBEAT_NAME
+from slurm_nvl.files.text import read_text
+from slurm_nvl.site import generated, hooks
+from slurm_nvl.slurm.client import Client, installed_version, require_supported
+from slurm_nvl.slurm.conf import read_slurm_conf
+from slurm_nvl.submit import plugins
+from slurm_nvl.topology import store
+
+OK, WARNING, FAILURE = "ok", "warning", "failure"
+IMEX_CONFIG = Path("/etc/nvidia-imex/config.cfg")
+
+_QUIET_SECONDS = 150  # cron's period, and room to spare
+_AND_RECONFIGURE = "in slurm.conf, and run 'scontrol reconfigure'"
+
+
+class Check(NamedTuple):
+    name: str
+    status: str
+    found: str
+    fix: str = ""
+
+
+def _check(name: str, good: object, found: str, fix: str, otherwise: str = FAILURE) -> Check:
+    return Check(name, OK, found) if good else Check(name, otherwise, found, fix)
+
+
+def examine(folder: Path, config: Config, config_path: Path, slurm: Client) -> Iterator[Check]:
+    """A part that cannot be read is a failure, and the other parts are still checked."""
+    try:
+        require_supported(version := installed_version())
+        yield Check("version", OK, f"Slurm {'.'.join(f'{part:02}' for part in version[:2])}")
+        doctor = _Doctor(folder.absolute(), config, config_path, slurm, version)
+    except NvlError as error:
+        problem, _, fix = str(error).rpartition(": ")
+        yield Check("slurm", FAILURE, problem, fix)
+        return
+    for part in (doctor.settings, doctor.files, doctor.privileges, doctor.topology, doctor.daemon):
+        try:
+            yield from part()
+        except (NvlError, OSError) as error:
+            yield Check(part.__name__, FAILURE, str(error), "run this as root, on the controller")
+
+
+class _Doctor:
+    def __init__(
+        self,
+        folder: Path,
+        config: Config,
+        config_path: Path,
+        slurm: Client,
+        version: tuple[int, ...],
+    ) -> None:
+        self.folder, self.config, self.config_path = folder, config, config_path
+        self.slurm, self.version = slurm, version
+        self.live, self.conf = slurm.settings(), read_slurm_conf(folder)
+        self.snapshot: Snapshot = slurm.snapshot()
+        self.user = generated.slurm_user(self.conf)
+
+    def _setting(self, key: str, pattern: str, wanted: str, why: str, otherwise: str) -> Check:
+        value = self.live.get(key, "")
+        fix = f"{why}: have {key}={wanted} {_AND_RECONFIGURE}"
+        return _check(key, re.search(pattern, value), value or "not set", fix, otherwise)
+
+    def settings(self) -> Iterator[Check]:
+        controller = self.live.get("SLURM_VERSION", "")
+        same = tuple(map(int, re.findall(r"\d+", controller)[:2])) == self.version[:2]
+        yield _check(
+            "controller", same, controller, "install the same release of its commands here"
+        )
+        scripts = {key: str(generated.script(self.folder, n)) for key, n in hooks.HOOKS.items()}
+        for key, wanted, why in (
+            ("SelectType", "select/cons_tres", "blocks need it"),
+            ("TopologyPlugin", "topology/block", "Slurm knows no racks"),
+            *((key, "lua", "jobs get no segments") for key in plugins.PLUGINS),
+            *((key, path, "a failed job loses its racks") for key, path in scripts.items()),
+        ):
+            yield self._setting(key, re.escape(wanted), wanted, why, FAILURE)
+        for key, pattern, wanted, why in (
+            ("JobRequeue", "1", "1", "only jobs that ask for --requeue are restarted"),
+            ("JobFileAppend", "1", "1", "a restart overwrites its job's output"),
+            (
+                "SchedulerParameters",
+                r"batch_sched_delay=[01]\b",
+                "batch_sched_delay=1",
+                "a restart takes up to 3 s longer",
+            ),
+            (
+                "ProctrackType",
+                "cgroup",
+                "proctrack/cgroup",
+                "unless an epilog ends it, a requeued job's srun can live on and kill the new step",
+            ),
+            (
+                "SwitchType",
+                "nvidia_imex",
+                "switch/nvidia_imex",
+                "unless a prolog gives them one, jobs have no IMEX channel for NVLink across nodes",
+            ),
+        ):
+            yield self._setting(key, pattern, wanted, why, WARNING)
+        wait, stuck = self.live.get("KillWait", "0"), self.config.recovery.stuck_after
+        fix = (
+            f"a node could be set down while it ends a job: raise recovery.stuck_after ({stuck:g})"
+        )
+        yield _check("KillWait", int(wait.split()[0]) < stuck, wait, fix, WARNING)
+        if IMEX_CONFIG.exists():
+            answers = re.search(r"^IMEX_CMD_ENABLED=1\b", read_text(IMEX_CONFIG), re.M)
+            fix = f"the imex probe gets no answer: set IMEX_CMD_ENABLED=1 in {IMEX_CONFIG}"
+            yield _check(
+                "IMEX", answers, f"commands are {'on' if answers else 'off'}", fix, WARNING
+            )
+
+    def files(self) -> Iterator[Check]:
+        stale = generated.changes(
+            self.folder, self.config, self.config_path, self.conf, self.version
+        )
+        found = "; ".join(change.summary for change in stale[:3]) + "; ..." * (len(stale) > 3)
+        fix = "run 'slurm-nvl init' again, copy the files to every node, and reconfigure"
+        yield _check("files", not stale, f"init would {found}" if stale else "up to date", fix)
+        scripts = [generated.script(self.folder, name) for name in generated.SCRIPTS]
+        inert = [str(path) for path in scripts if path.exists() and ~path.stat().st_mode & 0o111]
+        found = f"not executable: {' '.join(inert)}" if inert else "executable"
+        yield _check("hooks", not inert, found, "Slurm would drain nodes: run chmod 755 on them")
+
+    def privileges(self) -> Iterator[Check]:
+        owners, name = (0, self.user.pw_uid), self.user.pw_name
+        fix = f"run this, and the daemon, as {name} or root"
+        yield _check("user", os.geteuid() in owners, f"uid {os.geteuid()}", fix, WARNING)
+        state = Path(self.config.daemon.state_dir)
+        info = state.stat() if state.exists() else None
+        private = info and info.st_uid == self.user.pw_uid and not info.st_mode & 0o077
+        found = f"{state} is {stat.filemode(info.st_mode) if info else 'missing'}"
+        yield _check("state", private, found, f"run: install -d -o {name} -m 700 {state}")
+        code = [Path(sys.executable).resolve(), Path(slurm_nvl.__file__).parent]
+        run = [*code, self.config_path, *self.folder.glob("nvl-*.sh"), *self.folder.glob("*.lua")]
+        infos = {p: p.stat() for path in run if path.exists() for p in (path, *path.parents)}
+        exposed = sorted(str(path) for path, info in infos.items() if _exposed(info, owners))
+        found = f"others may change {' '.join(exposed[:3])}" if exposed else "closed to others"
+        fix = f"what Slurm runs must be owned and writable by root or {name} alone: chown and chmod"
+        yield _check("code", not exposed, found, fix)
+        reach = (p for path in code for p in (path, *path.parents) if p in infos)
+        closed = [str(path) for path in reach if not _open_to(infos[path], self.user.pw_uid)]
+        found = f"{name} may not enter {closed[0]}" if closed else f"open to {name}"
+        yield _check("package", not closed, found, "install it in a place such as /opt", WARNING)
+
+    def topology(self) -> Iterator[Check]:
+        snapshot, config, live = self.snapshot, self.config, self.slurm.topology()
+        managed = {name for name, n in snapshot.nodes.items() if config.shapes_of(n.partitions)}
+        outside = managed - snapshot.rack_of.keys()
+        found = f"in no block: {brief(outside)}" if outside else f"{len(snapshot.racks)} racks"
+        fix = "add them to the inventory, or list the partitions of racks in nvl.yaml"
+        yield _check("blocks", managed and not outside, found, fix)
+        written = store.in_use(self.folder, self.version).topology().homes
+        same = all(written.get(node) == live.homes.get(node) for node in managed)
+        found = "as the controller has it" if same else "not what the controller has"
+        yield _check("topology file", same, found, "run 'slurm-nvl topology apply'")
+        short, long = [], []
+        for rack in snapshot.racks:
+            partitions = {name for node in rack.nodes for name in snapshot.nodes[node].partitions}
+            for shape in config.shapes_of(partitions):
+                short += [rack.name] * (len(rack.nodes) <= shape.slice < shape.nodes)
+                long += [rack.name] * (len(rack.nodes) > shape.nodes)
+        found = f"too large: {brief(long)}" if long else f"no room for spares: {brief(short)}"
+        fix = "check the inventory, and rack.nodes in nvl.yaml"
+        good = not (short or long)
+        yield _check("rack size", good, "as configured" if good else found, fix, WARNING)
+        weights = {weight for node, weight in self.slurm.weights().items() if node in managed}
+        fix = "Slurm fills light nodes first, even in whole racks: give them all one Weight"
+        found = f"{len(weights)} different" if len(weights) > 1 else "equal"
+        yield _check("node weights", len(weights) < 2, found, fix, WARNING)
+
+    def daemon(self) -> Iterator[Check]:
+        if os.access(state := Path(self.config.daemon.state_dir), os.X_OK):
+            beat = state / HEARTBEAT_NAME
+            age = time.time() - beat.stat().st_mtime if beat.exists() else None
+            found = "it has never run" if age is None else f"its last pass was {age:.0f} s ago"
+            fix = f"start {generated.SERVICES}/slurm-nvl.service, or add the cron entry"
+            yield _check("daemon", age is not None and age < _QUIET_SECONDS, found, fix)
+        pause = self.snapshot.reservations.pause
+        found = pause or ("observing only" if self.config.daemon.observe_only else "active")
+        fix = "run 'slurm-nvl resume'" if pause else "when ready, remove observe_only from nvl.yaml"
+        yield _check("mode", found == "active", found, fix, WARNING)
+
+
+def _exposed(info: os.stat_result, owners: tuple[int, int]) -> bool:
+    """In a sticky folder, such as /tmp, others cannot replace a file."""
+    writable = info.st_mode & (0o022 if info.st_gid not in owners else 0o002)
+    return info.st_uid not in owners or bool(writable and not info.st_mode & stat.S_ISVTX)
+
+
+def _open_to(info: os.stat_result, uid: int) -> bool:
+    return uid in (0, info.st_uid) or bool(info.st_mode & 0o001)

@@ -1,0 +1,165 @@
+"""Taking slurm-nvl off a site, in two rounds with a reconfigure between them.
+
+Slurm drains every node whose epilog is missing, so the first round only puts the site's own files
+back. The second deletes ours, once the controller shows that it no longer uses them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shutil
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from slurm_nvl.core.errors import FileError, NvlError
+from slurm_nvl.core.hostlist import brief
+from slurm_nvl.core.reports import without_report
+from slurm_nvl.core.settings import Config
+from slurm_nvl.core.snapshot import PAUSE, SPARES, Snapshot
+from slurm_nvl.daemon.lock import exclusive
+from slurm_nvl.files.text import file_errors
+from slurm_nvl.site import conf_block, generated, hooks
+from slurm_nvl.site.changes import Change, removing, restoring
+from slurm_nvl.slurm.client import Client
+from slurm_nvl.submit import plugins
+from slurm_nvl.submit.policy import STORED_SUFFIX
+from slurm_nvl.topology import render, store
+from slurm_nvl.topology.apply import sole_writer
+
+_STATE_FILE = re.compile(r"(journal\.sqlite|hook\.log|heartbeat|\w+\.json|nvl\.yaml)([.-].*)?")
+_OUR_SCRIPT = re.compile("|".join(f"/nvl-{re.escape(name)}" for name in generated.SCRIPTS))
+
+
+class Removal:
+    def __init__(
+        self, folder: Path, config: Config, config_path: Path, slurm: Client, keep_topology: bool
+    ) -> None:
+        self._folder, self._config_path, self._slurm = folder, config_path, slurm
+        self._state, self._keep_topology = Path(config.daemon.state_dir), keep_topology
+
+    def run(
+        self, purge: bool, approve: Callable[[list[Change], list[str]], bool]
+    ) -> tuple[list[str], bool]:
+        """The next round. Gives what to tell the administrator, and whether it was the last."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(sole_writer(self._folder, lambda _: None))
+            turn = time.monotonic() + 3
+            if self._state.exists() and not stack.enter_context(
+                exclusive(self._state, lambda: time.monotonic() < turn)
+            ):
+                raise NvlError("the daemon is running: stop it, and its cron entry, first")
+            snapshot = self._slurm.snapshot()
+            if fences := [*snapshot.reservations.fences, *snapshot.reservations.moves]:
+                raise NvlError(
+                    f"job {fences[0]} is being restarted: finish with 'slurm-nvl daemon --once'"
+                )
+            changes = self._first_round()
+            last, notes = not changes, list[str]()
+            if last:
+                self._check_unused()
+                changes = [*self._in_slurm(snapshot), *self._our_files(purge)]
+                if drained := [n.name for n in snapshot.nodes.values() if n.drained_by_us]:
+                    notes.append(f"{brief(drained)} stay drained: repair and resume them")
+            if not approve(changes, notes):
+                return [], last
+            return [message for change in changes for message in change.make()], last
+
+    def _first_round(self) -> list[Change]:
+        folder, changes = self._folder, conf_block.removing(self._folder)
+        lines = conf_block.lines_left(folder)
+        for line in lines:
+            if any(map(_OUR_SCRIPT.search, line.values.values())):
+                problem = (
+                    "this line runs a script of ours: remove it, and the others that init gave"
+                )
+                raise FileError(line.path, problem, line.number)
+        for key, name in plugins.PLUGINS.items():
+            path, kept = folder / f"{name}.lua", folder / f"{name}.site.lua"
+            asking = [line for line in lines if "lua" in line.values.get(key.lower(), "")]
+            if generated.is_ours(path) and kept.exists():
+                changes.append(restoring(kept, path))
+            elif generated.is_ours(path) and asking:
+                problem = f"Slurm would not start without {path.name}: take lua out of {key}"
+                raise FileError(asking[-1].path, problem, asking[-1].number)
+        for name in () if self._keep_topology else (store.CONF, store.YAML):
+            sites = [path for path in self._backups(name) if not _generated(path)]
+            if sites and store.content(sites[-1]) and _generated(folder / name):
+                changes.append(restoring(sites[-1], folder / name))
+        return changes
+
+    def _backups(self, name: str) -> list[Path]:
+        found = sorted(store.backups(self._folder), key=lambda backup: backup[0])
+        return [path for _, path, file in found if file.path.name == name]
+
+    def _check_unused(self) -> None:
+        live = self._slurm.settings()
+        ours = [
+            k for k, n in plugins.PLUGINS.items() if generated.is_ours(self._folder / f"{n}.lua")
+        ]
+        used = [key for key, value in live.items() if _OUR_SCRIPT.search(value)]
+        if used := used + [key for key in ours if "lua" in live.get(key, "")]:
+            raise NvlError(
+                f"the controller still has our {', '.join(used)}: copy {self._folder} to every "
+                "node, run 'scontrol reconfigure', and then run this again"
+            )
+
+    def _in_slurm(self, snapshot: Snapshot) -> list[Change]:
+        def control(summary: str, *words: str, **fields: str) -> Change:
+            send = partial(self._slurm.control, *words, **fields)
+            return Change(summary, lambda: send() or [f"done: {summary}"])
+
+        held, changes = snapshot.reservations, list[Change]()
+        for job in snapshot.jobs.values():
+            if job.reservation == SPARES and (job.on_nodes or job.state == "PENDING"):
+                summary = f"take job {job.handle} out of {SPARES}"
+                changes.append(control(summary, "update", JobId=job.handle, ReservationName=""))
+        for name in [SPARES] * bool(held.spares) + [PAUSE] * (held.pause is not None):
+            changes.append(
+                control(f"delete the reservation {name}", "delete", ReservationName=name)
+            )
+        for node in snapshot.nodes.values():
+            if (comment := without_report(node.comment)) != node.comment:
+                summary = f"clear our verdict on {node.name}"
+                changes.append(control(summary, "update", NodeName=node.name, Comment=comment))
+        return changes
+
+    def _our_files(self, purge: bool) -> list[Change]:
+        folder, config = self._folder, self._config_path
+        paths = [folder / f"{name}.lua" for name in plugins.PLUGINS.values()]
+        paths = list(filter(generated.is_ours, paths))
+        paths += [generated.script(folder, name) for name in generated.SCRIPTS]
+        services = folder / generated.SERVICES
+        paths += [*(services / name for name in (*hooks.SERVICES, *generated.MONITORING)), services]
+        paths.append(config.with_name(config.name + STORED_SUFFIX))
+        in_use = self._keep_topology or self._slurm.setting("TopologyPlugin").endswith("block")
+        for name in (store.CONF, store.YAML):
+            copies = [*self._backups(name), folder / f"{name}.undone"]
+            paths += [path for path in copies if _generated(path) or not store.content(path)]
+            paths += [folder / name] * (_generated(folder / name) and not in_use)
+        if not purge:
+            changes = [removing(path) for path in paths if path.exists()]
+            return changes + [_putting_away(config, self._state)] * config.exists()
+        state = sorted(self._state.iterdir()) if self._state.exists() else []
+        paths += [
+            config,
+            *(path for path in state if _STATE_FILE.fullmatch(path.name)),
+            self._state,
+        ]
+        return [removing(path) for path in paths if path.exists()]
+
+
+def _generated(path: Path) -> bool:
+    return store.content(path).startswith(render.HEADER.encode())
+
+
+def _putting_away(config: Path, state: Path) -> Change:
+    def make() -> list[str]:
+        with file_errors(state, "write"):
+            state.mkdir(0o700, parents=True, exist_ok=True)
+            shutil.move(config, state / "nvl.yaml")
+        return [f"kept the config and the journal in {state}; --purge deletes them"]
+
+    return Change(f"move {config} to {state}", make)

@@ -1,0 +1,159 @@
+"""A new administrator's way, from the guide's own commands."""
+
+import itertools
+import json
+import re
+
+import pytest
+
+from drills.cluster import cluster as boot
+from drills.cluster import wait
+from drills.story import Story
+from pages import blocks
+from slurm_nvl.lab.layout import Spec
+
+SITE_PLUGIN = """
+function slurm_job_submit(job) job.comment = "the site's" return slurm.SUCCESS end
+function slurm_job_modify() return slurm.SUCCESS end
+"""
+STATE = "/var/lib/slurm-nvl"
+VERBS = {"enable": "start", "restart": "restart", "disable": "stop"}
+
+
+@pytest.fixture
+def stock(release):
+    with boot(Spec(1, release, stock=True)) as booted:
+        yield booted
+        print(booted.logs())
+
+
+def follow(cluster, block):
+    """With the lab's stand-ins for systemctl, and a pause wherever a person would take one."""
+    said = ""
+    lines = block.splitlines()
+    for kind, group in itertools.groupby(
+        lines, lambda x: re.match("systemctl|scontrol rec|", x)[0]
+    ):
+        if kind == "systemctl":
+            for line in group:
+                verb, watcher = VERBS[line.split()[1]], "watch" in line
+                cluster.lab.service("watcher" if watcher else "daemon", verb)
+            if verb != "stop":
+                wait("a pass", lambda: "heartbeat" in cluster.run("ls", STATE, root=True))
+        elif kind:
+            cluster.add_to_slurm_conf()
+        else:
+            said += cluster.run("timeout", "90", "bash", "-ec", "\n".join(group), root=True)
+    return said
+
+
+def as_it_is(cluster):
+    files = "cd /etc/slurm; find . -type f -exec md5sum {} +; find . /var/lib -printf '%p %m %u\\n'"
+    listed = [x for x in cluster.run("sh", "-c", files, root=True).splitlines() if "-node" not in x]
+    changing = re.compile("Configuration data|BOOT_TIME|HASH_VAL|NEXT_JOB_ID")
+    live = [x for x in cluster.admin("show", "config").splitlines() if not changing.match(x)]
+    return sorted(listed), live, cluster.reservations(), cluster.run("sinfo", "-NO", "Comment")
+
+
+def test_install_recover_and_uninstall_by_the_guide(stock):
+    stock.write("/etc/slurm/job_submit.lua", SITE_PLUGIN)
+    stock.write("/etc/slurm/topology.conf", "BlockName=r01 Nodes=r01n[01-18]\n")
+    stock.add_to_slurm_conf("JobSubmitPlugins=lua", "SchedulerParameters=bf_continue # ours")
+    before = as_it_is(stock)
+    init, start, watch, act, drill, remove = blocks("administration.md")
+
+    follow(stock, init.splitlines()[0])
+    assert as_it_is(stock) == before
+    assert "failure" not in follow(stock, init + start)
+    assert "bf_continue,batch_sched_delay=1" in stock.admin("show", "config")
+
+    assert re.search("observing only.*would hold r01n", follow(stock, watch), re.S)
+    advised = stock.attempt("sbatch", "-N17", "--wrap", "true")
+    assert (advised.returncode, "would be refused" in advised.stderr) == (0, True)
+    assert stock.reservations() == {}
+
+    follow(stock, act)
+    wait("the spares", stock.spares)
+    told = follow(stock, drill)
+    assert re.search(r"is RUNNING.*restarted because r01n\d+ failed", " ".join(told.split()))
+    job = stock.start("-N16")
+    assert "Comment=the site's" in stock.admin("show", "job", job)
+    victim = min(stock.job(job).nodes)
+    stock.lab.fail(victim)
+    assert victim not in stock.wait_for_tasks(job, restarts=1).nodes
+    stock.wait_no_fence()
+
+    assert "daemon is running" in stock.attempt("slurm-nvl", "uninstall", root=True).stderr
+    follow(stock, remove.partition("scontrol")[0])
+    early = stock.attempt("slurm-nvl", "uninstall", root=True)
+    assert (early.returncode, "still has our" in early.stderr) == (1, True)
+    follow(stock, "".join(remove.partition("scontrol")[1:]))
+    assert as_it_is(stock) == before
+    assert (stock.job(job).state, stock.drained()) == ("RUNNING", {victim})
+
+
+def findings(cluster):
+    done = cluster.attempt("slurm-nvl", "doctor", "--json", root=True)
+    checks = json.loads(done.stdout)["checks"]
+    assert done.returncode == any(check["status"] == "failure" for check in checks)
+    assert all(bool(check["fix"]) == (check["status"] != "ok") for check in checks)
+    return {check["name"] for check in checks if check["status"] != "ok"}
+
+
+def test_doctor_finds_each_thing_that_is_broken(small):
+    usual = findings(small)
+    assert usual == {"ProctrackType", "SwitchType"}
+    small.lab.service("daemon", "stop")
+    conf = small.read("/etc/slurm/slurm.conf")
+    small.write("/etc/slurm/slurm.conf", re.sub("(EpilogSlurmctld|JobSubmitP|JobFile).*", "", conf))
+    small.add_to_slurm_conf("KillWait=90", "JobRequeue=0")
+    damage = """
+        cd /etc/slurm; echo 'submit: {mode: advise}' >>nvl.yaml; chmod 666 nvl-health.sh
+        chmod 755 /var/lib/slurm-nvl; touch -d yesterday /var/lib/slurm-nvl/heartbeat
+        sed -i s/01-18/01-17/ topology.conf; scontrol update NodeName=r01n01 Weight=5
+        mkdir /etc/nvidia-imex; echo IMEX_CMD_ENABLED=0 >/etc/nvidia-imex/config.cfg
+        slurm-nvl pause
+    """
+    small.run("sh", "-ec", damage, root=True)
+    assert findings(small) - usual == {
+        *("EpilogSlurmctld", "JobSubmitPlugins", "JobFileAppend", "JobRequeue", "KillWait", "IMEX"),
+        *("files", "hooks", "code", "state", "daemon", "topology file", "node weights", "mode"),
+    }
+
+
+def test_status_why_events_and_metrics_follow_a_recovery(cluster):
+    cluster.run("install", "-d", "-o", "slurm", "/var/lib/textfile", root=True)
+    cluster.configure("metrics: {port: 9477, file: /var/lib/textfile/nvl.prom, interval: 0}")
+    story = Story(cluster)
+    story.add_rival()
+    outcome = story.fail()
+    cluster.wait_no_fence()
+
+    status = json.loads(cluster.run("slurm-nvl", "status", "--json"))
+    counts = {use: count for use, count in status["nodes"].items() if count}
+    assert counts == {"busy": 32, "free": 16, "spare": 5, "drained": 1}
+    assert (status["free_slices"], list(status["drained"])) == (1, [outcome.victim])
+    assert "r02 ####X############s" in cluster.run("slurm-nvl", "status")
+    watched = cluster.run("sh", "-c", "slurm-nvl status --watch --interval 0.1 --json | head -n 2")
+    assert [json.loads(line)["free_slices"] for line in watched.splitlines()] == [1, 1]
+
+    told, waits = (" ".join(cluster.run("slurm-nvl", "why", j).split()) for j in ("1", "2"))
+    assert "2 segments of 16 nodes" in told
+    assert f"restarted because {outcome.victim} failed" in told
+    assert "It needs 32 nodes, and 16 are free" in waits
+    unknown = cluster.attempt("slurm-nvl", "why", "77")
+    assert (unknown.returncode, "no longer knows job 77" in unknown.stderr) == (1, True)
+
+    trail = json.loads(cluster.run("slurm-nvl", "events", "--job", "1", "--json", root=True))
+    kinds = list(dict.fromkeys(event["kind"] for event in trail["events"]))
+    assert kinds == ["SetFence", "Requeue", "Assign", "DropFence"]
+    refused = cluster.attempt("slurm-nvl", "events")
+    assert (refused.returncode, "Permission denied" in refused.stderr) == (1, True)
+
+    fetch = "from urllib.request import *; print(urlopen('http://127.0.0.1:9477').read().decode())"
+    for text in (cluster.run("python3", "-c", fetch), cluster.read("/var/lib/textfile/nvl.prom")):
+        assert 'nvl_nodes{rack="r02",use="drained"} 1.0' in text
+        assert 'nvl_steps_total{action="Requeue",outcome="done"} 1.0' in text
+    assert "nvl_free_slices 1.0" in cluster.run("slurm-nvl", "metrics")
+    loose = "find /var/lib/slurm-nvl /var/lib/slurm-nvl-node/* -perm /077"
+    assert cluster.run("sh", "-c", loose, root=True) == ""

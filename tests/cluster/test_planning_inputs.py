@@ -1,0 +1,133 @@
+"""The simulator beside a real cluster, and its readers on a real slurmdbd's output."""
+
+import base64
+import math
+
+import pytest
+
+from drills.cluster import cluster as boot
+from drills.cluster import wait
+from pages import blocks, run_here
+from slurm_nvl.core.racks import numbered_racks
+from slurm_nvl.core.settings import Config
+from slurm_nvl.lab.layout import Spec
+from slurm_nvl.planning.faults import Outage
+from slurm_nvl.planning.jobs import Work
+from slurm_nvl.planning.policies import POLICIES
+from slurm_nvl.planning.read_faults import SACCTMGR, read_faults
+from slurm_nvl.planning.read_jobs import SACCT, read_jobs
+from slurm_nvl.planning.replay import Replay, Scenario
+from test_defrag import PATIENT
+
+STEP = 100_000  # simulated seconds
+# A job is its nodes, its flag, and the step at which it ends. A name is a node that fails.
+SCRIPT = [
+    (32, "", 6),
+    (4, "movable", 99),
+    (12, "", 9),
+    (1, "borrow", 6),
+    "r03n05",  # the idle spare replaces it
+    "r03n09",  # the borrower gives way, and is lent another spare
+    None,
+    (10, "", 99),
+    (10, "", 99),
+    None,
+    (16, "", 99),  # the movable job makes room
+]
+
+
+def simulated():
+    jobs, outages = [], []
+    for step, event in enumerate(SCRIPT):
+        if isinstance(event, str):
+            outages.append(Outage(event, step * STEP, 99 * STEP))
+        elif event:
+            nodes, flag, end = event
+            flags = {flag: True} if flag else {}
+            jobs.append(Work(step * STEP, nodes, (end - step) * STEP, group=1, **flags))
+    scenario = Scenario(numbered_racks(3, 18), jobs, outages, len(SCRIPT) * STEP)
+    replay = Replay(scenario, POLICIES["defrag"])
+    replay.world.starts = []
+    replay.run()
+    return replay.world.starts
+
+
+def test_the_simulator_and_the_lab_place_recover_and_move_alike(cluster):
+    cluster.configure("defrag: {enabled: true, grace: 1, min_wait: 0, interval: 0.5}")
+    starts, runs, ends = simulated(), {}, {}
+    assert [job for _, job, _ in starts] == [1, 2, 3, 4, 1, 1, 4, 5, 6, 7, 2]
+    for step, event in enumerate(SCRIPT):
+        if isinstance(event, str):
+            cluster.lab.fail(event)
+        elif event:
+            nodes, flag, end = event
+            options = [f"-N{nodes}", *[f"--nvl-{flag}"] * bool(flag)]
+            ends[cluster.submit(*options, script=PATIENT, using="nvl-sbatch")] = end
+        for job in (job for job, end in ends.items() if end == step):
+            cluster.run("scancel", job)
+            cluster.wait_state(job, "CANCELLED")
+        for at, number, nodes in starts:
+            if at // STEP == step:
+                job, runs[number] = str(number), runs.get(number, -1) + 1
+                if number == 4 and runs[number]:  # past Slurm's two minutes
+                    cluster.admin("update", f"JobId={job}", "StartTime=now+1")
+                assert cluster.wait_for_tasks(job, runs[number]).nodes == nodes, (step, job)
+        wait("calm", lambda: not any(view.reservation for view in cluster.jobs().values()))
+        cluster.wait_no_fence()
+    assert {int(job): view.restarts for job, view in cluster.jobs().items()} == runs
+
+
+@pytest.fixture
+def accounted(release):
+    with boot(Spec(1, release, accounting=True)) as booted:
+        yield booted
+        print(booted.logs())
+
+
+def test_a_real_slurmdbds_history_is_replayed(accounted, tmp_path):
+    cluster, saving, *using = accounted, *blocks("planning.md")[1:]
+    sacctmgr = "sacctmgr -i add qos low; sacctmgr -i add account a; "
+    cluster.run(
+        "sh",
+        "-ec",
+        sacctmgr + "sacctmgr -i add user researcher account=a qos=normal,low",
+        root=True,
+    )
+    cluster.configure("lending: {qos: [low]}")
+    big = cluster.start("-N16", "--time=90", "--nvl-tp=8", "-J", 'a|"b', using="nvl-sbatch")
+    borrower = cluster.start("--qos=low", "--nvl-movable", using="nvl-sbatch")
+    assert cluster.job(borrower).nodes <= cluster.spares()  # lent by its QOS
+    cluster.submit("--hold")
+    cluster.lab.fail("r01n03")
+    cluster.wait_for_tasks(big, restarts=1)
+    cluster.wait_no_fence()
+    cluster.lab.repair("r01n03")
+    wait("the journal", lambda: "is back" in cluster.run("slurm-nvl", "events", root=True))
+    cluster.admin("update", "NodeName=r01n18", "State=DRAIN", "Reason=a|b")
+    wait("the events", lambda: "r01n18" in cluster.run(*SACCTMGR.split()))
+
+    assert [line.partition(" >")[0] for line in saving.splitlines()] == [SACCT, SACCTMGR]
+    forms = {
+        "jobs.txt": SACCT,
+        "steps.txt": "sacct -aDP -o JobID,JobName,Submit,Start,End,AllocNodes,TimelimitRaw",
+        "columns.txt": "sacct -aD -o JobID,Submit,Elapsed,NNodes,Timelimit",
+        "events.txt": SACCTMGR,
+        "event-columns.txt": SACCTMGR.replace("-P", ""),
+    }
+    for name, command in forms.items():
+        (tmp_path / name).write_text(cluster.run(*command.split(), root=True))
+    journal = cluster.run("base64", "/var/lib/slurm-nvl/journal.sqlite", root=True)
+    (tmp_path / "journal.sqlite").write_bytes(base64.b64decode(journal))
+
+    for name in list(forms)[:3]:
+        jobs = read_jobs(tmp_path / name, Config()).jobs
+        assert sorted((job.nodes, job.limit) for job in jobs) == [(1, math.inf), (16, 5400)]
+    marked = read_jobs(tmp_path / "jobs.txt", Config()).jobs
+    assert {(job.group, job.movable) for job in marked} == {(2, False), (0, True)}
+    events, columns = (read_faults(tmp_path / name) for name in list(forms)[3:])
+    assert (events == columns, events.nodes) == (True, ["r01n03", "r01n18"])
+    (ours,) = read_faults(tmp_path / "journal.sqlite").outages
+    assert ours == pytest.approx(events.outages[0], abs=10)
+    (tmp_path / "racks.csv").write_text(cluster.read("/etc/slurm/inventory.csv"))
+    assert "2 jobs from a log" in run_here("".join(using), tmp_path)
+    assert "<svg" in (tmp_path / "report.html").read_text()

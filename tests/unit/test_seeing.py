@@ -1,0 +1,155 @@
+"""status, why, events, metrics, completion and the man pages."""
+
+import json
+import re
+from dataclasses import replace
+
+import click
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from drills import man
+from drills.scattered import scattered
+from model import DRAINED, NOW, fence, job, snapshot
+from pages import ROOT, blocks, run_here
+from slurm_nvl.cli.main import cli
+from slurm_nvl.core.actions import Requeue
+from slurm_nvl.core.history import History
+from slurm_nvl.core.overview import survey
+from slurm_nvl.core.settings import Config, DaemonSettings, MetricsSettings
+from slurm_nvl.core.why import explain
+from slurm_nvl.daemon.journal import Journal
+from slurm_nvl.daemon.metrics import Exporter
+from slurm_nvl.slurm import parse
+from slurm_nvl.slurm.client import Client
+
+FILES = ROOT / "slurm_nvl" / "site" / "files"
+
+
+def test_status_fits_128_racks_in_80_columns(monkeypatch):
+    state = scattered(1, 128, (16, 1), 300)
+    reason = {"states": DRAINED["states"], "reason": "\x1b[2J" + "long " * 40}
+    state.nodes.update({n: replace(state.nodes[n], **reason) for n in ("r5n16", "r5n17")})
+    monkeypatch.setattr(Client, "snapshot", lambda _: state)
+    text = CliRunner().invoke(cli, ["status"], env={"COLUMNS": "80"}, color=False).output
+    assert max(map(len, text.splitlines())) <= 80
+    drawn = dict(re.findall(r"(r\d+) +([#.sX]{18})", text))
+    assert (len(drawn), drawn["r5"][-2:], "".join(drawn.values()).count(".")) == (128, "XX", 300)
+    assert ("\\x1b[2J" in text, "no spare is left in r5" in text) == (
+        True,
+        not drawn["r5"].count("."),
+    )
+    assert len(text.splitlines()) < 65
+
+
+def test_the_overview():
+    jobs = job(1, "a[01-16]"), job(2, "b17", marks={"borrow": True}), job(3, "b01", requeue=False)
+    state = snapshot(*jobs, changed={"a[17-18]": DRAINED}, fences=[fence(9, "b02", "b02")])
+    found = survey(state, Config())
+    counts = {
+        "busy": 17,
+        "free": 30,
+        "spare": 3,
+        "lent": 1,
+        "fenced": 1,
+        "reserved": 0,
+        "drained": 2,
+    }
+    assert (found.counts, found.free_slices, found.fragmentation) == (counts, 1, 14 / 30)
+    assert found.unprotected == {"1": "no spare is left in a", "3": "it may not be requeued"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"size": 16}, "Moving 1 of the running jobs would make room"),
+        ({"size": 32}, "they make 0 of the 2 sets of 16"),
+        ({"size": 48}, "It needs 48 nodes, and 45 are free"),
+        ({"size": 64}, "Too few of the nodes"),
+        ({"size": 8, "marks": {"segment": 8, "group": 32}}, "groups of 32 GPUs"),
+        ({"size": 19, "marks": {"off": True}}, "submitted with --nvl-off"),
+        ({"reason": "QOSMaxNodePerJobLimit"}, "A limit of its account or QOS"),
+        ({"reason": "JobHeldUser", "priority": 0}, "scontrol release"),
+    ],
+)
+def test_why_a_job_waits(fields, said):
+    small = [job(n, f"{rack}01", marks={"movable": n == 1}) for n, rack in enumerate("abc", 1)]
+    waiting = job(9, "", "PENDING", **fields)
+    assert said in " ".join(explain(waiting, snapshot(*small, waiting), Config(), History()))
+
+
+def test_events_by_job(tmp_path):
+    journal = Journal(tmp_path)
+    for each in (job(7), job(70), job(8, array_task="7_2")):
+        journal.end(journal.begin(Requeue(each, "\x1b[2J")), "done")
+    journal.observed("a01", NOW, True)
+    (tmp_path / "c").write_text(f"daemon: {{state_dir: {tmp_path}}}")
+
+    def shown(*options):
+        text = CliRunner().invoke(cli, ["events", "--config", f"{tmp_path}/c", *options]).output
+        return [line.split("  ")[1] for line in text.splitlines()]
+
+    assert shown("--job", "7") == ["requeue job 7: \\x1b[2J", "requeue job 7_2: \\x1b[2J"]
+    assert shown("--node", "a01") == shown("-n", "1") == ["node a01 is drained"]
+    assert (len(shown("--since", "1h")), len(shown("-n", "0")), shown("--node", "a0")) == (3, 4, [])
+
+
+def test_a_node_list_that_cannot_be_read_costs_only_its_own_job():
+    row = dict.fromkeys(parse.JOB_FIELDS, "") | {"JobID": "1", "PriorityLong": "1"}
+    (found,) = parse.jobs([row | {"ExcNodes": "block{a}", "ReqNodes": "n1*2"}]).values()
+    assert (bool(found.required), found.plainly_constrained) == (True, False)
+
+
+def test_counts_outlast_a_run_and_promtool_accepts_it_all(tmp_path):
+    metrics = MetricsSettings(file=str(tmp_path / "nvl.prom"))
+    config = Config(daemon=DaemonSettings(state_dir=str(tmp_path)), metrics=metrics)
+    for _ in range(2):
+        exporter = Exporter(config)
+        exporter.count("Drain", "done")
+        exporter.update(snapshot(job(1)))
+    text = (tmp_path / "nvl.prom").read_text()
+    assert 'nvl_steps_total{action="Drain",outcome="done"} 2.0' in text
+
+    panels = json.loads((FILES / "grafana-dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    rules = yaml.safe_load((FILES / "prometheus-rules.yml").read_text())["groups"][0]["rules"]
+    used = re.findall(r"nvl_\w+", " ".join([*queries, *(rule["expr"] for rule in rules)]))
+    assert set(used) <= set(re.findall(r"^nvl_\w+", text, re.M))
+    runbook = (ROOT / "docs" / "administration.md").read_text()
+    assert [rule["alert"] for rule in rules if rule["alert"] not in runbook] == []
+
+    recorded = [{"record": f"q{n}", "expr": query} for n, query in enumerate(queries)]
+    (tmp_path / "q.yml").write_text(json.dumps({"groups": [{"name": "q", "rules": recorded}]}))
+    run_here("promtool check metrics <nvl.prom; promtool check rules q.yml", tmp_path)
+    run_here(f"promtool test rules {ROOT}/tests/alerts.yml", tmp_path)
+
+
+def test_completion_in_bash(tmp_path):
+    ask = "COMP_WORDS=(slurm-nvl topology d); COMP_CWORD=2; _slurm_nvl_completion slurm-nvl"
+    script = f'{blocks("monitoring.md")[-1]}{ask}; echo "${{COMPREPLY[*]}}"'
+    assert run_here(script, tmp_path).split() == ["diff", "discover"]
+
+
+def test_man_pages_are_current():
+    written = {path.name: path.read_text() for path in (ROOT / "man").iterdir()}
+    assert written == man.pages(), "run scripts/man"
+    assert {"slurm-nvl-lab-up.1", "slurm-nvl-why.1", "nvl-sbatch.1", "nvl.yaml.5"} <= set(written)
+
+
+def test_every_command_and_option_that_the_docs_name_exists():
+    seen = 0
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for line in re.findall(r"(?:^|`)slurm-nvl ([a-z][^`\n#|;>]*)", page.read_text(), re.M):
+            command, words = (
+                cli,
+                line.partition(" -- ")[0].replace("[", " ").replace("]", " ").split(),
+            )
+            while isinstance(command, click.Group) and words:
+                command = command.get_command(click.Context(command), words.pop(0))
+            if command is None and line[0].islower() and " " in line and "--" not in line:
+                continue  # a sentence that starts with the product's name
+            known = {name for parameter in command.params for name in parameter.opts}
+            assert {w.partition("=")[0] for w in words if w.startswith("--")} <= known, (page, line)
+            seen += 1
+    assert seen > 50
