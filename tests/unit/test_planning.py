@@ -107,7 +107,7 @@ def test_backfilling_does_not_delay_the_first_waiting_job():
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_no_node_is_used_twice_or_while_down_and_every_second_is_counted(policy):
-    study = Study(numbered_racks(6, 18), 20 * DAY, load=0.9, unavailable=0.06, mtbf=15 * DAY)
+    study = Study(numbered_racks(8, 18), 20 * DAY, load=0.9, unavailable=0.06, mtbf=15 * DAY)
     replay = Replay(study.scenario(1), POLICIES[policy])
     world, start = replay.world, replay.world.start
 

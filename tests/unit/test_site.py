@@ -110,7 +110,7 @@ def command(tmp_path, version, *words, **streams):
     return subprocess.run(line, env=variables, text=True, **streams or {"capture_output": True})
 
 
-@pytest.mark.parametrize("words", [["init", RACKS], ["doctor"], ["daemon", "--once"]])
+@pytest.mark.parametrize("words", [["init", "--inventory", RACKS], ["doctor"], ["daemon", "--once"]])
 def test_an_older_slurm_is_refused(tmp_path, words):
     done = command(tmp_path, "22.05.8", *words)
     assert done.returncode == 1
@@ -121,7 +121,7 @@ def test_on_a_terminal_init_asks_first(tmp_path):
     (folder := tmp_path / "slurm").mkdir()
     ours, theirs = pty.openpty()
     os.write(ours, b"n\n")
-    words = "init", RACKS, "--slurm-dir", folder
+    words = "init", "--inventory", RACKS, "--slurm-dir", folder
     done = command(tmp_path, "26.05.1", *words, stdin=theirs, stderr=theirs, stdout=theirs)
     os.close(theirs)
     with open(ours, "rb", buffering=0) as terminal:
