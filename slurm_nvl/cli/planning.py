@@ -20,7 +20,7 @@ from slurm_nvl.planning import report
 from slurm_nvl.planning.capacity import Capacity
 from slurm_nvl.planning.findings import TABLES, Findings
 from slurm_nvl.planning.jobs import WORKLOADS
-from slurm_nvl.planning.policies import POLICIES, Assumptions
+from slurm_nvl.planning.policies import POLICIES, RELEASES, Assumptions
 from slurm_nvl.planning.study import MAX_EVENTS, Study, run_study
 
 _DEFAULT_DAYS = 30
@@ -112,6 +112,13 @@ def capacity(**options: Any) -> None:
     show_default=True,
     help="The speed that a job loses if a group is cut across racks.",
 )
+@click.option(
+    "--slurm",
+    type=click.Choice(RELEASES),
+    default=Assumptions.release,
+    show_default=True,
+    help="Whose placement to model.",
+)
 @click.option("--workers", type=click.IntRange(1, 256), help="Processes. [default: one a core]")
 @shared_options
 def simulate(**options: Any) -> None:
@@ -149,6 +156,7 @@ def _study(
     checkpoint_interval: float | None,
     restart_time: float | None,
     cut_loss: float,
+    slurm: str,
     **rest: Any,
 ) -> Study:
     config, model = given.config, given.model
@@ -167,7 +175,7 @@ def _study(
         given.blocks,
         days * DAY if days else natural,
         replace(config, rack=shape, defrag=defrag),
-        Assumptions(interval, restart, cut_loss),
+        Assumptions(interval, restart, cut_loss, release=slurm),
         [name for name in POLICIES if name in policies or not policies],
         range(seed, seed + seeds),
         job_log=given.job_log,

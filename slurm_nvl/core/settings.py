@@ -71,7 +71,7 @@ class DefragSettings:
     interval: float = _number(30.0, 0, 86_400)
     checkpoint_interval: float = _number(3600.0, 0, 1e8)
     restart_time: float = _number(300.0, 0, 1e6)
-    payoff: int = _number(1, 0, 1000)
+    payoff: int = _number(4, 0, 1000)
     moves_per_job: int = _number(3, 0, 1000)
     moves_per_hour: int = _number(32, 0, 100_000)
     cooldown: float = _number(3600.0, 1, 1e8)

@@ -119,6 +119,7 @@ def _configure(spec: layout.Spec) -> None:
         write_text(layout.SLURM_DIR / "topology.conf", topology)
         lines = ["TopologyPlugin=topology/block"]
     else:
+        write_text(layout.SLURM_DIR / "slurm.conf", slurmconf.files(spec, [])["slurm.conf"])
         lines = _set_site_up(spec)
     write_text(layout.SLURM_DIR / slurmconf.SWEEPER_NAME, slurmconf.SWEEPER, 0o755)
     for name, text in slurmconf.files(spec, lines).items():

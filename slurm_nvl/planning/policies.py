@@ -11,6 +11,8 @@ from slurm_nvl.core.segments import Limits, Request, decide
 from slurm_nvl.core.settings import Config, Shape
 from slurm_nvl.core.spans import span
 
+RELEASES = ("24.11", "26.05")
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -50,11 +52,19 @@ class Assumptions:
     recovery_time: float = 3
     backfill_depth: int = 100
     defrag_look: float = 600
+    release: str = RELEASES[0]
+
+    @property
+    def packs_single_nodes(self) -> bool:
+        """26.05 gives a job of -N1 the first free node, without asking the block plugin."""
+        return self.release == "24.11"
 
     def in_words(self, config: Config) -> list[str]:
         return [
-            "Slurm is modelled: jobs have whole nodes and start in order of submission, a segment "
-            "goes to the tightest rack, and the first job that waits has nodes kept for it. Up to "
+            f"Slurm {self.release} is modelled: jobs have whole nodes and start in order of "
+            "submission, a segment goes to the tightest rack"
+            f"{' and a one-node job to the first free node' * (not self.packs_single_nodes)}, and "
+            "the first job that waits has nodes kept for it. Up to "
             f"{self.backfill_depth} others are backfilled by their time limits. There is no fair "
             "share, limit or preemption.",
             f"A job checkpoints every {span(self.checkpoint_interval)} at no cost, loses the work "

@@ -13,7 +13,8 @@ _RUN = re.compile(b"\x01+")
 
 
 class Room:
-    def __init__(self, racks: Sequence[Rack], rack_size: int) -> None:
+    def __init__(self, racks: Sequence[Rack], rack_size: int, packs_singles: bool) -> None:
+        self._packs_singles = packs_singles
         self._size, self.total = rack_size, 0
         self._names = [node for rack in racks for node in rack.nodes]
         self._racks = racks
@@ -46,6 +47,9 @@ class Room:
         """As topology/block does: the tightest rack for each segment, and the last of equals."""
         if size > self.total:
             return None
+        if size == 1 and not self._packs_singles:
+            roomy = racks & ~self._having[0] & ((1 << len(self._racks)) - 1)
+            return self._named([((roomy & -roomy).bit_length() - 1, 1)]) if roomy else None
         if not segment and size > self._size:
             return self._in_fewest(size, racks)
         segment, shares = segment or size, list[tuple[int, int]]()

@@ -75,7 +75,9 @@ class World:
         self.holder: dict[str, Task] = {}
         self.running: dict[Task, None] = {}
         self.down, self.spares, self.fenced = set[str](), set[str](), set[str]()
-        self.room, self.idle_spares = (Room(racks, config.rack.nodes) for _ in range(2))
+        self.room, self.idle_spares = (
+            Room(racks, config.rack.nodes, assumed.packs_single_nodes) for _ in range(2)
+        )
         self.changed: set[int] = set()  # racks; the scheduler empties it
         self.on_change: Callable[[Task], None] = lambda task: None  # it started or stopped
         self.starts: list[tuple[float, int, frozenset[str]]] | None = None  # a log, if wanted

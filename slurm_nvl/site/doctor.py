@@ -77,7 +77,13 @@ class _Doctor:
     def _setting(self, key: str, pattern: str, wanted: str, why: str, otherwise: str) -> Check:
         value = self.live.get(key, "")
         fix = f"{why}: have {key}={wanted} {_AND_RECONFIGURE}"
-        return _check(key, re.search(pattern, value), value or "not set", fix, otherwise)
+        return _check(
+            key,
+            re.search(pattern, value),
+            "not set" if value in ("", "(null)") else value,
+            fix,
+            otherwise,
+        )
 
     def settings(self) -> Iterator[Check]:
         controller = self.live.get("SLURM_VERSION", "")

@@ -13,7 +13,7 @@ from slurm_nvl.core.settings import Config
 from slurm_nvl.lab.layout import Spec
 from slurm_nvl.planning.faults import Outage
 from slurm_nvl.planning.jobs import Work
-from slurm_nvl.planning.policies import POLICIES
+from slurm_nvl.planning.policies import POLICIES, Assumptions
 from slurm_nvl.planning.read_faults import SACCTMGR, read_faults
 from slurm_nvl.planning.read_jobs import SACCT, read_jobs
 from slurm_nvl.planning.replay import Replay, Scenario
@@ -25,18 +25,19 @@ SCRIPT = [
     (32, "", 6),
     (4, "movable", 99),
     (12, "", 9),
-    (1, "borrow", 6),
-    "r03n05",  # the idle spare replaces it
-    "r03n09",  # the borrower gives way, and is lent another spare
+    (2, "borrow", 6),
+    "r02n05",  # an idle spare replaces it
+    "r03n09",  # the borrower gives way, and is lent other spares
     None,
     (10, "", 99),
     (10, "", 99),
     None,
     (16, "", 99),  # the movable job makes room
+    (1, "", 99),
 ]
 
 
-def simulated():
+def simulated(release):
     jobs, outages = [], []
     for step, event in enumerate(SCRIPT):
         if isinstance(event, str):
@@ -45,17 +46,23 @@ def simulated():
             nodes, flag, end = event
             flags = {flag: True} if flag else {}
             jobs.append(Work(step * STEP, nodes, (end - step) * STEP, group=1, **flags))
-    scenario = Scenario(numbered_racks(3, 18), jobs, outages, len(SCRIPT) * STEP)
+    scenario = Scenario(
+        numbered_racks(3, 18),
+        jobs,
+        outages,
+        len(SCRIPT) * STEP,
+        assumed=Assumptions(release=release),
+    )
     replay = Replay(scenario, POLICIES["defrag"])
     replay.world.starts = []
     replay.run()
     return replay.world.starts
 
 
-def test_the_simulator_and_the_lab_place_recover_and_move_alike(cluster):
+def test_the_simulator_and_the_lab_place_recover_and_move_alike(cluster, release):
     cluster.configure("defrag: {enabled: true, grace: 1, min_wait: 0, interval: 0.5}")
-    starts, runs, ends = simulated(), {}, {}
-    assert [job for _, job, _ in starts] == [1, 2, 3, 4, 1, 1, 4, 5, 6, 7, 2]
+    starts, runs, ends = simulated(release), {}, {}
+    assert [job for _, job, _ in starts] == [1, 2, 3, 4, 1, 1, 4, 5, 6, 7, 2, 8]
     for step, event in enumerate(SCRIPT):
         if isinstance(event, str):
             cluster.lab.fail(event)
@@ -103,8 +110,8 @@ def test_a_real_slurmdbds_history_is_replayed(accounted, tmp_path):
     cluster.wait_no_fence()
     cluster.lab.repair("r01n03")
     wait("the journal", lambda: "is back" in cluster.run("slurm-nvl", "events", root=True))
-    cluster.admin("update", "NodeName=r01n18", "State=DRAIN", "Reason=a|b")
-    wait("the events", lambda: "r01n18" in cluster.run(*SACCTMGR.split()))
+    cluster.admin("update", "NodeName=r01n03", "State=DRAIN", "Reason=a|b")
+    wait("the events", lambda: "a|b" in cluster.run(*SACCTMGR.split()))
 
     assert [line.partition(" >")[0] for line in saving.splitlines()] == [SACCT, SACCTMGR]
     forms = {
@@ -125,7 +132,7 @@ def test_a_real_slurmdbds_history_is_replayed(accounted, tmp_path):
     marked = read_jobs(tmp_path / "jobs.txt", Config()).jobs
     assert {(job.group, job.movable) for job in marked} == {(2, False), (0, True)}
     events, columns = (read_faults(tmp_path / name) for name in list(forms)[3:])
-    assert (events == columns, events.nodes) == (True, ["r01n03", "r01n18"])
+    assert (events == columns, events.nodes) == (True, ["r01n03"])
     (ours,) = read_faults(tmp_path / "journal.sqlite").outages
     assert ours == pytest.approx(events.outages[0], abs=10)
     (tmp_path / "racks.csv").write_text(cluster.read("/etc/slurm/inventory.csv"))

@@ -107,7 +107,7 @@ def test_both_releases_words_for_no_room(reason):
     assert plan(small(1, "a01"), *FIXED, waiting(reason=reason)).moves
 
 
-@pytest.mark.parametrize(("left", "moves"), [(30, False), (170, False), (400, True)])
+@pytest.mark.parametrize(("left", "moves"), [(30, False), (400, False), (600, True)])
 def test_nothing_is_moved_if_waiting_is_cheaper(left, moves):
     proposal = plan(small(1, "a[01-02]", time_limit=600 + left), *FIXED, waiting())
     assert bool(proposal.moves) == moves

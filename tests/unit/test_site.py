@@ -110,7 +110,9 @@ def command(tmp_path, version, *words, **streams):
     return subprocess.run(line, env=variables, text=True, **streams or {"capture_output": True})
 
 
-@pytest.mark.parametrize("words", [["init", "--inventory", RACKS], ["doctor"], ["daemon", "--once"]])
+@pytest.mark.parametrize(
+    "words", [["init", "--inventory", RACKS], ["doctor"], ["daemon", "--once"]]
+)
 def test_an_older_slurm_is_refused(tmp_path, words):
     done = command(tmp_path, "22.05.8", *words)
     assert done.returncode == 1
