@@ -149,11 +149,11 @@ class Cluster:
         """The tasks die, as they do of a bug or of a GPU that has gone."""
         self.run("scancel", "--signal=USR1", job)
 
-    def jobs(self) -> dict[str, JobView]:
+    def jobs(self, *options: str) -> dict[str, JobView]:
         fields = "JobArrayID HetJobID HetJobOffset State NodeList RestartCnt Reservation Reason"
         columns = ",".join(f"{name}:|" for name in [*fields.split(), "admin_comment"])
         found = {}
-        for line in self.run("squeue", "-hr", "-t", "all", "-O", columns).splitlines():
+        for line in self.run("squeue", "-hr", "-t", "all", "-O", columns, *options).splitlines():
             job, het, part, state, nodes, restarts, reservation, reason, note, _ = line.split("|")
             inside = "" if reservation == "(null)" else reservation
             view = JobView(state, names(nodes), int(restarts), inside, reason, note)
@@ -161,7 +161,7 @@ class Cluster:
         return found
 
     def job(self, job: str) -> JobView:
-        return self.jobs()[job]
+        return self.jobs(*[f"--jobs={job}"] * job.isdigit())[job]
 
     def tasks(self) -> set[str]:
         """The nodes on which a training task is really running."""

@@ -35,7 +35,7 @@ class Story:
         self._options = ["-N32", *["--segment=16"] * self.stock]
         self.job = cluster.start("-J", "training", *self._options, *options)
         self.nodes = cluster.job(self.job).nodes
-        self.rival = ""
+        self.rival, self._restarts = "", 0
 
     def add_rival(self) -> None:
         """It is short, so that a job that loses its racks to it does not wait for it as well."""
@@ -67,7 +67,8 @@ class Story:
         if cron and order == "probe":
             wait("the watcher's report", lambda: cluster.reported(victim))
             cluster.cron().check_returncode()
-        after = cluster.wait_running(self.job, restarts=1, limit=300).nodes
+        self._restarts += 1
+        after = cluster.wait_running(self.job, self._restarts, limit=300).nodes
         end = time.time()
         if not self.stock and order != "slurm":  # the moment at which the Xid was logged
             start = float(cluster.run("stat", "--format=%.3Y", str(kernel_log(victim))))

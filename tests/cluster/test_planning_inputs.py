@@ -4,6 +4,7 @@ import base64
 import math
 
 import pytest
+from test_moves import PATIENT
 
 from drills.cluster import cluster as boot
 from drills.cluster import wait
@@ -17,7 +18,6 @@ from slurm_nvl.planning.policies import POLICIES, Assumptions
 from slurm_nvl.planning.read_faults import SACCTMGR, read_faults
 from slurm_nvl.planning.read_jobs import SACCT, read_jobs
 from slurm_nvl.planning.replay import Replay, Scenario
-from test_defrag import PATIENT
 
 STEP = 100_000  # simulated seconds
 # A job is its nodes, its flag, and the step at which it ends. A name is a node that fails.

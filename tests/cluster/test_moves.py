@@ -48,12 +48,15 @@ def output(cluster, job):
     return cluster.read(f"/home/researcher/slurm-{job}.out")
 
 
-def test_slurm_packs_small_jobs_into_broken_racks_unless_weights_differ(cluster):
-    scatter(cluster, (1, 10, False), (2, 4, False))  # 6, 12 and 16 nodes are free
-    racks = [by_rack(cluster.wait_running(cluster.submit(f"-N{n}")).nodes) for n in (1, 8, 4, 2)]
-    assert racks == [{"r01": 1}, {"r02": 8}, {"r02": 4}, {"r01": 2}]
-    cluster.admin("update", "NodeName=r0[1-2]n[01-18]", "Weight=2")
-    assert by_rack(cluster.wait_running(cluster.submit("-N1")).nodes) == {"r03": 1}
+def test_how_slurm_packs_small_jobs(cluster, release):
+    def rack(*options):
+        return min(cluster.wait_running(cluster.submit(*options)).nodes)[:3]
+
+    scatter(cluster, (2, 10, False), (3, 4, False))  # 16, 6 and 12 nodes are free
+    assert [rack("-N2"), rack("-N8"), rack("--gpus=1")] == ["r02", "r03", "r03"]
+    assert rack("-N1") == {"24.11": "r03", "26.05": "r01"}[release]
+    cluster.admin("update", "NodeName=r0[2-3]n[01-18]", "Weight=2")
+    assert rack("-N2") == "r01"
 
 
 def test_the_daemon_moves_small_jobs_and_the_blocked_one_runs(cluster):

@@ -1,0 +1,142 @@
+"""scripts/benchmark recovery."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import click
+
+from drills import options
+from drills.cluster import Cluster, cluster, wait
+from drills.story import Outcome, Story
+from slurm_nvl.cli.common import say
+from slurm_nvl.lab.layout import Spec
+
+_HOOK_TIMER = """
+import os, statistics, subprocess, sys, time
+job = dict(SLURM_JOB_EXIT_CODE="0", SLURM_JOB_NODELIST="n[1-32]", SLURM_JOB_ID="1")
+times = {path: [] for path in sys.argv[1:]}
+for _ in range(300):
+    for path in times:
+        start = time.perf_counter()
+        subprocess.run([path], env=job, check=True)
+        times[path].append(time.perf_counter() - start)
+print(*(statistics.median(found) * 1000 for found in times.values()))
+"""
+
+
+def _ours(release: str, run: int, borrowers: bool = False, pgid: bool = False) -> Outcome:
+    with cluster(Spec(3, release)) as lab:
+        if pgid:  # it kills srun with the script, and the steps spend seconds calling it
+            lab.add_to_slurm_conf("ProctrackType=proctrack/pgid")
+        story = Story(lab)
+        if borrowers:
+            lab.submit("--nvl-borrow", "-N1", "--array=1-30", using="nvl-sbatch")
+            wait("every node to be busy", lambda: len(lab.tasks()) == len(lab.lab.spec.nodes))
+        story.add_rival()
+        time.sleep(random.Random(run).uniform(1, 2))  # out of step with Slurm's one-second tick
+        outcome = story.fail(run * 5 % 32)
+    say(f"{release} slurm-nvl{' with borrowers' * borrowers}: {outcome.seconds:.2f} s")
+    return outcome
+
+
+def _stock(release: str, flags: list[str], down: threading.Event, stop: threading.Event) -> Outcome:
+    try:
+        with cluster(Spec(3, release, stock=True), stop=stop) as lab:
+            if flags:
+                lab.add_to_slurm_conf("SlurmctldParameters=enable_expedited_requeue")
+            story = Story(lab, *flags)
+            story.add_rival()
+            return story.fail(meanwhile=lambda _: down.set())
+    finally:
+        down.set()
+
+
+@contextlib.contextmanager
+def _waiting_stock(release: str, runs: int) -> Iterator[list[Future[Outcome]]]:
+    """Stock runs, started one by one. They only wait while the others are measured."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(runs) as pool:
+        try:
+            futures = []
+            for _ in range(runs):
+                futures.append(pool.submit(_stock, release, [], down := threading.Event(), stop))
+                down.wait()
+            yield futures
+        finally:
+            stop.set()
+
+
+def _row(name: str, outcomes: list[Outcome], baseline: list[Outcome]) -> str:
+    times = [outcome.seconds for outcome in outcomes]
+    median = statistics.median(times)
+    ratio = statistics.median(outcome.seconds for outcome in baseline) / median
+    kept = f"{sum(outcome.kept_racks for outcome in outcomes)} of {len(outcomes)}"
+    return f"  {name:28} {median:8.2f} {max(times):8.2f} {ratio:9.1f}x  {kept}"
+
+
+def _hook_cost(lab: Cluster) -> str:
+    lab.write("/tmp/empty.sh", "#!/bin/sh\n", "755")
+    hooks = [f"/etc/slurm/nvl-epilog-{name}.sh" for name in ("node", "controller")]
+    timed = lab.run("python3", "-", "/tmp/empty.sh", *hooks, stdin=_HOOK_TIMER)
+    empty, node, controller = map(float, timed.split())
+    return (
+        f"  hooks on a healthy exit: node {node:.2f} ms ({node / empty:.2f}x an empty script), "
+        f"controller {controller:.2f} ms ({controller / empty:.2f}x)"
+    )
+
+
+def _exit_seconds(lab: Cluster) -> float:
+    """From a healthy 32-node job's last line to its nodes being free."""
+    script = "#!/bin/sh\nsrun true\nsleep 0.5\ndate +%s.%N\n"
+    watcher = 'until squeue -h -t all -j "$0" -o %T | grep -q COMPLETED; do sleep 0.01; done; '
+    watcher += 'date +%s.%N; cat "slurm-$0.out"'
+    job = lab.submit("-N32", "--segment=16", script=script)
+    freed, ended = lab.run("timeout", "60", "sh", "-c", watcher, job).split()
+    return float(freed) - float(ended)
+
+
+def _exit_cost(release: str, runs: int) -> list[str]:
+    with cluster(Spec(3, release)) as ours, cluster(Spec(3, release, stock=True)) as stock:
+        stock.write("/tmp/empty.sh", "#!/bin/sh\n", "755")
+        stock.add_to_slurm_conf("Epilog=/tmp/empty.sh", "EpilogSlurmctld=/tmp/empty.sh")
+        pairs = [(_exit_seconds(ours), _exit_seconds(stock)) for _ in range(runs)]
+        hooked, bare = (statistics.median(side) * 1000 for side in zip(*pairs, strict=True))
+        return [
+            _hook_cost(ours),
+            f"  a healthy 32-node job frees its nodes in {hooked:.0f} ms, "
+            f"{hooked / bare:.2f}x the {bare:.0f} ms of stock with empty hooks",
+        ]
+
+
+@click.command("recovery")
+@options.releases
+@click.option("--runs", type=click.IntRange(1), default=10, show_default=True)
+@click.option("--side-runs", type=click.IntRange(1, 10), default=3, help="For the other rows.")
+def main(releases: tuple[str, ...], runs: int, side_runs: int) -> None:
+    """Time a 32-node job from a fault to RUNNING, beside stock Slurm, with a rival waiting."""
+    few = range(side_runs)
+    for release in releases:
+        with _waiting_stock(release, side_runs) as waiting:
+            rows = {
+                "slurm-nvl": [_ours(release, run) for run in range(runs)],
+                "slurm-nvl, every spare lent": [_ours(release, run, True) for run in range(runs)],
+                "slurm-nvl, proctrack/pgid": [_ours(release, run, pgid=True) for run in few],
+            }
+            say(f"{release} waiting for stock Slurm")
+            rows["stock"] = [future.result() for future in waiting]
+        if release != "24.11":
+            rows["stock, --requeue=expedite"] = [
+                _stock(release, ["--requeue=expedite"], threading.Event(), threading.Event())
+                for _ in few
+            ]
+        click.echo(f"Slurm {release:24} median s  worst s  vs. stock  kept racks")
+        for name, outcomes in rows.items():
+            click.echo(_row(name, outcomes, rows["stock"]))
+        click.echo("\n".join(_exit_cost(release, runs)))
