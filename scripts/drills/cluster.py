@@ -29,6 +29,8 @@ echo "run ${SLURM_RESTART_COUNT:-0}"
 srun sleep infinity
 """
 
+POLL = 0.05  # seconds, and so the grain of every time that a drill measures
+
 _Found = TypeVar("_Found")
 
 
@@ -39,7 +41,7 @@ def wait(what: str, condition: Callable[[], _Found | None], limit: float = 60) -
         waited = time.monotonic() - start
         if waited > limit:
             raise TimeoutError(f"waited {limit:g} s for {what}")
-        time.sleep(0.05 if waited < 5 else 0.25)
+        time.sleep(POLL if waited < 5 else 0.25)
     return found
 
 
@@ -165,8 +167,8 @@ class Cluster:
 
     def tasks(self) -> set[str]:
         """The nodes on which a training task is really running."""
-        script = "for p in $(pgrep -fx '[a-z/]*sleep infinity'); do "
-        script += "grep -azs '^SLURMD_NODENAME=' /proc/$p/environ; done; true"
+        script = "pgrep -fx '[a-z/]*sleep infinity' | sed 's|.*|/proc/&/environ|' | "
+        script += "xargs -r grep -hazs '^SLURMD_NODENAME='; true"
         return set(re.findall(r"=(\w+)", self.run("sh", "-c", script)))
 
     def node_states(self) -> dict[str, set[str]]:

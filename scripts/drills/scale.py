@@ -6,6 +6,7 @@ import random
 import re
 import statistics
 import time
+from functools import partial
 
 import click
 
@@ -19,8 +20,8 @@ from slurm_nvl.lab.layout import Spec
 
 RACKS, JOBS = 128, 10_000
 
-_SUBMIT = """seq "$0" | xargs -P 4 -I N sh -c \
-    'sbatch -Q -N1 -t $((600 + N % 900)) -o /dev/null --wrap "exec sleep 99999"'"""
+_SUBMIT = """seq "$0" | xargs -P 4 -I @ sh -c \
+    'sbatch -Q -N1 -t $((600 + @ % 900)) -o /dev/null --wrap "exec sleep 99999"'"""
 # The baseline is the very commands that the pass runs, with their output thrown away.
 _PASS_TIMER = """
 import resource, statistics, subprocess, time
@@ -60,10 +61,14 @@ def _pass(lab: Cluster) -> str:
     lab.lab.service("daemon", "start")
     calls, first, ours, theirs, kilobytes = map(float, said.split())
     return (
-        f"a quiet pass: {calls:.0f} calls, {ours:.3f} s, {ours / theirs:.2f}x the {theirs:.3f} s of "
-        f"those commands alone (a new process's first: {first / theirs:.2f}x); "
+        f"a quiet pass: {calls:.0f} calls, {ours:.3f} s, {ours / theirs:.2f}x the {theirs:.3f} s "
+        f"of those commands alone (the first of a process: {first / theirs:.2f}x); "
         f"{kilobytes / 1024:.0f} MB"
     )
+
+
+def _idle(lab: Cluster, node: str) -> bool:
+    return lab.run("sinfo", "-hn", node, "-o", "%T").strip() == "reserved"
 
 
 def _recovery(lab: Cluster, story: Story, runs: int) -> float:
@@ -78,6 +83,8 @@ def _recovery(lab: Cluster, story: Story, runs: int) -> float:
         lab.wait_no_fence()
         lab.lab.repair(outcome.victim)
         wait("the spares", lambda: len(lab.spares()) == 2 * len(lab.lab.spec.inventory.racks))
+        lab.run("scancel", f"--nodelist={outcome.victim}")  # whatever took it before it was a spare
+        wait("it to be idle", partial(_idle, lab, outcome.victim))
         story.nodes = outcome.after
     say(f"recoveries: {' '.join(f'{seconds:.2f}' for seconds in times)}")
     return statistics.median(times)

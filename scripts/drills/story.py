@@ -30,9 +30,9 @@ class Outcome:
 
 
 class Story:
-    def __init__(self, cluster: Cluster, *options: str) -> None:
+    def __init__(self, cluster: Cluster, *options: str, nodes: int = 32) -> None:
         self.cluster, self.stock = cluster, cluster.lab.spec.stock
-        self._options = ["-N32", *["--segment=16"] * self.stock]
+        self._options = [f"-N{nodes}", *["--segment=16"] * self.stock]
         self.job = cluster.start("-J", "training", *self._options, *options)
         self.nodes = cluster.job(self.job).nodes
         self.rival, self._restarts = "", 0

@@ -93,7 +93,7 @@ def _heads_of_queues(snapshot: Snapshot, config: Config) -> list[Job]:
     for job in snapshot.jobs.values():
         if job.waits_for_nodes and not job.reservation:
             queues.setdefault(job.partitions, []).append(job)
-    managed = (queue for partitions, queue in queues.items() if config.shapes_of(partitions))
+    managed = (queue for partitions, queue in queues.items() if config.manages(partitions))
     return sorted((j for q in managed for j in heapq.nsmallest(_DEPTH, q, key=order)), key=order)
 
 

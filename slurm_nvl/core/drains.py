@@ -24,7 +24,7 @@ def plan_drains(snapshot: Snapshot, config: Config, history: History, plan: Plan
     failed: set[str] = set()
     for rack in snapshot.racks:
         nodes = [snapshot.nodes[name] for name in rack.nodes]
-        nodes = [node for node in nodes if config.shapes_of(node.partitions)]
+        nodes = [node for node in nodes if config.manages(node.partitions)]
         busy = {n.name for n in nodes if n.name in snapshot.occupants or n.name in fenced_for}
         failed |= {node.name for node in nodes if "down" in node.states or node.drained_by_us}
         faults = {n: fault for n in nodes if (fault := _fault(n, n.name in overdue, config))}

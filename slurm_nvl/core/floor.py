@@ -19,11 +19,13 @@ class Floor:
         self.segment = job.marks.segment or (job.size if 0 < job.size <= self.slice else 1)
         self.segments = max(1, math.ceil(job.size / self.segment))
         barred = self.reserved(job) | snapshot.reservations.spare_nodes
+        picky = job.excluded or job.constraint  # else its partitions alone decide, which is quicker
         self.racks = [
             [
                 node.name
                 for node in map(snapshot.nodes.__getitem__, rack.nodes)
-                if node.name not in barred and node.healthy and job.suits(node)
+                if node.name not in barred and node.healthy
+                if (job.suits(node) if picky else not node.partitions.isdisjoint(job.partitions))
                 if not (node.comment and report_in(node.comment))
             ]
             for rack in snapshot.racks

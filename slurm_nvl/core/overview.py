@@ -51,7 +51,7 @@ def rack_uses(snapshot: Snapshot, config: Config) -> tuple[RackUse, ...]:
 
     def use(name: str) -> str:
         node, jobs = snapshot.nodes[name], snapshot.occupants.get(name)
-        if not node.healthy:
+        if not (node.healthy or (node.in_service and "powering_up" in node.states)):
             return "drained"
         if jobs or node.completing:
             lent = jobs and name in held.spare_nodes and all(is_borrower(j, config) for j in jobs)
@@ -75,7 +75,7 @@ def survey(snapshot: Snapshot, config: Config) -> Overview:
     unprotected = {
         job.handle: why
         for job in snapshot.jobs.values()
-        if job.state == "RUNNING" and config.shapes_of(job.partitions)
+        if job.state == "RUNNING" and config.manages(job.partitions)
         if (why := _exposure(job, bare, snapshot, config))
     }
     return Overview(racks, unprotected)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from slurm_nvl.core.actions import Plan
+from slurm_nvl.core.actions import Action, Assign, Plan
 from slurm_nvl.core.defrag import propose
 from slurm_nvl.core.drains import plan_drains
 from slurm_nvl.core.history import History
 from slurm_nvl.core.lending import plan_lending
 from slurm_nvl.core.moves import first_steps, plan_moves
 from slurm_nvl.core.recovery import plan_recoveries
+from slurm_nvl.core.reports import report_in
 from slurm_nvl.core.returns import plan_returns
 from slurm_nvl.core.settings import Config
 from slurm_nvl.core.snapshot import Snapshot
@@ -55,3 +56,22 @@ def make_plan(
         proposal = propose(snapshot, config, history, config.defrag.min_wait)
         plan.add(*first_steps(proposal, snapshot, config))
     return plan
+
+
+def plan_starts(snapshot: Snapshot, config: Config) -> list[Action] | None:
+    """The steps that start jobs in their fences, for a snapshot that is fresh only around those.
+
+    None if a whole pass is called for: anything else is due, or no job is about to start.
+    """
+    fences, plan = snapshot.reservations.fences, Plan()
+    names = {name for fence in fences.values() for name in fence.nodes | fence.origin}
+    nodes = [snapshot.nodes[name] for name in names if name in snapshot.nodes]
+    if snapshot.reservations.pause is not None or any(report_in(n.comment) for n in nodes):
+        return None
+    failed = {node.name for node in nodes if "down" in node.states or node.drained_by_us}
+    if not failed or not plan_recoveries(snapshot, config, failed, plan) or plan.notes:
+        return None
+    starts = (
+        isinstance(step, Assign) and step.start_at and step.reservation for step in plan.actions
+    )
+    return plan.actions if all(starts) else None

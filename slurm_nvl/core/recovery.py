@@ -39,7 +39,7 @@ def plan_recoveries(
         if fence.job not in jobs:
             plan.add(DropFence(fence, None, "Slurm no longer knows the job"))
     hit = [job for node in failed for job in snapshot.occupants.get(node, ())]
-    hit = [job for job in hit if config.shapes_of(job.partitions)]
+    hit = [job for job in hit if config.manages(job.partitions)]
     hit += [job for job in jobs.values() if job.id in fences or _astray(job)]
     groups: dict[str, list[Job]] = {job.het_leader or job.id: [] for job in hit}
     for job in sorted(jobs.values(), key=lambda job: int(job.id)) if groups else ():

@@ -12,7 +12,7 @@ _REPORT = re.compile(r" ?\[nvl (failed|suspect|clean): ([^\]]*)]")
 
 
 def report_in(comment: str, kind: str = FAILED) -> str | None:
-    found = _REPORT.search(comment)
+    found = comment and _REPORT.search(comment)
     return found[2] if found and found[1] == kind else None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -172,6 +172,10 @@ class Config:
         if not self.partitions:
             return self.rack
         return self.partitions.get(partition or self.default_partition or "")
+
+    def manages(self, partitions: Collection[str]) -> bool:
+        """Any of them. It is asked of every node and job at every pass."""
+        return any(map(self.shape_of, partitions)) if self.partitions else bool(partitions)
 
     def shapes_of(self, partitions: Iterable[str | None]) -> set[Shape]:
         """The distinct shapes of those partitions that are managed."""

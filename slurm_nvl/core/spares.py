@@ -72,7 +72,7 @@ class _Chooser:
             node.name
             for node in map(self.snapshot.nodes.__getitem__, rack.nodes)
             if node.name in self.returning or (self._fit(node) and node.name not in self.failed)
-            if self.config.shapes_of(node.partitions)
+            if self.config.manages(node.partitions)
         ]
 
     def _fit(self, node: Node) -> bool:
@@ -109,13 +109,14 @@ class _Chooser:
                 return True
         return False
 
-    def _cost(self, node: str) -> tuple[bool, ...]:
-        """Nodes that can be had at once come first: doubtful ones, then the present spares."""
+    def _cost(self, node: str) -> tuple[float, ...]:
+        """Nodes that can be had soonest come first: doubtful ones, then the present spares."""
         jobs = self.snapshot.occupants.get(node, ())
         busy = not all(is_borrower(job, self.config) for job in jobs)
         trusted = node not in self.returning, node not in self.doubtful
         completing = self.snapshot.nodes[node].completing
-        return busy, *trusted, node not in self.held, bool(jobs), completing
+        due = max(job.due for job in jobs) if busy else 0
+        return busy, due, *trusted, node not in self.held, bool(jobs), completing
 
     def _opened_for_full_rack_job(self) -> list[Rack]:
         """The racks that hold no spares for now, so that a job can have the whole of them.

@@ -32,7 +32,7 @@ def explain(job: Job, snapshot: Snapshot, config: Config, history: History) -> l
     racks = Counter(rack.name for n in sorted(job.nodes) if (rack := snapshot.rack_of.get(n)))
     where = ", ".join(f"{count} in {rack}" for rack, count in racks.items())
     said = [f"Job {job.handle} is {job.state}" + f", with nodes {where}" * bool(where) + "."]
-    if not config.shapes_of(job.partitions):
+    if not config.manages(job.partitions):
         return [*said, "slurm-nvl does not manage its partition."]
     said.append(_segment(job, config))
     if job.state == "PENDING":

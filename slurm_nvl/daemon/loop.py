@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_nvl.core.actions import Action, Plan, Repair
+from slurm_nvl.core.actions import Action, Plan, Repair, SetFence
 from slurm_nvl.core.errors import FileError, JournalError, Outdated, SlurmError
 from slurm_nvl.core.history import History
-from slurm_nvl.core.plan import make_plan
+from slurm_nvl.core.plan import make_plan, plan_starts
 from slurm_nvl.core.settings import Config
 from slurm_nvl.core.snapshot import Snapshot
 from slurm_nvl.daemon.alerts import Alerter
@@ -31,6 +31,9 @@ HEARTBEAT_NAME = "heartbeat"
 
 _BRISK = 0.1  # seconds between passes while a fence is young
 _YOUNG = 15
+_SLOW_READ = 0.25
+_HURRIED = 4  # seconds for which the rest of the cluster may go unseen
+_MOST_HURRIED = 3  # fences
 _LONGEST_BACKOFF = 30
 # A run that is about to end may have missed a fence, so the next one waits this long for its turn.
 _TURN_WAIT = 2
@@ -124,7 +127,9 @@ class Daemon:
         return all(map(self._take, steps))
 
     def one_pass(self) -> Pass:
+        began = time.monotonic()
         snapshot = self._slurm.snapshot()
+        reading = time.monotonic() - began
         history = self._history = self._history or self._history_file.load()
         was_out = history.out
         history.observe(snapshot, self._config.returns)
@@ -159,7 +164,25 @@ class Daemon:
         held = snapshot.reservations
         fences = () if plan.stopped else (*held.fences.values(), *held.moves.values())
         age = min((snapshot.now - fence.since for fence in fences), default=None)
+        if reading > _SLOW_READ and not plan.stopped:
+            self._hurry(snapshot, plan)
         return Pass(acted, bool(self._backoff), age, waits)
+
+    def _hurry(self, snapshot: Snapshot, plan: Plan) -> None:
+        """Where reading everything is slow, look only at young recoveries until they start."""
+        made = {step.fence.job: step.fence for step in plan.actions if isinstance(step, SetFence)}
+        fences = {**snapshot.reservations.fences, **made}.values()
+        young = any(fence.cause and snapshot.now - fence.since < _HURRIED for fence in fences)
+        deadline = time.monotonic() + _HURRIED
+        while young and len(fences) <= _MOST_HURRIED and time.monotonic() < deadline:
+            fresh = self._slurm.refreshed(snapshot, fences)
+            same = {f.name: f.nodes for f in fresh.reservations.fences.values()} == {
+                fence.name: fence.nodes for fence in fences
+            }
+            steps = plan_starts(fresh, self._config) if same else None
+            if steps is None or not self.begin(steps):
+                return
+            time.sleep(_BRISK)
 
     def _take(self, action: Action) -> bool:
         what = str(action)

@@ -29,10 +29,15 @@ def packages(accounting: bool = False) -> str:
     return _PACKAGES + _FOR_ACCOUNTING * accounting
 
 
-def ensure_root(release: str, progress: host.Progress, accounting: bool = False) -> Path:
-    """The cached root for a Slurm release."""
+def _path(release: str, accounting: bool) -> Path:
     recipe = hashlib.sha256(packages(accounting).encode()).hexdigest()[:8]
-    root = host.home() / "roots" / f"{SUITES[release]}-{recipe}"
+    return host.home() / "roots" / f"{SUITES[release]}-{recipe}"
+
+
+def ensure_root(release: str, progress: host.Progress, accounting: bool = False) -> Path:
+    """The cached root for a Slurm release. One that has slurmdbd serves every lab."""
+    full = _path(release, accounting=True)
+    root = full if full.is_dir() else _path(release, accounting)
     if not root.is_dir():
         with host.locked(root.parent / "lock", lambda: progress("Waiting for another build")):
             if not root.is_dir():

@@ -169,7 +169,7 @@ class _Doctor:
 
     def topology(self) -> Iterator[Check]:
         snapshot, config, live = self.snapshot, self.config, self.slurm.topology()
-        managed = {name for name, n in snapshot.nodes.items() if config.shapes_of(n.partitions)}
+        managed = {name for name, n in snapshot.nodes.items() if config.manages(n.partitions)}
         outside = managed - snapshot.rack_of.keys()
         found = f"in no block: {brief(outside)}" if outside else f"{len(snapshot.racks)} racks"
         fix = "add them to the inventory, or list the partitions of racks in nvl.yaml"

@@ -9,9 +9,11 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Collection, Iterator
+from typing import TypeVar
 
 from slurm_nvl.core.errors import HostlistError, SlurmError
-from slurm_nvl.core.hostlist import expand
+from slurm_nvl.core.fence import Fence
+from slurm_nvl.core.hostlist import expand, fold
 from slurm_nvl.core.racks import Rack, Topology, cut_to
 from slurm_nvl.core.settings import DaemonSettings
 from slurm_nvl.core.snapshot import Job, Node, Reservations, Snapshot
@@ -19,6 +21,7 @@ from slurm_nvl.slurm import parse
 
 OLDEST = (24, 11)
 
+_Item = TypeVar("_Item")
 # These would filter or reshape what the commands print, or send them to another cluster.
 _DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL|SCANCEL)_\w+|SLURM_(CLUSTERS|JSON|YAML|TOPO_LEN)")
 _NODE_NAME = ("--output=all", "--input=none", "/usr/bin/printenv", "SLURMD_NODENAME")
@@ -29,6 +32,8 @@ class Client:
         self._timeout = timeout
         self._environment = {k: v for k, v in os.environ.items() if not _DROPPED.fullmatch(k)}
         self._environment["SLURM_TIME_FORMAT"] = "%s"
+        self._all_nodes = parse.Table(parse.NODE_FIELDS, parse.node)
+        self._all_jobs = parse.Table(parse.JOB_FIELDS, parse.job)
 
     def snapshot(self) -> Snapshot:
         """The whole cluster, in four calls.
@@ -40,6 +45,20 @@ class Client:
         nodes, jobs = self.nodes(), self.jobs()
         reservations = self.reservations()
         return Snapshot(now, self.racks(nodes), nodes, jobs, reservations)
+
+    def refreshed(self, old: Snapshot, fences: Collection[Fence]) -> Snapshot:
+        """With these fences' nodes and jobs read anew, and all the others as they were."""
+        now, names = time.time(), {node for fence in fences for node in fence.nodes | fence.origin}
+        nodes = {**old.nodes, **self.nodes(f"--nodes={fold(names)}")}
+        asked = {fence.job for fence in fences}
+        asked.update(job.id for name in names for job in old.occupants.get(name, ()))
+        jobs = dict(old.jobs)
+        for number in asked:  # one at a time, or squeue would fetch every job
+            if job := self.job(number):
+                jobs[number] = job
+            else:
+                jobs.pop(number, None)
+        return Snapshot(now, old.racks, nodes, jobs, self.reservations())
 
     def racks(self, nodes: Collection[str]) -> tuple[Rack, ...]:
         """The blocks, cut to these nodes."""
@@ -106,8 +125,7 @@ class Client:
         return self.settings().get(name, "")
 
     def weights(self) -> dict[str, str]:
-        with _reading("sinfo"):
-            rows = self._table(("NodeList", "Weight"), "sinfo", "--Node")
+        rows = self._read(parse.Table(("NodeList", "Weight"), lambda row: row), "sinfo", "--Node")
         return {row["NodeList"]: row["Weight"] for row in rows}
 
     def control(self, *words: str, **fields: object) -> None:
@@ -119,19 +137,19 @@ class Client:
         self._run("scancel", f"--signal={name}", *["--batch"] * script, job)
 
     def nodes(self, *options: str) -> dict[str, Node]:
-        with _reading("sinfo"):
-            return parse.nodes(self._table(parse.NODE_FIELDS, "sinfo", "--Node", *options))
+        table = parse.Table(parse.NODE_FIELDS, parse.node) if options else self._all_nodes
+        return parse.by_name(self._read(table, "sinfo", "--Node", *options))
 
     def jobs(self, *options: str) -> dict[str, Job]:
-        command = ("squeue", "--array", "--states=all", *options)
-        with _reading("squeue"):
-            return parse.jobs(self._table(parse.JOB_FIELDS, *command))
+        table = parse.Table(parse.JOB_FIELDS, parse.job) if options else self._all_jobs
+        return parse.by_id(self._read(table, "squeue", "--array", "--states=all", *options))
 
-    def _table(self, fields: tuple[str, ...], *command: str) -> list[parse.Row]:
-        delimiter = f"|{os.urandom(6).hex()}|"  # new each time, so no user's text can hold it
-        columns = ",".join(f"{field}:{delimiter}" for field in fields)
-        text = self._run(*command, "--all", "--noheader", f"--Format={columns}")
-        return parse.rows(text, fields, delimiter)
+    def _read(self, table: parse.Table[_Item], *command: str) -> list[_Item]:
+        def run(columns: str) -> str:
+            return self._run(*command, "--all", "--noheader", f"--Format={columns}")
+
+        with _reading(command[0]):
+            return table.read(run)
 
     def _run(self, *command: str) -> str:
         try:

@@ -7,8 +7,12 @@ reservation lacks its comment.
 from __future__ import annotations
 
 import math
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Generic, TypeVar
 
 from slurm_nvl.core.errors import HostlistError
 from slurm_nvl.core.fence import Fence, read_fence
@@ -29,6 +33,8 @@ JOB_FIELDS = (
 )
 
 Row = Mapping[str, str]
+_Item = TypeVar("_Item")
+_marks = lru_cache(maxsize=4096)(Marks.parse)
 
 
 def rows(text: str, fields: tuple[str, ...], delimiter: str) -> list[Row]:
@@ -41,34 +47,68 @@ def rows(text: str, fields: tuple[str, ...], delimiter: str) -> list[Row]:
     return [dict(zip(fields, cells[at : at + len(fields)], strict=True)) for at in starts]
 
 
+class Table(Generic[_Item]):
+    """Reads one command's output again and again. Few records change, and only those are parsed."""
+
+    def __init__(self, fields: tuple[str, ...], parse: Callable[[Row], _Item]) -> None:
+        self._fields, self._parse, self._known = fields, parse, dict[str, _Item]()
+
+    def read(self, run: Callable[[str], str]) -> list[_Item]:
+        """`run` gives the output for a --Format."""
+        # New each time, so that no user's text can hold them.
+        between, after = (f"|{os.urandom(6).hex()}|" for _ in range(2))
+        columns = f":{between},".join(self._fields) + f":{after}"
+        *records, rest = run(columns).replace(between, "\0").split(after)
+        if rest.strip():
+            raise ValueError("its last record is cut short")
+        known = self._known
+        self._known = {text: known.get(text) or self._item(text) for text in records}
+        return list(self._known.values())
+
+    def _item(self, record: str) -> _Item:
+        (row,) = rows(record + "\0", self._fields, "\0")
+        return self._parse(row)
+
+
 def nodes(found: Iterable[Row]) -> dict[str, Node]:
+    return by_name(map(node, found))
+
+
+def by_name(found: Iterable[Node]) -> dict[str, Node]:
     """sinfo gives a node once for each of its partitions."""
     result: dict[str, Node] = {}
-    for row in found:
-        name = row["NodeList"]
-        earlier = result[name].partitions if name in result else frozenset()
-        result[name] = Node(
-            name,
-            frozenset(row["StateComplete"].lower().split("+")),
-            earlier | {row["PartitionName"]},
-            "" if row["Reason"] == "none" else row["Reason"],
-            row["Comment"],
-            _leading_number(row["TimeStamp"]),
-            frozenset(filter(None, row.get("features_act", "").split(","))),
-        )
+    for each in found:
+        if earlier := result.get(each.name):
+            each = replace(each, partitions=earlier.partitions | each.partitions)
+        result[each.name] = each
     return result
+
+
+def node(row: Row) -> Node:
+    return Node(
+        row["NodeList"],
+        frozenset(row["StateComplete"].lower().split("+")),
+        frozenset({row["PartitionName"]}),
+        "" if row["Reason"] == "none" else row["Reason"],
+        row["Comment"],
+        _leading_number(row["TimeStamp"]),
+        frozenset(filter(None, row.get("features_act", "").split(","))),
+    )
 
 
 def jobs(found: Iterable[Row]) -> dict[str, Job]:
+    return by_id(map(job, found))
+
+
+def by_id(found: Iterable[Job]) -> dict[str, Job]:
     """An array's waiting tasks share one id, and the first stands for them all."""
     result: dict[str, Job] = {}
-    for row in found:
-        if row["JobID"] not in result:
-            result[row["JobID"]] = _job(row)
+    for each in found:
+        result.setdefault(each.id, each)
     return result
 
 
-def _job(row: Row) -> Job:
+def job(row: Row) -> Job:
     task = row["ArrayTaskID"]
     return Job(
         id=str(int(row["JobID"])),
@@ -89,13 +129,14 @@ def _job(row: Row) -> Job:
         excluded=_asked(row["ExcNodes"]),
         array_task=f"{row['ArrayJobID']}_{task}" if task.isdigit() else "",
         het_leader=row["HetJobID"].lstrip("0"),
-        marks=Marks.parse(row["admin_comment"]),
+        marks=_marks(row["admin_comment"]),
         troubled=bool((row["exit_code"] + row["RestartCnt"]).strip("0:")),
         started=_leading_number(row.get("StartTime", "")),
         constraint=row.get("Feature", ""),
     )
 
 
+@lru_cache(maxsize=4096)
 def _asked(listed: str) -> frozenset[str]:
     """The owner's own words, which must not make every other job unreadable."""
     try:
@@ -104,11 +145,13 @@ def _asked(listed: str) -> frozenset[str]:
         return frozenset({UNREADABLE})
 
 
+@lru_cache(maxsize=4096)
 def _leading_number(text: str) -> int:
     found = re.match("[0-9]+", text)
     return int(found[0]) if found else 0
 
 
+@lru_cache(maxsize=4096)
 def _seconds(text: str) -> float:
     found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
     if not found:

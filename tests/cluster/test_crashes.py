@@ -33,7 +33,9 @@ def without_daemon(cluster, config=""):
 @pytest.mark.parametrize("order", ["probe", "job"])
 def test_kill_at_every_journalled_step(cluster, order):
     without_daemon(cluster, "recovery: {max_restarts: 100, fault_grace: 60}")
-    story = Story(cluster)
+    for nodes in (32, 12):  # they leave room for one small job, which is quick to restart
+        cluster.wait_running(cluster.submit(f"-N{nodes}", script="#!/bin/sh\nexec sleep 9999\n"))
+    story = Story(cluster, nodes=4)
     story.add_rival()
     kinds = []
     for point in itertools.count(1):
@@ -185,3 +187,17 @@ def test_a_bug_in_our_hook_neither_drains_nor_stalls_a_node(cluster, bug):
     wait("the rival to get the nodes", lambda: cluster.job(story.rival).state != "PENDING")
     cluster.wait_state(story.job, "FAILED")
     assert cluster.drained() == set()
+
+
+def test_where_reading_is_slow_the_job_starts_within_one_pass(cluster):
+    without_daemon(cluster)
+    story = Story(cluster)
+    report_fault(cluster, min(story.nodes))
+    script = (
+        "from slurm_nvl.daemon import loop; from slurm_nvl.config import load_config\n"
+        "loop._SLOW_READ, loop._HURRIED = 0, 60\n"
+        "loop.Daemon(load_config(), loop.Client()).one_pass()"
+    )
+    cluster.run("python3", "-c", script, root=True)
+    job = cluster.job(story.job)
+    assert (job.state, story.nodes - job.nodes) == ("RUNNING", {min(story.nodes)})

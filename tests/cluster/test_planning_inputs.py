@@ -113,6 +113,8 @@ def test_a_real_slurmdbds_history_is_replayed(accounted, tmp_path):
     cluster.admin("update", "NodeName=r01n03", "State=DRAIN", "Reason=a|b")
     wait("the events", lambda: "a|b" in cluster.run(*SACCTMGR.split()))
 
+    cluster.run("scancel", big, borrower)
+    wait("their ends", lambda: "RUNNING" not in cluster.run("sacct", "-aXD"))
     assert [line.partition(" >")[0] for line in saving.splitlines()] == [SACCT, SACCTMGR]
     forms = {
         "jobs.txt": SACCT,

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from model import DRAINED, MAINTENANCE, NOW, RACKS, REPORT, fence, job, nodes, snapshot, steps
 from slurm_nvl.core.actions import Drain, Requeue, SetFence, SetSpares
 from slurm_nvl.core.hostlist import fold
-from slurm_nvl.core.plan import make_plan
+from slurm_nvl.core.plan import make_plan, plan_starts
 from slurm_nvl.core.settings import Config, GuardrailSettings, LendingSettings, Shape
 from slurm_nvl.core.snapshot import Reservation
 
@@ -226,3 +226,22 @@ def test_plans_keep_the_promises(state):
     for spares in (action.nodes for action in actions if isinstance(action, SetSpares)):
         assert spares.isdisjoint(out | site | fenced.keys())
         assert max(Counter(node[0] for node in spares).values(), default=0) <= 2
+
+
+def test_of_busy_nodes_the_one_that_is_free_soonest_becomes_the_spare():
+    state = snapshot(job(1, "a[02-17]"), job(2, "a01", time_limit=60), spares="a18")
+    assert steps(state) == ["hold a[01,18],b[17-18],c[17-18] as spares"]
+
+
+def test_a_partial_look_only_ever_starts_a_job():
+    def starts(state, changed=None, **fields):
+        fences = [fence(1, "a[02-17],b[01-16]", cause="a01")]
+        jobs = [job(1, "a[01-16],b[01-16]" * (state == "RUNNING"), state, size=32)]
+        changed = {"a01": DRAINED, **(changed or {})}
+        found = snapshot(*jobs, changed=changed, fences=fences, spares="a18,b[17-18]", **fields)
+        return (taken := plan_starts(found, Config())) and list(map(str, taken))
+
+    assert starts("PENDING") == ["start job 1 in nvl-fence-1"]
+    assert starts("COMPLETING") == []
+    assert starts("RUNNING") is starts("CANCELLED") is None
+    assert starts("PENDING", {"b03": REPORT}) is starts("PENDING", {"a17": DRAINED}) is None
