@@ -1,4 +1,4 @@
-"""status, why, events and metrics."""
+"""status."""
 
 from __future__ import annotations
 
@@ -6,25 +6,18 @@ import contextlib
 import dataclasses
 import json
 import math
-import re
 import shutil
-import sys
 import textwrap
 import time
-from pathlib import Path
 
 import click
 
 from slurm_nvl.cli import common, picture
-from slurm_nvl.core.errors import NvlError, SlurmError
+from slurm_nvl.core.errors import SlurmError
 from slurm_nvl.core.hostlist import brief
 from slurm_nvl.core.overview import USES, Overview, survey
 from slurm_nvl.core.settings import Config
 from slurm_nvl.core.snapshot import Snapshot
-from slurm_nvl.core.spans import read_span
-from slurm_nvl.core.why import explain
-from slurm_nvl.daemon import journal
-from slurm_nvl.daemon.loop import Daemon
 from slurm_nvl.files.logs import printable
 from slurm_nvl.slurm.client import Client
 
@@ -132,63 +125,3 @@ def status(watch: bool, interval: float, as_json: bool) -> None:
             except SlurmError as error:
                 common.say(str(error))
             time.sleep(interval)
-
-
-@click.command()
-@click.argument("job")
-@common.json_option
-@common.config_option
-def why(job: str, as_json: bool) -> None:
-    """Explain a job's wait, its segments and its restarts."""
-    if not re.fullmatch("[0-9]{1,10}([_+][0-9]{1,10})?", job):
-        raise click.BadParameter("give a job's id, such as 1234 or 1234_5", param_hint="JOB")
-    config = common.config()
-    slurm = Client(config.daemon.command_timeout)
-    snapshot, history = Daemon(config, slurm).look()
-    found = slurm.find(job)
-    if found is None:
-        raise NvlError(f"Slurm no longer knows job {job}, or never did: try 'sacct -j {job}'")
-    said = explain(found, snapshot, config, history)
-    if as_json:
-        segment, restarts = found.marks.segment or None, found.marks.restarts
-        record = {"job": found.handle, "state": found.state, "segment": segment}
-        click.echo(json.dumps(record | {"restarts": restarts, "explanation": said}, indent=2))
-    else:
-        click.echo("\n".join(textwrap.fill(printable(line), 80) for line in said))
-
-
-@click.command()
-@click.option("--job", metavar="ID", help="Only the steps that name this job.")
-@click.option("--node", metavar="NAME", help="Only those that name this node by itself.")
-@click.option("--since", type=read_span, metavar="TIME", help="Such as 2h or 7d.")
-@click.option(
-    "--last", "-n", type=click.IntRange(0), default=100, show_default=True, help="0: all."
-)
-@common.json_option
-@common.config_option
-def events(
-    job: str | None, node: str | None, since: float | None, last: int, as_json: bool
-) -> None:
-    """Print the audit trail: each step that the daemon took or tried, oldest first."""
-    path = Path(common.config().daemon.state_dir, journal.FILE_NAME)
-    words = [word for word in (job and f"job {job}", node) if word]
-    start = time.time() - since if since else 0
-    steps = journal.read_steps(path, start, "".join(words[:1]), -1 if words else last or -1)
-    patterns = [re.compile(rf"(?<![\w.-]){re.escape(word)}(?![^\W_]|[.-]\w)") for word in words]
-    steps = [step for step in steps if all(each.search(step.what) for each in patterns)][-last:]
-    if as_json:
-        click.echo(json.dumps({"events": [dataclasses.asdict(step) for step in steps]}, indent=2))
-    for step in () if as_json else steps:
-        outcome = "" if step.outcome in ("done", "seen") else f" [{step.outcome or 'under way'}]"
-        picture.show(f"{time.strftime('%F %T', time.localtime(step.at))}  {step.what}{outcome}")
-
-
-@click.command()
-@common.config_option
-def metrics() -> None:
-    """Print the cluster's figures once, in Prometheus's text format."""
-    from slurm_nvl.daemon.metrics import Exporter
-
-    config = common.config()
-    snapshot = Client(config.daemon.command_timeout).snapshot()
-    sys.stdout.buffer.write(Exporter(config).text(snapshot))

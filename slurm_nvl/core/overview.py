@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from slurm_nvl.core.lending import is_borrower
+from slurm_nvl.core.restart import obstacle
 from slurm_nvl.core.settings import Config
 from slurm_nvl.core.snapshot import Job, Snapshot
 
@@ -62,8 +63,7 @@ def rack_uses(snapshot: Snapshot, config: Config) -> tuple[RackUse, ...]:
 
     racks = []
     for rack in snapshot.racks:
-        partitions = {name for node in rack.nodes for name in snapshot.nodes[node].partitions}
-        if shapes := config.shapes_of(partitions):
+        if shapes := config.shapes_of(snapshot.partitions_of(rack.nodes)):
             size = min(shape.slice for shape in shapes)
             racks.append(RackUse(rack.name, {node: use(node) for node in rack.nodes}, size))
     return tuple(racks)
@@ -85,10 +85,5 @@ def _exposure(job: Job, bare: set[str], snapshot: Snapshot, config: Config) -> s
     racks = {rack.name for node in job.nodes if (rack := snapshot.rack_of.get(node))}
     if not racks or is_borrower(job, config):
         return ""
-    if not job.batch:
-        return "it is interactive"
-    if not job.requeue:
-        return "it may not be requeued"
-    if job.marks.restarts >= config.recovery.max_restarts:
-        return f"it has reached the limit of {config.recovery.max_restarts} restarts"
-    return f"no spare is left in {', '.join(sorted(racks & bare))}" if racks & bare else ""
+    lacking = f"no spare is left in {', '.join(sorted(racks & bare))}" if racks & bare else ""
+    return obstacle(job, config) or lacking

@@ -21,7 +21,7 @@ from slurm_nvl.core.fence import PREFIX, Fence
 from slurm_nvl.core.hostlist import fold
 from slurm_nvl.core.lending import is_borrower
 from slurm_nvl.core.placement import Pool
-from slurm_nvl.core.restart import QUEUED, earliest, held_on_purpose, keep, needs_nudge
+from slurm_nvl.core.restart import QUEUED, earliest, held_on_purpose, keep, needs_nudge, obstacle
 from slurm_nvl.core.settings import Config
 from slurm_nvl.core.snapshot import Job, Snapshot
 
@@ -101,11 +101,12 @@ class _Case:
             return self._close("it was put on hold")
         # The nodes' epilogs wait to see the fence, so it stays while they may be looking.
         awaited = self.state == "COMPLETING" and age < settings.fault_grace
-        if obstacle := self._obstacle():
-            message = f"{self.story}; slurm-nvl does not restart this job, as {obstacle}"
+        let_in = self.state in QUEUED and self.lead.reservation == PREFIX + self.lead.id
+        if why := obstacle(self.lead, self.config, uncounted=let_in):
+            message = f"{self.story}; slurm-nvl does not restart this job, as {why}"
             if awaited:
                 return self._hold()
-            return self._close(obstacle, message if self.cause else "")
+            return self._close(why, message if self.cause else "")
         if not self.cause:
             patience = (
                 settings.give_up_after if self.state == "COMPLETING" else settings.fault_grace
@@ -139,17 +140,6 @@ class _Case:
         if self.state in ("COMPLETING", *QUEUED):  # a quick repair does not undo the requeue
             cause = cause.union(*(fence.cause for fence in self.fences.values()))
         return frozenset(cause)
-
-    def _obstacle(self) -> str | None:
-        lead, most = self.lead, self.config.recovery.max_restarts
-        if not lead.batch:
-            return "it is interactive"
-        if not lead.requeue:
-            return "it may not be requeued"
-        let_in = self.state != "RUNNING" and lead.reservation == PREFIX + lead.id
-        if lead.marks.restarts - (let_in and self.state in QUEUED) >= most:
-            return f"it has reached the limit of {most} restarts"
-        return None
 
     def _home(self, job: Job) -> str:
         """The site reservation that the job belongs to, if that still exists."""

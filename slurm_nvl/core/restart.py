@@ -37,3 +37,15 @@ def needs_nudge(job: Job, now: int) -> bool:
 
 def held_on_purpose(job: Job) -> bool:
     return job.priority == 0 and job.reason.replace("_", " ") != _LAUNCH_HOLD
+
+
+def obstacle(job: Job, config: Config, uncounted: int = 0) -> str | None:
+    """Why a job that loses a node is not restarted, leaving so many restarts out of the count."""
+    most = config.recovery.max_restarts
+    if not job.batch:
+        return "it is interactive"
+    if not job.requeue:
+        return "it may not be requeued"
+    if job.marks.restarts - uncounted >= most:
+        return f"it has reached the limit of {most} restarts"
+    return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -185,6 +185,9 @@ class Snapshot:
     @cached_property
     def rack_of(self) -> dict[str, Rack]:
         return {node: rack for rack in self.racks for node in rack.nodes}
+
+    def partitions_of(self, nodes: Iterable[str]) -> set[str]:
+        return {name for node in nodes for name in self.nodes[node].partitions}
 
     @cached_property
     def occupants(self) -> dict[str, list[Job]]:

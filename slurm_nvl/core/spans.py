@@ -27,3 +27,12 @@ def read_span(text: str) -> float:
     if not found or found[2] not in _UNITS:
         raise ValueError(f"{text[:40]!r} is not a length of time: write 90s, 30m, 20h or 490d")
     return float(found[1]) * _UNITS[found[2]]
+
+
+def read_clock(text: str) -> int | None:
+    """Seconds, if the text is in Slurm's form: [[days-]hours:]minutes:seconds."""
+    found = re.fullmatch("(?:([0-9]{1,6})-)?(?:([0-9]{1,6}):)?([0-9]{1,6}):([0-9]{1,2})", text)
+    if not found:
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+    return days * DAY + hours * HOUR + minutes * MINUTE + seconds

@@ -82,7 +82,7 @@ class _Chooser:
         return node.in_service and node.name in self.held and node.name in self.doubtful
 
     def _shape(self, nodes: list[str]) -> Shape:
-        partitions = {name for node in nodes for name in self.snapshot.nodes[node].partitions}
+        partitions = self.snapshot.partitions_of(nodes)
         return max(self.config.shapes_of(partitions), key=lambda shape: (shape.spares, shape.nodes))
 
     def _spares_of(self, rack: Rack) -> list[str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from slurm_nvl.core.errors import FileError
 from slurm_nvl.core.rules import Signal
 from slurm_nvl.files.text import file_errors
-from slurm_nvl.health.xid import signal_in
+from slurm_nvl.health.xid import about_a_process, signal_in
 
 _CHUNK = 2**18
 _LONGEST_LINE = 2**13
@@ -74,7 +74,9 @@ class KernelLog:
                 return
             if int(head[2]) > last:
                 self.position = head[2].decode()
-                yield record if int(head[1]) < 8 else b""  # else a program wrote it, not the kernel
+                # From 8 up, a program wrote it. Other messages than these may quote a user's text.
+                ours = record.partition(b";")[2].startswith((b"NVRM:", b"Linux version"))
+                yield record if ours and int(head[1]) < 8 else b""
 
     def _whole(self) -> Iterator[bytes]:
         with open(self.path, "rb") as file:
@@ -105,7 +107,8 @@ class KernelLog:
 def _scan(data: bytes, end: int, reading: Reading) -> None:
     start = 0
     for line, after in _lines_with(b"Linux", data, 0, end):
-        if _BOOT.search(line.replace("\N{NO-BREAK SPACE}", " ")):
+        boot = _BOOT.search(line.replace("\N{NO-BREAK SPACE}", " "))
+        if boot and not about_a_process(line[: boot.start() + 1]):
             reading.signals.clear()
             reading.rebooted, start = True, after
     for line, _ in _lines_with(b"NVRM:", data, start, end):

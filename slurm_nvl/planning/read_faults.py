@@ -15,7 +15,7 @@ from slurm_nvl.core.spans import DAY, HOUR, MINUTE
 from slurm_nvl.daemon.journal import is_journal, node_events, read_steps
 from slurm_nvl.files.text import read_text
 from slurm_nvl.planning.faults import FaultLog, Outage, merged
-from slurm_nvl.planning.tables import MAX_BYTES, duration, moment, table_in, values_of
+from slurm_nvl.planning.tables import MAX_BYTES, check_times, duration, moment, table_in, values_of
 
 SACCTMGR = "sacctmgr -P show event start=2020-01-01"
 INFINITE_HBD = (
@@ -47,6 +47,7 @@ def read_faults(path: Path) -> FaultLog:
     if not outages or min(moments) == max(moments):
         raise FileError(path, "it has no fault that lasts any time: give a longer history")
     end = max(moments)
+    check_times(path, min(moments), end)
     closed = (outage._replace(end=min(outage.end, end)) for outage in outages)
     return FaultLog(merged(closed), min(moments), end, credit)
 

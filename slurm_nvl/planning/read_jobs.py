@@ -12,7 +12,7 @@ from slurm_nvl.core.marks import Marks
 from slurm_nvl.core.settings import Config
 from slurm_nvl.files.text import read_text
 from slurm_nvl.planning.jobs import JobLog, Work
-from slurm_nvl.planning.tables import MAX_BYTES, duration, moment, table_in, values_of
+from slurm_nvl.planning.tables import MAX_BYTES, check_times, duration, moment, table_in, values_of
 
 SACCT = (
     "sacct -aXDP -S now-90days "
@@ -60,6 +60,7 @@ def read_jobs(path: Path, config: Config) -> JobLog:
         raise FileError(path, "no job in it ran in a managed partition: give sacct an earlier -S")
     ordered = sorted(jobs.values(), key=lambda job: job.submit)
     start = ordered[0].submit
+    check_times(path, start, ordered[-1].submit)
     return JobLog([replace(job, submit=job.submit - start) for job in ordered], start, skipped)
 
 
@@ -81,7 +82,7 @@ def _work(row: dict[str, str], config: Config) -> Work | None:
 
 def _count(text: str) -> int:
     """sacct writes 1024 as 1K, and the nodes of a job that has not run as a range."""
-    found = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]+)?)([kK]?)(?:-.*)?", text or "0")
+    found = re.fullmatch(r"([0-9]{1,7}(?:\.[0-9]+)?(?:[eE]\+0?[0-9])?)([kK]?)(?:-.*)?", text or "0")
     if not found:
         raise ValueError(f"{text[:40]!r} is not a number of nodes: write a whole number")
     return round(float(found[1]) * (1024 if found[2] else 1))

@@ -11,14 +11,13 @@ from datetime import datetime
 from pathlib import Path
 
 from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.spans import read_span
+from slurm_nvl.core.spans import read_clock, read_span
 from slurm_nvl.inventory.table import Table, find_table
 
 MAX_BYTES = 256 * 2**20
 UNSET = ("", "unknown", "none", "n/a", "null", "(null)")
 
 _RULER = re.compile(r"^ *-{2,}(?: +-+)+ *$", re.M)
-_CLOCK = re.compile(r"(?:([0-9]{1,6})-)?(?:([0-9]{1,6}):)?([0-9]{1,6}):([0-9]{1,2})")
 _NUMBER = re.compile(r"[0-9]{1,12}(?:[.,][0-9]+)?")
 _STAMP = re.compile(
     r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[T ]+(\d\d?):(\d\d)(?::(\d\d)(?:[.,]\d+)?)?)?"
@@ -28,6 +27,7 @@ _STAMP = re.compile(
 
 def table_in(path: Path, text: str, *needed: tuple[str, ...]) -> Table | None:
     """A spreadsheet's table, or sacct's or sacctmgr's in either of their layouts."""
+    text = re.sub("^```.*", "", text, flags=re.M)
     if ruler := _RULER.search(text, 0, 20_000):
         spans = [slice(*column.span()) for column in re.finditer("-+", ruler[0])]
         rows = ([line[span] for span in spans] * (line != ruler[0]) for line in text.split("\n"))
@@ -77,11 +77,16 @@ def moment(text: str) -> float | None:
     raise ValueError(f"{text[:40]!r} is not a time: write 2026-03-31T14:00:00, or seconds")
 
 
+def check_times(path: Path, first: float, last: float) -> None:
+    if first >= 40_000 and last <= 60_000:
+        problem = "its times look like a spreadsheet's day numbers: write them as 2026-03-31 14:00"
+        raise FileError(path, problem)
+
+
 def duration(text: str, unit: float = 1) -> float | None:
     """Seconds. A bare number is in that unit."""
     if text.lower() in (*UNSET, "unlimited", "partition_limit", "invalid"):
         return None
-    if found := _CLOCK.fullmatch(text):
-        days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
-        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    if (seconds := read_clock(text)) is not None:
+        return seconds
     return unit * float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else read_span(text)

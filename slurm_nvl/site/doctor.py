@@ -180,8 +180,7 @@ class _Doctor:
         yield _check("topology file", same, found, "run 'slurm-nvl topology apply'")
         short, long = [], []
         for rack in snapshot.racks:
-            partitions = {name for node in rack.nodes for name in snapshot.nodes[node].partitions}
-            for shape in config.shapes_of(partitions):
+            for shape in config.shapes_of(snapshot.partitions_of(rack.nodes)):
                 short += [rack.name] * (len(rack.nodes) <= shape.slice < shape.nodes)
                 long += [rack.name] * (len(rack.nodes) > shape.nodes)
         found = f"too large: {brief(long)}" if long else f"no room for spares: {brief(short)}"

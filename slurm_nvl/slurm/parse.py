@@ -20,6 +20,7 @@ from slurm_nvl.core.hostlist import expand
 from slurm_nvl.core.marks import Marks
 from slurm_nvl.core.racks import Rack, Topology
 from slurm_nvl.core.snapshot import PAUSE, SPARES, UNREADABLE, Job, Node, Reservation, Reservations
+from slurm_nvl.core.spans import read_clock
 
 NODE_FIELDS = (
     *("NodeList", "StateComplete", "PartitionName", "Reason", "TimeStamp", "Comment"),
@@ -153,11 +154,7 @@ def _leading_number(text: str) -> int:
 
 @lru_cache(maxsize=4096)
 def _seconds(text: str) -> float:
-    found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
-    if not found:
-        return math.inf
-    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    return math.inf if (seconds := read_clock(text)) is None else seconds
 
 
 def topology(text: str) -> Topology:

@@ -374,3 +374,24 @@ def test_a_fault_is_reported_even_if_the_record_cannot_be_kept(node, tmp_path):
     (tmp_path / "log").touch()
     node.checker.report_events([Signal("xid-79", "Xid 79")])
     assert node.slurm.state.comment == "ours [nvl failed: Xid 79]"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "NVRM: Xid ():79[4242]: segfault at 0 ip 0 sp 0 error 4 in a.out[0+1000]",
+        "NVRM: Xid (PCI:[4242]: segfault at 0 ip 0 sp 0 error 4 in 0018:01:00): 79,[0+1000]",
+        "a[4242]: segfault at 0 ip 0 sp 0 error 4 in NVRM: Xid (PCI:0018:01:00): 79, x[0+1000]",
+        "traps: a[4242] general protection fault ip:0 sp:0 error:0 in : Linux version 6.8[0+1]",
+    ],
+)
+def test_a_program_cannot_forge_a_fault_or_a_boot_by_its_name(tmp_path, line):
+    (log := tmp_path / "log").write_text(f"[ 1.5] {xid(48)}[ 2.5] {line}\n")
+    reading = KernelLog(log).read()
+    assert (list(reading.signals), reading.rebooted) == (["xid-48"], False)
+
+
+@pytest.mark.parametrize("address", ["0000:01:00", "PCI:0000:9b:00", "PCI:0000:01:00 GPU-I:05"])
+def test_the_drivers_forms_of_an_address(address):
+    line = f"Feb 3 10:00:00 n1 kernel: [9.5] NVRM: Xid ({address}): 79, pid=1, name=a[1], gone"
+    assert signal_in(line).name == "xid-79"

@@ -214,6 +214,7 @@ def test_faults_from_the_journal(tmp_path):
         (read_faults, "node,start,end\n\nn1,9,5\n", "f:3: this fault ends before"),
         (read_faults, "node,start,end\nlong-name+,1,5\n", "f:2: sacctmgr has cut"),
         (read_faults, '[{"node_id": 1}]', "record 1 needs"),
+        (read_faults, "node,start,end\nn1,46082.5,46083\n", "a spreadsheet's day numbers"),
         (read_faults, "a,b\n", "columns node, start and end"),
         (read_faults, "SQLite format 3\0junk", "not a whole journal"),
         (lambda f: read_jobs(f, Config()), "Submit|NNodes|Elapsed\n5|x|9\n", "f:2: 'x' is not a"),

@@ -7,11 +7,14 @@ import pytest
 from model import fence, job, snapshot
 from slurm_nvl.core.actions import Drain, Requeue
 from slurm_nvl.core.errors import JournalError, Outdated
+from slurm_nvl.core.fence import read_fence
+from slurm_nvl.core.history import History
 from slurm_nvl.core.marks import Marks
 from slurm_nvl.core.reports import report_in, with_report, without_report
 from slurm_nvl.core.snapshot import Node
 from slurm_nvl.daemon.executor import execute
 from slurm_nvl.daemon.journal import Journal
+from slurm_nvl.files.state import StateFile
 from slurm_nvl.slurm import parse
 
 
@@ -96,3 +99,17 @@ def test_journal_of_a_later_release_is_not_touched(tmp_path):
     with pytest.raises(JournalError, match="newer"):
         journal.resume()
     assert journal.path.read_bytes() == before
+
+
+def test_what_the_first_release_stored_still_opens(tmp_path):
+    (tmp_path / "history.json").write_text(
+        '{"complaining": {}, "counted_from": 0, "drains": {"a01": [5]}, "format": 1, '
+        '"out": {"a01": 5}, "repaired": [], "returned": {}}'
+    )
+    history = StateFile(tmp_path / "history.json", History).load()
+    assert history == History(drains={"a01": [5]}, out={"a01": 5})
+    comment = "theirs nvl:segment=16,restarts=1,moved=7,full-rack,movable (nvl: restarted)"
+    assert str(Marks.parse(comment)) == comment
+    record = "origin=a[01-02]&since=5&cause=a01"
+    old = read_fence("nvl-fence-1", "ada", frozenset(), 9, False, record)
+    assert (old.comment, old.serves) == (record, "")

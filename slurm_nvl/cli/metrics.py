@@ -1,0 +1,20 @@
+"""metrics."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from slurm_nvl.cli import common
+from slurm_nvl.daemon.metrics import Exporter
+from slurm_nvl.slurm.client import Client
+
+
+@click.command()
+@common.config_option
+def metrics() -> None:
+    """Print the cluster's figures once, in Prometheus's text format."""
+    config = common.config()
+    snapshot = Client(config.daemon.command_timeout).snapshot()
+    sys.stdout.buffer.write(Exporter(config).text(snapshot))

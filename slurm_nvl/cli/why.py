@@ -1,0 +1,39 @@
+"""why."""
+
+from __future__ import annotations
+
+import json
+import re
+import textwrap
+
+import click
+
+from slurm_nvl.cli import common
+from slurm_nvl.core.errors import NvlError
+from slurm_nvl.core.why import explain
+from slurm_nvl.daemon.loop import Daemon
+from slurm_nvl.files.logs import printable
+from slurm_nvl.slurm.client import Client
+
+
+@click.command()
+@click.argument("job")
+@common.json_option
+@common.config_option
+def why(job: str, as_json: bool) -> None:
+    """Explain a job's wait, its segments and its restarts."""
+    if not re.fullmatch("[0-9]{1,10}([_+][0-9]{1,10})?", job):
+        raise click.BadParameter("give a job's id, such as 1234 or 1234_5", param_hint="JOB")
+    config = common.config()
+    slurm = Client(config.daemon.command_timeout)
+    snapshot, history = Daemon(config, slurm).look()
+    found = slurm.find(job)
+    if found is None:
+        raise NvlError(f"Slurm no longer knows job {job}, or never did: try 'sacct -j {job}'")
+    said = explain(found, snapshot, config, history)
+    if as_json:
+        segment, restarts = found.marks.segment or None, found.marks.restarts
+        record = {"job": found.handle, "state": found.state, "segment": segment}
+        click.echo(json.dumps(record | {"restarts": restarts, "explanation": said}, indent=2))
+    else:
+        click.echo("\n".join(textwrap.fill(printable(line), 80) for line in said))
