@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from slurm_nvl.core.actions import Action, Plan, Repair, SetFence
-from slurm_nvl.core.errors import FileError, JournalError, Outdated, SlurmError
+from slurm_nvl.core.errors import FileError, JournalError, SlurmError
 from slurm_nvl.core.history import History
 from slurm_nvl.core.plan import make_plan, plan_starts
 from slurm_nvl.core.settings import Config
 from slurm_nvl.core.snapshot import Snapshot
 from slurm_nvl.daemon.alerts import Alerter
-from slurm_nvl.daemon.executor import execute
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.daemon.lock import exclusive
+from slurm_nvl.daemon.steps import Steps
 from slurm_nvl.files.state import StateFile, touch
 from slurm_nvl.slurm.client import Client
 
@@ -34,7 +34,6 @@ _YOUNG = 15
 _SLOW_READ = 0.25
 _HURRIED = 4  # seconds for which the rest of the cluster may go unseen
 _MOST_HURRIED = 3  # fences
-_LONGEST_BACKOFF = 30
 # A run that is about to end may have missed a fence, so the next one waits this long for its turn.
 _TURN_WAIT = 2
 _log = logging.getLogger(__name__)
@@ -61,13 +60,14 @@ class Daemon:
         self._history: History | None = None
         self._alerter = Alerter(config.alerts, self._folder)
         self._said: set[str] = set()
-        self._backoff: dict[str, tuple[float, float]] = {}  # action: delay, time of the next try
         self._next_defrag = 0.0
         self._exporter: Exporter | None = None
         if config.metrics.file or config.metrics.port:
             from slurm_nvl.daemon import metrics  # slow to import, and most runs are short
 
             self._exporter = metrics.Exporter(config)
+        count = self._exporter.count if self._exporter else lambda action, outcome: None
+        self._steps = Steps(slurm, self._journal, count)
 
     def run_forever(self) -> None:
         """Outlasts a controller that is down and a disk that is full."""
@@ -124,7 +124,7 @@ class Daemon:
 
     def begin(self, steps: Iterable[Action]) -> bool:
         """Take steps that any run goes on from, even beside one. False if one was not taken."""
-        return all(map(self._take, steps))
+        return all(map(self._steps.take, steps))
 
     def one_pass(self) -> Pass:
         began = time.monotonic()
@@ -140,12 +140,11 @@ class Daemon:
         if self._config.daemon.observe_only:
             plan.notes += [f"observing only, or would {action}" for action in plan.actions]
             plan.stop()
-        wanted = set(map(str, plan.actions))
-        self._backoff = {what: wait for what, wait in self._backoff.items() if what in wanted}
+        self._steps.forget_all_but(plan.actions)
         acted = False
         for sequence in plan.sequences:
             for action in sequence:
-                if not self._take(action):
+                if not self._steps.take(action):
                     break
                 acted = True
                 history.repaired += [action.node.name] if isinstance(action, Repair) else []
@@ -166,7 +165,7 @@ class Daemon:
         age = min((snapshot.now - fence.since for fence in fences), default=None)
         if reading > _SLOW_READ and not plan.stopped:
             self._hurry(snapshot, plan)
-        return Pass(acted, bool(self._backoff), age, waits)
+        return Pass(acted, self._steps.failing, age, waits)
 
     def _hurry(self, snapshot: Snapshot, plan: Plan) -> None:
         """Where reading everything is slow, look only at young recoveries until they start."""
@@ -184,33 +183,6 @@ class Daemon:
                 return
             time.sleep(_BRISK)
 
-    def _take(self, action: Action) -> bool:
-        what = str(action)
-        delay, due = self._backoff.get(what, (_BRISK, 0))
-        if time.monotonic() < due:
-            return False
-        step = self._journal.begin(action)
-        try:
-            execute(action, self._slurm)
-        except Outdated as change:
-            _log.info("did not %s: %s", what, change)
-            self._end(step, action, "skipped", change)
-            return False
-        except SlurmError as error:
-            _log.warning("could not %s: %s", what, error)
-            self._backoff[what] = min(2 * delay, _LONGEST_BACKOFF), time.monotonic() + delay
-            self._end(step, action, "failed", error)
-            return False
-        _log.info("%s", what, extra={"event": _fields(action)})
-        self._backoff.pop(what, None)
-        self._end(step, action, "done")
-        return True
-
-    def _end(self, step: int, action: Action, outcome: str, why: Exception | None = None) -> None:
-        self._journal.end(step, f"{outcome}: {why}" if why else outcome)
-        if self._exporter:
-            self._exporter.count(type(action).__name__, outcome)
-
     def _pause(self, done: Pass) -> None:
         interval = self._config.daemon.poll_interval
         brisk = done.acted or (done.fence_age is not None and done.fence_age < _YOUNG)
@@ -222,15 +194,3 @@ class Daemon:
         for note in sorted(current - self._said):
             _log.warning("%s", note)
         self._said = current
-
-
-def _fields(action: Action) -> dict[str, str]:
-    """What a JSON log can be searched by."""
-    fields = {"action": type(action).__name__}
-    if node := getattr(action, "node", None):
-        fields["node"] = node.name
-    if fence := getattr(action, "fence", None):
-        fields["job"] = fence.job
-    if job := getattr(action, "job", None):
-        fields["job"] = job.handle
-    return fields

@@ -15,8 +15,8 @@ def release(request):
     return request.param
 
 
-def _booted(racks, release):
-    with boot(Spec(racks, release)) as booted:
+def _booted(racks, release, **kind):
+    with boot(Spec(racks, release, **kind)) as booted:
         yield booted
         print(booted.logs())  # pytest shows this if the test has failed
 
@@ -29,3 +29,13 @@ def cluster(release):
 @pytest.fixture
 def small(release):
     yield from _booted(1, release)
+
+
+@pytest.fixture
+def stock(release):
+    yield from _booted(1, release, stock=True)
+
+
+@pytest.fixture
+def accounted(release):
+    yield from _booted(1, release, accounting=True)

@@ -4,13 +4,9 @@ import itertools
 import json
 import re
 
-import pytest
-
-from drills.cluster import cluster as boot
 from drills.cluster import wait
 from drills.story import Story
 from pages import blocks
-from slurm_nvl.lab.layout import Spec
 
 SITE_PLUGIN = """
 function slurm_job_submit(job) job.comment = "the site's" return slurm.SUCCESS end
@@ -18,13 +14,6 @@ function slurm_job_modify() return slurm.SUCCESS end
 """
 STATE = "/var/lib/slurm-nvl"
 VERBS = {"enable": "start", "restart": "restart", "disable": "stop"}
-
-
-@pytest.fixture
-def stock(release):
-    with boot(Spec(1, release, stock=True)) as booted:
-        yield booted
-        print(booted.logs())
 
 
 def follow(cluster, block):

@@ -6,12 +6,10 @@ import math
 import pytest
 from test_moves import PATIENT
 
-from drills.cluster import cluster as boot
 from drills.cluster import wait
 from pages import blocks, run_here
 from slurm_nvl.core.racks import numbered_racks
 from slurm_nvl.core.settings import Config
-from slurm_nvl.lab.layout import Spec
 from slurm_nvl.planning.faults import Outage
 from slurm_nvl.planning.jobs import Work
 from slurm_nvl.planning.policies import POLICIES, Assumptions
@@ -82,13 +80,6 @@ def test_the_simulator_and_the_lab_place_recover_and_move_alike(cluster, release
         wait("calm", lambda: not any(view.reservation for view in cluster.jobs().values()))
         cluster.wait_no_fence()
     assert {int(job): view.restarts for job, view in cluster.jobs().items()} == runs
-
-
-@pytest.fixture
-def accounted(release):
-    with boot(Spec(1, release, accounting=True)) as booted:
-        yield booted
-        print(booted.logs())
 
 
 def test_a_real_slurmdbds_history_is_replayed(accounted, tmp_path):
