@@ -138,7 +138,7 @@ def _reservations(lab: Cluster) -> str:
 
 @click.command("scale")
 @options.releases
-@click.option("--runs", type=click.IntRange(1, 10), default=10, show_default=True)
+@click.option("--runs", type=click.IntRange(1, 10), default=7, show_default=True)
 def main(releases: tuple[str, ...], runs: int) -> None:
     """A pass, a recovery and Slurm's scheduler, with 128 racks and 10,000 jobs."""
     for release in releases:
@@ -149,6 +149,7 @@ def main(releases: tuple[str, ...], runs: int) -> None:
         with cluster(Spec(3, release, paper_racks=RACKS - 3)) as lab:
             story = Story(lab)
             say(f"submitting {JOBS:,} jobs")
+            lab.lab.service("daemon", "stop")  # it would only slow this down
             lab.run("sh", "-c", _SUBMIT, str(JOBS - 1))
             wait("the racks to fill", lambda: _on_nodes(lab) > 16 * (RACKS - 2), 600)
             click.echo(

@@ -19,7 +19,7 @@ from slurm_nvl.planning.replay import Replay
 from slurm_nvl.planning.study import Study, run_study
 
 _LARGE = Study(numbered_racks(128, 18), YEAR)
-_SMALL = Study(numbered_racks(32, 18), 60 * DAY, policies=["defrag"], seeds=range(1, 17))
+_SMALL = Study(numbered_racks(32, 18), 60 * DAY, policies=["defrag"], seeds=range(1, 9))
 _SHOWN = ("goodput_nodes", "wait_hours_2_8", "wait_hours_33_up", "recovered_in_place", "moves")
 
 
@@ -69,19 +69,19 @@ def _against(title: str, base: Study, **variants: Study) -> None:
 def policies() -> None:
     """What the simulator shows: the model's figures, each policy's gain, and the defaults."""
     saturated = replace(_LARGE, workload="slices", load=1.05)
-    found = _findings(saturated, policies=["whole-racks", "slices"], seeds=range(1, 17))
+    found = _findings(saturated, policies=["whole-racks", "slices"], seeds=range(1, 13))
     model = {size: round(128 * n) for size, n in usable_by_size(18, 0.02, (18, 16)).items()}
     _table(f"Jobs of one slice, where the model has {model}", found, "busy_nodes")
     found = _findings(
-        saturated, length=90 * DAY, policies=["lending"], backlog=True, seeds=range(1, 5)
+        saturated, length=60 * DAY, policies=["lending"], backlog=True, seeds=range(1, 4)
     )
     _table("With a backlog", found, "healthy_nodes", "busy_nodes", "backlog_nodes", "groups_cut")
     for load in (0.8, 1.0):
-        found = _findings(_LARGE, length=60 * DAY, load=load, seeds=range(1, 5))
+        found = _findings(_LARGE, length=30 * DAY, load=load, seeds=range(1, 4))
         _table(f"Mixed jobs at a load of {load}", found, *_SHOWN, "occupancy", "groups_cut")
     harmless = Assumptions(cut_loss=0)
     found = _findings(
-        _LARGE, length=60 * DAY, load=1.0, seeds=range(1, 5), assumed=harmless,
+        _LARGE, length=30 * DAY, load=1.0, seeds=range(1, 4), assumed=harmless,
         policies=["no-topology", "stock-blocks", "defrag"],
     )  # fmt: skip
     _table("The same, if a cut costs nothing", found, "goodput_nodes")

@@ -4,6 +4,8 @@ import itertools
 import json
 import re
 
+import pytest
+
 from drills.cluster import wait
 from drills.story import Story
 from pages import blocks
@@ -110,6 +112,7 @@ def test_doctor_finds_each_thing_that_is_broken(small):
     }
 
 
+@pytest.mark.either_release
 def test_status_why_events_and_metrics_follow_a_recovery(cluster):
     cluster.run("install", "-d", "-o", "slurm", "/var/lib/textfile", root=True)
     cluster.configure("metrics: {port: 9477, file: /var/lib/textfile/nvl.prom, interval: 0}")

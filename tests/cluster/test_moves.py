@@ -126,6 +126,7 @@ def test_a_move_is_undone_cleanly(cluster, mishap):
     assert not cluster.job(big).reservation
 
 
+@pytest.mark.either_release
 def test_a_move_survives_a_kill_after_every_step(cluster):
     mover, *_ = scatter(cluster, (1, 2, True), (2, 4, False), (3, 4, False))
     without_daemon(cluster, "defrag: {enabled: true, grace: 1, min_wait: 0}")

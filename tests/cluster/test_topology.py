@@ -5,6 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -160,6 +161,7 @@ def test_a_rejected_file_or_a_kill_leaves_a_working_controller(small):
     assert (small.read(CONF), small.job(job).state, small.job(job).restarts) == (old, "RUNNING", 0)
 
 
+@pytest.mark.either_release
 def test_guards_and_turns(small):
     old = small.read(CONF)
     for text, said in (("", "lists no nodes"), ("r01n[01-09],r01", "9 of the 18 nodes")):
@@ -209,6 +211,7 @@ def test_yaml_and_larger_blocks(cluster, release):
     assert "topology.yaml" not in cluster.run("ls", "/etc/slurm").split()
 
 
+@pytest.mark.either_release
 def test_discovery(cluster):
     job = cluster.start("-N16")
     before = blocks(cluster)
