@@ -49,8 +49,8 @@ def examine(folder: Path, config: Config, config_path: Path, slurm: Client) -> I
         yield Check("version", OK, f"Slurm {'.'.join(f'{part:02}' for part in version[:2])}")
         doctor = _Doctor(folder.absolute(), config, config_path, slurm, version)
     except NvlError as error:
-        problem, _, fix = str(error).rpartition(": ")
-        yield Check("slurm", FAILURE, problem, fix)
+        fix = "have Slurm 24.11 or later on PATH, its controller up, and slurm.conf readable"
+        yield Check("slurm", FAILURE, str(error), fix)
         return
     for part in (doctor.settings, doctor.files, doctor.privileges, doctor.topology, doctor.daemon):
         try:

@@ -84,9 +84,12 @@ class Removal:
             elif generated.is_ours(path) and asking:
                 problem = f"Slurm would not start without {path.name}: take lua out of {key}"
                 raise FileError(asking[-1].path, problem, asking[-1].number)
+        wants_blocks = any("block" in line.values.get("topologyplugin", "") for line in lines)
         for name in () if self._keep_topology else (store.CONF, store.YAML):
             sites = [path for path in self._backups(name) if not _generated(path)]
-            if sites and store.content(sites[-1]) and _generated(folder / name):
+            old = store.content(sites[-1]).lower() if sites else b""
+            # With the block plugin still asked for, a tree would keep the controller from starting.
+            if old and (b"block" in old or not wants_blocks) and _generated(folder / name):
                 changes.append(restoring(sites[-1], folder / name))
         return changes
 

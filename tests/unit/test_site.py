@@ -92,6 +92,10 @@ def test_a_tree_topology_comes_back_and_the_config_is_kept(tmp_path):
     (folder / "slurm.conf").write_text("\n".join(lines))
     with pytest.raises(FileError, match=r"slurm\.conf:4: this line runs a script of ours"):
         removal.run(False, lambda *_: True)
+    (folder / "slurm.conf").write_text(lines[0])
+    shown = []
+    removal.run(False, lambda changes, _: shown.extend(change.summary for change in changes))
+    assert (bool(shown), any(summary.startswith("put") for summary in shown)) == (True, False)
     (folder / "slurm.conf").write_text(files["slurm.conf"])
     install([RACKS], folder, (26, 5, 0), config, edit_conf=True)
 
