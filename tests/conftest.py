@@ -1,7 +1,7 @@
 """Which cluster tests run on which release, so that a run on two cores keeps to its time.
 
-A test runs on both. One with several cases deals them out between the releases, and one that is
-marked `either_release`, since it tests our own logic more than Slurm's, takes one of them.
+The cases are dealt out between the releases in turn, so a test with several meets both. One that is
+marked `both_releases` runs on each, and with --every-release they all do.
 """
 
 import itertools
@@ -23,7 +23,7 @@ def pytest_collection_modifyitems(config, items):
     left_out, turns = [], itertools.count()
     for by_release in tests.values():
         cases = list(zip(*by_release.values(), strict=False))
-        if len(cases) > 1 or cases[0][0].get_closest_marker("either_release"):
+        if not cases[0][0].get_closest_marker("both_releases"):
             for case in cases:
                 kept = case[next(turns) % len(case)]
                 left_out += [item for item in case if item is not kept]

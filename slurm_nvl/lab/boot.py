@@ -105,6 +105,7 @@ def _set_site_up(spec: layout.Spec) -> list[str]:
     rows = [f"{node},{rack.name}\n" for rack in spec.inventory.racks for node in rack.nodes]
     write_text(inventory, "".join(["node,rack\n", *rows]))
     config = shipped("nvl.yaml") + _CONFIG.format(inventory, layout.kernel_log("{node}"))
+    config += f"daemon: {{poll_interval: {spec.poll_interval}}}\n" * bool(spec.poll_interval)
     write_text(layout.SLURM_DIR / "nvl.yaml", config)
     done = subprocess.run(["slurm-nvl", "init"], capture_output=True, text=True)
     if done.returncode:

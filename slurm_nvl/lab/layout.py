@@ -39,6 +39,7 @@ class Spec:
     accounting: bool = False
     paper_racks: int = 0  # further racks with no slurmd, whose jobs stay CONFIGURING
     runtime: str = RUNTIMES[0]
+    poll_interval: float = 0  # the daemon's, if not its default
 
     @property
     def inventory(self) -> Inventory:

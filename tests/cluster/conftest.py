@@ -16,7 +16,7 @@ def release(request):
 
 
 def _booted(racks, release, **kind):
-    with boot(Spec(racks, release, **kind)) as booted:
+    with boot(Spec(racks, release, poll_interval=1, **kind)) as booted:
         yield booted
         print(booted.logs())  # pytest shows this if the test has failed
 

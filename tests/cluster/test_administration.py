@@ -46,6 +46,7 @@ def as_it_is(cluster):
     return sorted(listed), live, cluster.reservations(), cluster.run("sinfo", "-NO", "Comment")
 
 
+@pytest.mark.both_releases
 def test_install_recover_and_uninstall_by_the_guide(stock):
     stock.write("/etc/slurm/job_submit.lua", SITE_PLUGIN)
     stock.write("/etc/slurm/topology.conf", "BlockName=r01 Nodes=r01n[01-18]\n")
@@ -112,7 +113,6 @@ def test_doctor_finds_each_thing_that_is_broken(small):
     }
 
 
-@pytest.mark.either_release
 def test_status_why_events_and_metrics_follow_a_recovery(cluster):
     cluster.run("install", "-d", "-o", "slurm", "/var/lib/textfile", root=True)
     cluster.configure("metrics: {port: 9477, file: /var/lib/textfile/nvl.prom, interval: 0}")

@@ -34,7 +34,10 @@ def engine(tmp_path_factory):
 def test_the_demo_runs_in_a_container(engine, tmp_path):
     client = docker.DockerClient(engine, timeout=300)
     root = roots.ensure_root("24.11", print)
-    subprocess.run(["tar", "-C", root, "-cf", tmp_path / "root.tar", "."], check=True)
+    bulk = "usr/share/doc usr/share/man usr/share/locale var/lib/mysql var/lib/mariadb var/cache"
+    bulk += " var/lib/apt usr/*bin/mariadb* usr/bin/aria_* usr/bin/*myisam* usr/lib/*/perl"
+    unused = [f"--exclude=./{name}" for name in bulk.split()]  # importing is most of this test
+    subprocess.run(["tar", "-C", root, *unused, "-cf", tmp_path / "root.tar", "."], check=True)
     client.api.import_image_from_file(str(tmp_path / "root.tar"), "lab-root")
     (tmp_path / "root.tar").unlink()
     variables = {"DOCKER_HOST": engine, container.IMAGE_VARIABLE: "lab-root"}

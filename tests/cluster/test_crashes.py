@@ -64,7 +64,6 @@ def test_kill_at_every_journalled_step(cluster, order):
     assert set(kinds) == {"Drain", "SetFence", "Requeue", "SetSpares", "Assign", "DropFence"}
 
 
-@pytest.mark.either_release
 def test_kill_around_an_eviction(cluster):
     story = Story(cluster)
     cluster.start("-N16")
@@ -118,7 +117,6 @@ def test_controller_restart_half_way(cluster, point):
     assert cluster.job(story.rival).state == "PENDING"
 
 
-@pytest.mark.either_release
 def test_daemon_outlasts_a_controller_that_does_not_answer(cluster):
     cluster.configure("daemon: {command_timeout: 1}")
     story = Story(cluster)
@@ -149,7 +147,6 @@ def test_recovery_survives_its_journal(cluster, damage, message):
     assert cluster.fences() == {}
 
 
-@pytest.mark.either_release
 def test_unwritable_journal_means_no_step(cluster):
     without_daemon(cluster)
     story = Story(cluster)
@@ -162,7 +159,6 @@ def test_unwritable_journal_means_no_step(cluster):
     assert (cluster.drained(), cluster.job(story.job).restarts) == (set(), 0)
 
 
-@pytest.mark.either_release
 def test_overlapping_runs_recover_once_and_a_dry_run_not_at_all(cluster):
     without_daemon(cluster)
     story = Story(cluster)

@@ -83,7 +83,6 @@ def test_wrapper_counts_nodes_as_sbatch_does(release):
             assert json.loads(read)["nodes"] == len(names(granted[1])), (variables, typed, script)
 
 
-@pytest.mark.either_release
 def test_installed_as_sbatch_it_behaves_as_sbatch(cluster):
     cluster.run("ln", "-s", "nvl-sbatch", "/usr/local/bin/sbatch", root=True)
     cluster.write("/tmp/quote.sh", "#!/bin/sh\n#SBATCH -J 'open\n")
@@ -177,7 +176,6 @@ GUIDE = (Path(__file__).parents[2] / "docs" / "guide.md").read_text()
 PROGRAM = '#!/bin/sh\necho "$SLURMD_NODENAME $*" >>~/launched\nexec sleep infinity\n'
 
 
-@pytest.mark.either_release
 def test_guides_command_lines(cluster):
     recipes = re.findall(r"^((?:nvl-)?sbatch .*?) +# ([\d +]+)$", GUIDE, re.M)
     assert len(recipes) == len(re.findall(r"^(?:nvl-)?sbatch (?!--nvl-explain)", GUIDE, re.M)) >= 4
@@ -190,7 +188,6 @@ def test_guides_command_lines(cluster):
         assert counts == [int(count) for count in split.split("+")], line
 
 
-@pytest.mark.either_release
 def test_guides_script_resumes_from_its_checkpoint(cluster):
     (script,) = re.findall(r"```bash\n(#!/bin/bash\n.*?)```", GUIDE, re.S)
     cluster.write("/usr/local/bin/torchrun", PROGRAM, "755")

@@ -40,7 +40,6 @@ def processes_in(namespace):
     return found
 
 
-@pytest.mark.either_release
 def test_life_of_a_lab_beside_another(lab, cluster, release):
     up = lab("up", "--racks", "1", "--slurm", release)
     assert (up.returncode, "18 nodes" in up.stdout, "slurmd" in up.stderr) == (0, True, True)
@@ -90,7 +89,6 @@ def test_missing_privilege_is_named(lab):
     assert (done.returncode, "CAP_SYS_ADMIN" in done.stderr) == (1, True)
 
 
-@pytest.mark.either_release
 def test_demo(release):
     done = subprocess.run(
         [ROOT / "scripts/demo", "--slurm", release], capture_output=True, text=True

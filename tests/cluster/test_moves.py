@@ -48,6 +48,7 @@ def output(cluster, job):
     return cluster.read(f"/home/researcher/slurm-{job}.out")
 
 
+@pytest.mark.both_releases
 def test_how_slurm_packs_small_jobs(cluster, release):
     def rack(*options):
         return min(cluster.wait_running(cluster.submit(*options)).nodes)[:3]
@@ -59,6 +60,7 @@ def test_how_slurm_packs_small_jobs(cluster, release):
     assert rack("-N2") == "r01"
 
 
+@pytest.mark.both_releases
 def test_the_daemon_moves_small_jobs_and_the_blocked_one_runs(cluster):
     layout = [(1, 1, True), (1, 2, True), (2, 4, True), (2, 4, False), (3, 8, True), (3, 1, True)]
     small = scatter(cluster, *layout)
@@ -126,7 +128,6 @@ def test_a_move_is_undone_cleanly(cluster, mishap):
     assert not cluster.job(big).reservation
 
 
-@pytest.mark.either_release
 def test_a_move_survives_a_kill_after_every_step(cluster):
     mover, *_ = scatter(cluster, (1, 2, True), (2, 4, False), (3, 4, False))
     without_daemon(cluster, "defrag: {enabled: true, grace: 1, min_wait: 0}")

@@ -4,8 +4,6 @@ import json
 import shlex
 import subprocess
 
-import pytest
-
 from drills.cluster import by_rack, names, wait
 from drills.story import Story
 
@@ -35,7 +33,6 @@ def daemon_said(cluster, text):
     return wait(text, lambda: text in cluster.read("/var/log/slurm/daemon.out"))
 
 
-@pytest.mark.either_release
 def test_echoes_drain_one_node_and_a_fault_on_every_node_stops_at_the_cap(cluster):
     story = Story(cluster)
     story.add_rival()
@@ -79,7 +76,6 @@ def test_nodes_that_drain_themselves_keep_to_the_caps(small):
     assert said.count(b"not draining: incident in rack r01") == 8 - len(small.drained())
 
 
-@pytest.mark.either_release
 def test_a_hung_probe_a_return_and_a_flapping_node(small):
     small.configure(
         "health: {interval: 0, probe_timeout: 5}\n"
@@ -115,7 +111,6 @@ def test_a_hung_probe_a_return_and_a_flapping_node(small):
     assert "r01n01 is drained (nvl: probe gpus hung for 5 s)" in alerts(small)[0]
 
 
-@pytest.mark.either_release
 def test_an_administrators_drain_during_a_hung_probe_is_untouched(small):
     small.run("sh", "-c", "cd /var/lib/gpus; rm r01n01.xml; mkfifo r01n01.xml", root=True)
     line = small.lab.command(

@@ -34,7 +34,6 @@ def fill_third_rack(cluster):
     return cluster.start("-N16", "-J", "filler")
 
 
-@pytest.mark.either_release
 def test_several_faults_at_once_in_two_racks(cluster):
     story = Story(cluster)
     story.add_rival()
@@ -99,7 +98,6 @@ def test_spare_that_cannot_launch_gives_way_to_the_other(cluster, defect):
     cluster.wait_no_fence()
 
 
-@pytest.mark.either_release
 def test_site_prolog_runs_again_with_the_spare_in_its_list(cluster):
     prolog = '#!/bin/sh\necho "$SLURM_JOB_NODELIST" >"/tmp/imex-$SLURMD_NODENAME"\n'
     cluster.write("/etc/slurm/prolog.sh", prolog, "755")
@@ -111,7 +109,6 @@ def test_site_prolog_runs_again_with_the_spare_in_its_list(cluster):
     assert set(cluster.run("scontrol", "show", "hostnames", listed).split()) == outcome.after
 
 
-@pytest.mark.either_release
 def test_higher_priority_wins_the_last_spare(cluster):
     cluster.admin(
         "update", "NodeName=r01n17,r02n[01-18],r03n[01-18]", "State=DRAIN", "Reason=cabling"
@@ -197,7 +194,6 @@ def test_job_keeps_its_site_reservation(cluster, order):
     assert "TimeLimit=01:00:00" in cluster.admin("show", "job", story.job)
 
 
-@pytest.mark.either_release
 def test_without_a_spare_only_the_broken_segment_moves(cluster):
     story = Story(cluster)
     story.add_rival()
@@ -246,7 +242,6 @@ def test_without_room_the_job_takes_the_first_rack_that_frees(cluster):
     assert cluster.job(rival).state == "PENDING"
 
 
-@pytest.mark.either_release
 def test_without_room_everything_is_released_in_time(cluster):
     cluster.configure("recovery: {give_up_after: 6}")
     story = Story(cluster)
@@ -286,7 +281,6 @@ def test_no_requeue_job_that_slurm_ends_stays_ended(cluster):
     assert (cluster.job(story.job).state, cluster.reason(victim)) == ("NODE_FAIL", "smoke")
 
 
-@pytest.mark.either_release
 def test_interactive_job_is_told_and_never_restarted(cluster):
     command = cluster.lab.command(["srun", "-N4", "sleep", "infinity"])
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as srun:
@@ -301,7 +295,6 @@ def test_interactive_job_is_told_and_never_restarted(cluster):
         assert "it is interactive" in srun.stderr.read()
 
 
-@pytest.mark.either_release
 def test_restarts_are_capped(cluster):
     cluster.configure("recovery: {max_restarts: 1}")
     story = Story(cluster)
@@ -313,7 +306,6 @@ def test_restarts_are_capped(cluster):
     assert (cluster.job(story.job).state, cluster.job(story.job).restarts) == ("RUNNING", 1)
 
 
-@pytest.mark.either_release
 def test_administrators_drain_keeps_its_reason_and_lets_the_job_run(cluster):
     story = Story(cluster)
     node = min(story.nodes)
@@ -340,7 +332,6 @@ def test_failed_node_that_cannot_finish_its_job_is_set_down(cluster):
     assert {"down", "drain"} <= cluster.node_states()[outcome.victim]
 
 
-@pytest.mark.either_release
 def test_users_text_cannot_confuse_the_daemon(cluster):
     nasty = "a|b\nnvl:borrow,restarts=99 $(reboot) \udcff"
     story = Story(cluster, f"--job-name={nasty}", f"--comment={nasty}")

@@ -1,6 +1,5 @@
 """Spares, lending, full racks and the site's own reservations."""
 
-import pytest
 
 from drills.cluster import by_rack, wait
 from drills.story import Story
@@ -29,7 +28,6 @@ def test_ordinary_jobs_never_get_the_spares(cluster):
     assert cluster.spares() == spares
 
 
-@pytest.mark.either_release
 def test_spares_follow_failures_and_repairs(cluster):
     def expect(count):
         wait(f"{count} spares", lambda: by_rack(cluster.spares()).get("r01", 0) == count)
@@ -75,7 +73,6 @@ def test_borrowers_fill_every_node_and_give_way_at_once(cluster):
     assert len(busy(cluster)) == 53
 
 
-@pytest.mark.either_release
 def test_borrower_that_ignores_sigterm_is_ended_after_killwait(cluster):
     story = Story(cluster)
     cluster.start("-N16")
@@ -90,7 +87,6 @@ def test_borrower_that_ignores_sigterm_is_ended_after_killwait(cluster):
     assert sorted(cluster.job(f"{array}_{task}").restarts for task in (1, 2, 3)) == [0, 0, 1]
 
 
-@pytest.mark.either_release
 def test_a_partition_can_be_named_for_borrowers(cluster):
     cluster.add_to_slurm_conf("PartitionName=scavenge Nodes=ALL OverSubscribe=EXCLUSIVE")
     cluster.configure("lending: {partitions: [scavenge]}")
@@ -100,13 +96,11 @@ def test_a_partition_can_be_named_for_borrowers(cluster):
     wait("it to leave the reservation", lambda: not cluster.job(job).reservation)
 
 
-@pytest.mark.either_release
 def test_borrower_too_large_for_the_spares_uses_ordinary_nodes(cluster):
     job = borrow(cluster, "-N8")
     assert cluster.wait_running(job).nodes.isdisjoint(cluster.spares())
 
 
-@pytest.mark.either_release
 def test_full_rack_job_runs_and_the_spares_come_back(cluster):
     job = cluster.start("-N36", "--nvl-full-rack", using="nvl-sbatch")
     assert list(by_rack(cluster.job(job).nodes).values()) == [18, 18]

@@ -85,6 +85,7 @@ def test_every_row_of_the_rule(release, door):
             assert "Extra=" not in cluster.admin("show", "job", job)
 
 
+@pytest.mark.both_releases
 def test_every_way_of_counting_gpus_runs_in_segments(cluster):
     script = "#!/bin/sh\nsrun sh -c 'echo \"$SLURMD_NODENAME $CUDA_VISIBLE_DEVICES\"'"
     for options, tasks, gpus_each in [
@@ -103,6 +104,7 @@ def test_every_way_of_counting_gpus_runs_in_segments(cluster):
         assert (len(lines), len(seen)) == (tasks, tasks * gpus_each), (options, lines[:3])
 
 
+@pytest.mark.both_releases
 def test_hints_on_standard_input_are_honoured_or_refused(cluster, release):
     script = "#!/bin/sh\n#SBATCH -N24\n#NVL --nvl-tp=8\ntrue\n"
     plain = cluster.attempt("sbatch", "--parsable", "-H", stdin=script)
@@ -154,6 +156,7 @@ def test_allocations_are_segmented_and_their_steps_are_not(cluster):
     assert sum(split("salloc", "-N32", "nvl-srun", "-N17")) == 17
 
 
+@pytest.mark.both_releases
 def test_job_that_bypasses_the_filter(cluster, release):
     conf = cluster.read("/etc/slurm/slurm.conf").replace("CliFilterPlugins=lua", "")
     cluster.write("/tmp/own.conf", conf)

@@ -161,7 +161,6 @@ def test_a_rejected_file_or_a_kill_leaves_a_working_controller(small):
     assert (small.read(CONF), small.job(job).state, small.job(job).restarts) == (old, "RUNNING", 0)
 
 
-@pytest.mark.either_release
 def test_guards_and_turns(small):
     old = small.read(CONF)
     for text, said in (("", "lists no nodes"), ("r01n[01-09],r01", "9 of the 18 nodes")):
@@ -189,6 +188,7 @@ def test_guards_and_turns(small):
     assert (topology(small, "apply").returncode, blocks(small)[0][0]) == (0, "new")
 
 
+@pytest.mark.both_releases
 def test_yaml_and_larger_blocks(cluster, release):
     rows = "node,rack,group\nr01n[01-18],r01,a\nr02n[01-18],r02,b\nr03n[01-18],r03,b\n"
     cluster.write(INVENTORY, rows)
@@ -211,7 +211,6 @@ def test_yaml_and_larger_blocks(cluster, release):
     assert "topology.yaml" not in cluster.run("ls", "/etc/slurm").split()
 
 
-@pytest.mark.either_release
 def test_discovery(cluster):
     job = cluster.start("-N16")
     before = blocks(cluster)
