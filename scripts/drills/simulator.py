@@ -57,11 +57,11 @@ def _against(title: str, base: Study, **variants: Study) -> None:
     runs = {name: _findings(study).figures[study.policies[0]] for name, study in studies.items()}
     found = Findings(runs)
     click.echo(f"{title}: {', '.join(_SHOWN)}")
-    click.echo(f"  {'base':13}" + "".join(f"{found.mean('base', m):>14.2f}" for m in _SHOWN))
+    click.echo(f"  {'base':13}" + "".join(f"{found.mean('base', m):>16.2f}" for m in _SHOWN))
     for name in variants:
         gaps = (found.difference(name, "base", metric) for metric in _SHOWN)
         click.echo(
-            f"  {name:13}" + "".join(f"{gap.text('+.2f') if gap else '-':>14}" for gap in gaps)
+            f"  {name:13}" + "".join(f"{gap.text('+.2f') if gap else '-':>16}" for gap in gaps)
         )
 
 

@@ -42,7 +42,9 @@ class Estimate(NamedTuple):
         return abs(self.mean) > (self.margin or 0)
 
     def text(self, form: str) -> str:
-        margin = "" if self.margin is None else f" ±{self.margin:{form}}".removesuffix("%")
+        margin = (
+            "" if self.margin is None else f" ±{self.margin:{form.lstrip('+')}}".removesuffix("%")
+        )
         return f"{self.mean:{form}}{margin}"
 
 

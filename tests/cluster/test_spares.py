@@ -1,6 +1,5 @@
 """Spares, lending, full racks and the site's own reservations."""
 
-
 from drills.cluster import by_rack, wait
 from drills.story import Story
 
