@@ -26,7 +26,7 @@ def plan_drains(snapshot: Snapshot, config: Config, history: History, plan: Plan
         nodes = [snapshot.nodes[name] for name in rack.nodes]
         nodes = [node for node in nodes if config.manages(node.partitions)]
         busy = {n.name for n in nodes if n.name in snapshot.occupants or n.name in fenced_for}
-        failed |= {node.name for node in nodes if "down" in node.states or node.drained_by_us}
+        failed |= {node.name for node in nodes if node.failed}
         faults = {n: fault for n in nodes if (fault := _fault(n, n.name in overdue, config))}
         # Someone else's drain is new for as long as it would make us restart a job.
         new = {

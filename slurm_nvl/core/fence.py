@@ -33,6 +33,10 @@ class Fence:
         return PREFIX + self.job
 
     @property
+    def involved(self) -> frozenset[str]:
+        return self.nodes | self.origin
+
+    @property
     def comment(self) -> str:
         record = {"origin": fold(self.origin), "since": self.since, "cause": fold(self.cause)}
         move = {"serves": self.serves, "signalled": self.signalled} if self.serves else {}

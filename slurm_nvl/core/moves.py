@@ -188,7 +188,7 @@ class _Group:
     def _start(self, job: Job, fence: Fence, note: str) -> list[Action]:
         """Let the job into its fence, once all of that is free."""
         nodes, occupants = self.snapshot.nodes, self.snapshot.occupants
-        if any(node in occupants or nodes[node].completing for node in fence.nodes):
+        if any(node in occupants or nodes[node].passed_over for node in fence.nodes):
             return []
         if job.reservation == fence.name and job.priority and not needs_nudge(job, self.now):
             return []

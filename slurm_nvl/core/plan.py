@@ -64,11 +64,11 @@ def plan_starts(snapshot: Snapshot, config: Config) -> list[Action] | None:
     None if a whole pass is called for: anything else is due, or no job is about to start.
     """
     fences, plan = snapshot.reservations.fences, Plan()
-    names = {name for fence in fences.values() for name in fence.nodes | fence.origin}
+    names = {name for fence in fences.values() for name in fence.involved}
     nodes = [snapshot.nodes[name] for name in names if name in snapshot.nodes]
     if snapshot.reservations.pause is not None or any(report_in(n.comment) for n in nodes):
         return None
-    failed = {node.name for node in nodes if "down" in node.states or node.drained_by_us}
+    failed = {node.name for node in nodes if node.failed}
     if not failed or not plan_recoveries(snapshot, config, failed, plan) or plan.notes:
         return None
     starts = (

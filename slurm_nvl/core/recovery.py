@@ -213,7 +213,7 @@ class _Case:
         """
         nodes = {node for fence in self.standing for node in fence.nodes}
         if (
-            any(self.snapshot.nodes[node].completing for node in nodes)
+            any(self.snapshot.nodes[node].passed_over for node in nodes)
             or nodes & self.snapshot.reservations.spare_nodes
             or (not whole and any(map(self._home, self.jobs)))
         ):

@@ -19,7 +19,7 @@ REASON_PREFIX = "nvl: "
 UNREADABLE = "?"  # in place of a list of nodes that a job names
 
 _OUT_OF_SERVICE = {"down", "drain", "fail", "future", "error", "invalid_reg"}
-_UNRELIABLE = {"not_responding", "unknown", "reboot_requested", "reboot_issued"}
+_UNRELIABLE = {"not_responding", "reboot_requested", "reboot_issued"}
 _UNHEALTHY = _OUT_OF_SERVICE | _UNRELIABLE
 _WAITING_FOR_NODES = (
     *("None", "Priority", "Resources", "Reserv", "ReqNodeNotAvail", "Nodes req"),
@@ -45,8 +45,17 @@ class Node:
         return "drain" in self.states and self.reason.startswith(REASON_PREFIX)
 
     @property
+    def failed(self) -> bool:
+        return "down" in self.states or self.drained_by_us
+
+    @property
+    def unheard(self) -> bool:
+        """Every node is, for some seconds after the controller starts. It is no sign of a fault."""
+        return "unknown" in self.states
+
+    @property
     def reliable(self) -> bool:
-        return self.states.isdisjoint(_UNRELIABLE)
+        return self.states.isdisjoint(_UNRELIABLE) and not self.unheard
 
     @property
     def in_service(self) -> bool:
@@ -54,12 +63,17 @@ class Node:
 
     @property
     def healthy(self) -> bool:
-        """In service and, as far as Slurm knows, able to start a job."""
+        """In service, and Slurm knows of nothing that would keep it from starting a job."""
         return self.states.isdisjoint(_UNHEALTHY)
 
     @property
     def completing(self) -> bool:
         return "completing" in self.states
+
+    @property
+    def passed_over(self) -> bool:
+        """Slurm gives it no job just now, and would start one that is fenced on it elsewhere."""
+        return self.completing or self.unheard
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class _Chooser:
         self.snapshot, self.config, self.failed = snapshot, config, failed
         self.held = snapshot.reservations.spare_nodes
         self.fenced = {node for fence in fences for node in fence.nodes}
-        self.involved = self.fenced.union(*(fence.origin for fence in fences))
+        self.involved = {node for fence in fences for node in fence.involved}
         self.reserved = snapshot.reservations.site_nodes(snapshot.now, snapshot.now)
 
     def choose(self) -> frozenset[str]:

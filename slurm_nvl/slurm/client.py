@@ -48,7 +48,7 @@ class Client:
 
     def refreshed(self, old: Snapshot, fences: Collection[Fence]) -> Snapshot:
         """With these fences' nodes and jobs read anew, and all the others as they were."""
-        now, names = time.time(), {node for fence in fences for node in fence.nodes | fence.origin}
+        now, names = time.time(), {node for fence in fences for node in fence.involved}
         nodes = {**old.nodes, **self.nodes(f"--nodes={fold(names)}")}
         asked = {fence.job for fence in fences}
         asked.update(job.id for name in names for job in old.occupants.get(name, ()))

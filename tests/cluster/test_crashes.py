@@ -115,6 +115,7 @@ def test_controller_restart_half_way(cluster, point):
     assert (story.nodes - job.nodes, job.restarts) == ({min(story.nodes)}, 1)
     cluster.wait_no_fence()
     assert cluster.job(story.rival).state == "PENDING"
+    assert "hold no nodes" not in cluster.read("/var/log/slurm/daemon.out")
 
 
 def test_daemon_outlasts_a_controller_that_does_not_answer(cluster):

@@ -15,6 +15,7 @@ RACKS = tuple(Rack(name, expand(f"{name}[01-18]")) for name in "abc")
 TWO_RACKS = "a[01-16],b[01-16]"
 REPORT = {"comment": "[nvl failed: Xid 79]"}
 DRAINED = {"states": frozenset({"idle", "drain"}), "reason": "nvl: Xid 79"}
+UNHEARD = {"states": frozenset({"unknown"})}
 MAINTENANCE = {"states": frozenset({"idle", "drain"}), "reason": "firmware"}
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drills import scattered
-from model import DRAINED, NOW, REPORT, fence, job, nodes, snapshot, steps
+from model import DRAINED, NOW, REPORT, UNHEARD, fence, job, nodes, snapshot, steps
 from slurm_nvl.core.defrag import propose
 from slurm_nvl.core.history import History
 from slurm_nvl.core.marks import Marks
@@ -183,6 +183,12 @@ def test_a_recovery_takes_its_nodes_after_the_move_has_let_go():
 def test_a_requeued_job_whose_new_node_failed_goes_back():
     mover = small(1, "", WARNED, state="PENDING", submitted=NOW - 1)
     assert "fence a[01-02] for job 1" in under_way(mover, changed={"c09": DRAINED})
+
+
+def test_a_move_outlasts_a_restart_of_the_controller():
+    mover = small(1, "", WARNED, state="PENDING", submitted=NOW - 1)
+    assert under_way(mover, changed={"a[01-18],b[01-18],c[01-18]": UNHEARD}) == []
+    assert under_way(mover, changed={"c09": UNHEARD}) == ["start job 9 in nvl-fence-9"]
 
 
 def test_a_job_that_does_not_start_in_its_room_gets_no_more():

@@ -4,7 +4,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model import DRAINED, MAINTENANCE, NOW, RACKS, REPORT, fence, job, nodes, snapshot, steps
+from model import (
+    DRAINED,
+    MAINTENANCE,
+    NOW,
+    RACKS,
+    REPORT,
+    UNHEARD,
+    fence,
+    job,
+    nodes,
+    snapshot,
+    steps,
+)
 from slurm_nvl.core.actions import Drain, Requeue, SetFence, SetSpares
 from slurm_nvl.core.hostlist import fold
 from slurm_nvl.core.plan import make_plan, plan_starts
@@ -60,6 +72,22 @@ def test_fence_comes_before_the_requeue_and_before_the_spare_is_let_go():
 def test_next_step_follows_from_the_state_alone(fields, expected):
     state = snapshot(job(1, **{"on": ""} | fields), fences=[fence(1, MENDED, cause="a05")], **AFTER)
     assert steps(state) == expected
+
+
+@pytest.mark.parametrize("unheard", ["a[01-04,06-18],b[01-18],c[01-18]", "a17", "b03"])
+def test_nodes_that_a_new_controller_has_not_heard_from_are_waited_for(unheard):
+    changed = {"a05": DRAINED, unheard: UNHEARD}
+    fences = [fence(1, MENDED, cause="a05")]
+    state = snapshot(job(1, "", "PENDING"), fences=fences, **AFTER | {"changed": changed})
+    assert steps(state) == []
+    assert steps(snapshot(job(1), changed={unheard: UNHEARD})) == []  # the spares stay, too
+
+
+def test_a_replacement_that_never_answers_a_new_controller_gives_way():
+    changed = {"a05": DRAINED, "a17": {"states": frozenset({"unknown", "not_responding"})}}
+    fences = [fence(1, MENDED, cause="a05")]
+    state = snapshot(job(1, "", "PENDING"), fences=fences, **AFTER | {"changed": changed})
+    assert steps(state)[0] == "fence a[01-04,06-16,18],b[01-16] for job 1"
 
 
 def test_restart_is_never_in_the_second_of_the_requeue():
