@@ -11,6 +11,7 @@ from slurm_nvl.lab.layout import kernel_log
 
 ORDERS = ("probe", "slurm", "job")  # who notices the fault first
 
+_IDLE_JOB = "#!/bin/sh\nexec sleep 9999\n"
 _SHORT_JOB = "#!/bin/sh\nsleep 5\n"
 
 
@@ -36,6 +37,13 @@ class Story:
         self.job = cluster.start("-J", "training", *self._options, *options)
         self.nodes = cluster.job(self.job).nodes
         self.rival, self._restarts = "", 0
+
+    @classmethod
+    def small(cls, cluster: Cluster) -> Story:
+        """With four nodes, the last that three racks have free. It is cheap to restart."""
+        for nodes in (32, 12):
+            cluster.wait_running(cluster.submit(f"-N{nodes}", script=_IDLE_JOB))
+        return cls(cluster, nodes=4)
 
     def add_rival(self) -> None:
         """It is short, so that a job that loses its racks to it does not wait for it as well."""

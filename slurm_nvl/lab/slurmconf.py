@@ -71,12 +71,11 @@ def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
     """File names and their text."""
     gpus = layout.SHAPE.gpus_per_node
     size = f"CPUs={2 * gpus} RealMemory=8192 Gres=gpu:{gpus}"
-    nodes = [
-        f"NodeName={node} NodeAddr=127.0.0.1 Port={_FIRST_PORT + index} {size}"
-        for index, node in enumerate(spec.nodes)
-    ]
-    paper = spec.inventory.racks[spec.racks :]
-    nodes += [f"NodeName={fold(rack.nodes)} State=CLOUD {size}" for rack in paper]
+    # Every command parses this file, and a line for each node would take longer than its work.
+    ports = f"[{_FIRST_PORT}-{_FIRST_PORT + len(spec.nodes) - 1}]"
+    nodes = [f"NodeName={fold(spec.nodes)} NodeAddr=127.0.0.1 Port={ports} {size}"]
+    if paper := [node for rack in spec.inventory.racks[spec.racks :] for node in rack.nodes]:
+        nodes.append(f"NodeName={fold(paper)} State=CLOUD {size}")
     base = _BASE + _PAPER * bool(paper) + _ACCOUNTING * spec.accounting
     partition = "PartitionName=gpu Nodes=ALL Default=YES OverSubscribe=EXCLUSIVE"
     return {

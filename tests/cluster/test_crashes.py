@@ -33,9 +33,7 @@ def without_daemon(cluster, config=""):
 @pytest.mark.parametrize("order", ["probe", "job"])
 def test_kill_at_every_journalled_step(cluster, order):
     without_daemon(cluster, "recovery: {max_restarts: 100, fault_grace: 60}")
-    for nodes in (32, 12):  # they leave room for one small job, which is quick to restart
-        cluster.wait_running(cluster.submit(f"-N{nodes}", script="#!/bin/sh\nexec sleep 9999\n"))
-    story = Story(cluster, nodes=4)
+    story = Story.small(cluster)
     story.add_rival()
     kinds = []
     for point in itertools.count(1):

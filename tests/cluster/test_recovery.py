@@ -82,9 +82,10 @@ def test_spare_that_cannot_launch_gives_way_to_the_other(cluster, defect):
             "update", "ReservationName=nvl-spares", "Nodes=r01n[01-02],r02n[01-02],r03n[01-02]"
         )
         cluster.lab.service("daemon", "start")
-    story = Story(cluster)
+    # A lab's nodes share their cores, so 31 waiting hooks would starve the one that fences.
+    story = Story.small(cluster) if defect == "dead batch host" else Story(cluster)
     story.add_rival()
-    victim = sorted(story.nodes)[4]
+    victim = sorted(story.nodes)[2]
     bad, good = in_rack(cluster.spares(), victim[:3])
     if defect == "prolog":
         cluster.write(f"/tmp/bad-{bad}", "")
