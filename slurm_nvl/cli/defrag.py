@@ -16,7 +16,7 @@ from slurm_nvl.core.settings import Config
 from slurm_nvl.core.snapshot import Snapshot
 from slurm_nvl.core.spans import span
 from slurm_nvl.daemon.defragment import carry_out
-from slurm_nvl.daemon.loop import Daemon
+from slurm_nvl.daemon.look import look
 from slurm_nvl.files.logs import printable
 from slurm_nvl.slurm.client import Client
 
@@ -29,7 +29,7 @@ def defrag(apply: bool, as_json: bool) -> None:
     """Show the moves that would gather free nodes for a job that fragmentation blocks."""
     config = common.config()
     slurm = Client(config.daemon.command_timeout)
-    snapshot, history = Daemon(config, slurm).look()
+    snapshot, history = look(config, slurm)
     proposal = propose(snapshot, config, history)
     if not as_json:
         _draw(proposal, snapshot, config)

@@ -11,7 +11,7 @@ import click
 from slurm_nvl.cli import common
 from slurm_nvl.core.errors import NvlError
 from slurm_nvl.core.why import explain
-from slurm_nvl.daemon.loop import Daemon
+from slurm_nvl.daemon.look import look
 from slurm_nvl.files.logs import printable
 from slurm_nvl.slurm.client import Client
 
@@ -26,7 +26,7 @@ def why(job: str, as_json: bool) -> None:
         raise click.BadParameter("give a job's id, such as 1234 or 1234_5", param_hint="JOB")
     config = common.config()
     slurm = Client(config.daemon.command_timeout)
-    snapshot, history = Daemon(config, slurm).look()
+    snapshot, history = look(config, slurm)
     found = slurm.find(job)
     if found is None:
         raise NvlError(f"Slurm no longer knows job {job}, or never did: try 'sacct -j {job}'")

@@ -8,6 +8,7 @@ from slurm_nvl.core.defrag import Proposal, propose
 from slurm_nvl.core.errors import NvlError, Outdated
 from slurm_nvl.core.moves import first_steps
 from slurm_nvl.core.settings import Config
+from slurm_nvl.daemon.look import look
 from slurm_nvl.daemon.loop import Daemon
 from slurm_nvl.slurm.client import Client
 
@@ -17,7 +18,7 @@ def carry_out(proposal: Proposal, config: Config, slurm: Client) -> bool:
     if config.daemon.observe_only:
         raise NvlError("daemon.observe_only is set, so no job is moved: set it to false")
     daemon = Daemon(config, slurm)
-    job = _begin(proposal, daemon, config)
+    job = _begin(proposal, daemon, config, slurm)
     deadline = time.monotonic() + config.defrag.grace + 3 * config.recovery.give_up_after
     while time.monotonic() < deadline:
         if not any(fence.serves == job for fence in slurm.reservations().moves.values()):
@@ -27,10 +28,10 @@ def carry_out(proposal: Proposal, config: Config, slurm: Client) -> bool:
     return current is not None and current.state not in ("PENDING", "CANCELLED")
 
 
-def _begin(shown: Proposal, daemon: Daemon, config: Config) -> str:
+def _begin(shown: Proposal, daemon: Daemon, config: Config, slurm: Client) -> str:
     """Set the fences, and give the job's id. A task of an array gets its own id first."""
     for _ in range(2):
-        snapshot, history = daemon.look()
+        snapshot, history = look(config, slurm)
         proposal = propose(snapshot, config, history)
         if not proposal.job or _outline(proposal) != _outline(shown):
             break

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import time
 from collections.abc import Iterable
@@ -19,6 +18,7 @@ from slurm_nvl.core.snapshot import Snapshot
 from slurm_nvl.daemon.alerts import Alerter
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.daemon.lock import exclusive
+from slurm_nvl.daemon.look import HISTORY_NAME, look
 from slurm_nvl.daemon.steps import Steps
 from slurm_nvl.files.state import StateFile, touch
 from slurm_nvl.slurm.client import Client
@@ -26,7 +26,6 @@ from slurm_nvl.slurm.client import Client
 if TYPE_CHECKING:
     from slurm_nvl.daemon.metrics import Exporter
 
-HISTORY_NAME = "history.json"
 HEARTBEAT_NAME = "heartbeat"
 
 _BRISK = 0.1  # seconds between passes while a fence is young
@@ -109,17 +108,9 @@ class Daemon:
                     done = Pass(failed=True, fence_age=done.fence_age)
             return not done.failed
 
-    def look(self) -> tuple[Snapshot, History]:
-        """The cluster, and as much of its past as we may read. Nothing is locked or written."""
-        snapshot, history = self._slurm.snapshot(), History()
-        with contextlib.suppress(OSError, ValueError):
-            history = self._history_file.peek()
-        history.observe(snapshot, self._config.returns)
-        return snapshot, history
-
     def preview(self) -> Plan:
         """The next steps, of which none is taken."""
-        snapshot, history = self.look()
+        snapshot, history = look(self._config, self._slurm)
         return make_plan(snapshot, self._config, history)
 
     def begin(self, steps: Iterable[Action]) -> bool:

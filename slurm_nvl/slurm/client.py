@@ -24,6 +24,7 @@ OLDEST = (24, 11)
 _Item = TypeVar("_Item")
 # These would filter or reshape what the commands print, or send them to another cluster.
 _DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL|SCANCEL)_\w+|SLURM_(CLUSTERS|JSON|YAML|TOPO_LEN)")
+_MOST_ASKED_SINGLY = 16
 _NODE_NAME = ("--output=all", "--input=none", "/usr/bin/printenv", "SLURMD_NODENAME")
 
 
@@ -52,6 +53,8 @@ class Client:
         nodes = {**old.nodes, **self.nodes(f"--nodes={fold(names)}")}
         asked = {fence.job for fence in fences}
         asked.update(job.id for name in names for job in old.occupants.get(name, ()))
+        if len(asked) > _MOST_ASKED_SINGLY:
+            return Snapshot(now, old.racks, nodes, self.jobs(), self.reservations())
         jobs = dict(old.jobs)
         for number in asked:  # one at a time, or squeue would fetch every job
             if job := self.job(number):

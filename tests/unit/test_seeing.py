@@ -153,3 +153,16 @@ def test_every_command_and_option_that_the_docs_name_exists():
             assert {w.partition("=")[0] for w in words if w.startswith("--")} <= known, (page, line)
             seen += 1
     assert seen > 50
+
+
+@pytest.mark.parametrize(("sharers", "reads"), [(2, 3), (200, 1)])
+def test_a_look_at_one_fence_takes_few_calls_however_many_share_its_nodes(
+    monkeypatch, sharers, reads
+):
+    state = snapshot(job(1), *(job(n, "a01") for n in range(2, 2 + sharers)))
+    asked = []
+    monkeypatch.setattr(Client, "nodes", lambda *_: {})
+    monkeypatch.setattr(Client, "reservations", lambda _: state.reservations)
+    monkeypatch.setattr(Client, "jobs", lambda _, *options: asked.append(options) or {})
+    assert Client().refreshed(state, [fence(1)]).jobs == {}
+    assert len(asked) == reads
