@@ -71,6 +71,17 @@ def test_host_lists_agree_with_slurms(small):
     check()
 
 
+def without_nodes(conf, *gone):
+    """The lab has one line for all its nodes. Those that stay keep their ports."""
+    line = re.search(r"NodeName=(\S+) (\S+) Port=\[(\d+)-\d+\](.*\n)", conf)
+    kept = [
+        f"NodeName={node} {line[2]} Port={port}{line[4]}"
+        for port, node in enumerate(expand(line[1]), int(line[3]))
+        if node not in gone
+    ]
+    return conf.replace(line[0], "".join(kept))
+
+
 def test_adding_a_rack_and_swapping_nodes_under_running_jobs(cluster):
     job = cluster.start("-N48")
     before = cluster.job(job)
@@ -93,9 +104,9 @@ def test_adding_a_rack_and_swapping_nodes_under_running_jobs(cluster):
     lines += ["PartitionName=cpu Nodes=cpu1\n"]
     racked = "Nodes=r01n[01-17,19],r[02-04]n[01-18]"
     conf = cluster.read("/etc/slurm/slurm.conf").replace("Nodes=ALL", racked) + "".join(lines)
-    cluster.write("/etc/slurm/slurm.conf", re.sub("NodeName=r01n(18|02) .*\n", "", conf))
+    cluster.write("/etc/slurm/slurm.conf", without_nodes(conf, "r01n18", "r01n02"))
     assert f"job {job} runs on r01n02, which slurm.conf no" in topology(cluster, "apply").stderr
-    cluster.write("/etc/slurm/slurm.conf", re.sub("NodeName=r01n18 .*\n", "", conf))
+    cluster.write("/etc/slurm/slurm.conf", without_nodes(conf, "r01n18"))
 
     drift = topology(cluster, "diff")
     assert drift.returncode == 1
