@@ -24,7 +24,7 @@ _SUBMIT = """seq "$0" | xargs -P 4 -I @ sh -c \
     'sbatch -Q -N1 -t $((600 + @ % 900)) -o /dev/null --wrap "exec sleep 99999"'"""
 # The baseline is the very commands that the pass runs, with their output thrown away.
 _PASS_TIMER = """
-import resource, statistics, subprocess, time
+import resource, subprocess, time
 from slurm_nvl.config import load_config
 from slurm_nvl.daemon.loop import Daemon
 from slurm_nvl.slurm.client import Client
@@ -49,17 +49,21 @@ def one_pass():
     assert not daemon.one_pass().acted
 
 daemon = Daemon(load_config(), Counting())
-pairs = [(timed(one_pass), timed(read)) for _ in range(16)]
-ours, theirs = (statistics.median(side) for side in zip(*pairs[1:]))
-print(len(calls), pairs[0][0], ours, theirs, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+for _ in range(4):
+    times = timed(one_pass), timed(read)
+    print(*times, len(calls), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 
 
 def _pass(lab: Cluster) -> str:
     lab.lab.service("daemon", "stop")
-    said = lab.run("python3", "-", root=True, stdin=_PASS_TIMER)
+    runs = [lab.run("python3", "-", root=True, stdin=_PASS_TIMER) for _ in range(7)]
     lab.lab.service("daemon", "start")
-    calls, first, ours, theirs, kilobytes = map(float, said.split())
+    passes = [[list(map(float, line.split())) for line in run.splitlines()] for run in runs]
+    first = statistics.median(run[0][0] for run in passes)
+    later = list(zip(*(each for run in passes for each in run[1:]), strict=True))
+    ours, theirs = map(statistics.median, later[:2])
+    calls, kilobytes = map(max, later[2:])
     return (
         f"a quiet pass: {calls:.0f} calls, {ours:.3f} s, {ours / theirs:.2f}x the {theirs:.3f} s "
         f"of those commands alone (the first of a process: {first / theirs:.2f}x); "

@@ -35,6 +35,7 @@ JOB_FIELDS = (
 
 Row = Mapping[str, str]
 _Item = TypeVar("_Item")
+_UNSET = {"(null)": "", "N/A": ""}
 _marks = lru_cache(maxsize=4096)(Marks.parse)
 
 
@@ -43,9 +44,14 @@ def rows(text: str, fields: tuple[str, ...], delimiter: str) -> list[Row]:
     *cells, rest = text.split(delimiter)
     if rest.strip() or len(cells) % len(fields):
         raise ValueError(f"{len(cells)} values for {len(fields)} columns")
-    cells = ["" if cell in ("(null)", "N/A") else cell for cell in map(str.strip, cells)]
-    starts = range(0, len(cells), len(fields))
-    return [dict(zip(fields, cells[at : at + len(fields)], strict=True)) for at in starts]
+    return [_row(cells[at : at + len(fields)], fields) for at in range(0, len(cells), len(fields))]
+
+
+def _row(cells: list[str], fields: tuple[str, ...]) -> Row:
+    if len(cells) != len(fields):
+        raise ValueError(f"{len(cells)} values for {len(fields)} columns")
+    cells = list(map(str.strip, cells))
+    return dict(zip(fields, map(_UNSET.get, cells, cells), strict=True))
 
 
 class Table(Generic[_Item]):
@@ -67,8 +73,7 @@ class Table(Generic[_Item]):
         return list(self._known.values())
 
     def _item(self, record: str) -> _Item:
-        (row,) = rows(record + "\0", self._fields, "\0")
-        return self._parse(row)
+        return self._parse(_row(record.split("\0"), self._fields))
 
 
 def nodes(found: Iterable[Row]) -> dict[str, Node]:
