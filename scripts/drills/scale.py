@@ -114,9 +114,10 @@ def _scheduler(lab: Cluster, cycles: int = 3) -> tuple[float, float]:
 def _reservations(lab: Cluster) -> str:
     """The baseline has the spares drained instead, so that the same nodes are out of reach."""
     lab.lab.service("daemon", "stop")
-    lab.add_to_slurm_conf(
-        "SchedulerParameters=batch_sched_delay=1,bf_interval=5,bf_max_job_test=100"
-    )
+    # Only the controller needs this, so no slurmd is waited for.
+    line = "SchedulerParameters=batch_sched_delay=1,bf_interval=5,bf_max_job_test=100\n"
+    lab.write("/etc/slurm/slurm.conf", lab.read("/etc/slurm/slurm.conf") + line)
+    lab.admin("reconfigure")
     spares = _scheduler(lab)
     for number, rack in enumerate(lab.lab.spec.inventory.racks[-8:]):
         fields = f"ReservationName=nvl-fence-{number}", f"Nodes={fold(rack.nodes[:16])}"
