@@ -43,6 +43,7 @@ class Soak:
         self.lab, self.random = lab, random.Random(seed)
         self.jobs: dict[str, _Submitted] = {}
         self.finishing: set[str] = set()
+        self.given_up: set[str] = set()  # lost jobs, which no later repair waits for
         self.broken: list[str] = []
         self.counts: Counter[str] = Counter()
         self.problems: set[str] = set()
@@ -129,15 +130,19 @@ class Soak:
         def ready() -> bool:
             states = self.lab.node_states()[node]
             out = states & {"drain", "down"} and not states & {"allocated", "mixed", "completing"}
-            failed = [view for view in self.lab.jobs().values() if view.state == "FAILED"]
-            return bool(out) and not any(node in view.nodes for view in failed)
+            return bool(out) and not (self._failed_on(node) - self.given_up)
 
         try:
             wait(f"{node} to be taken out of service", ready, limit=150)
         except TimeoutError as error:
             self.problems.add(str(error))
+            self.given_up |= self._failed_on(node)
         self.lab.lab.repair(node)
         self.broken.remove(node)
+
+    def _failed_on(self, node: str) -> set[str]:
+        jobs = self.lab.jobs().items()
+        return {job for job, view in jobs if view.state == "FAILED" and node in view.nodes}
 
     def _check_drains(self) -> None:
         for node, states in self.lab.node_states().items():
@@ -163,7 +168,8 @@ class Soak:
         jobs, completed = self.lab.jobs(), set(self.lab.run("cat", "completions").split())
         for job in self.jobs:
             if job not in jobs or jobs[job].state != "COMPLETED" or job not in completed:
-                self.problems.add(f"job {job} was lost: {jobs.get(job)}")
+                said = self.lab.attempt("tail", "-n2", f"slurm-{job}.out").stdout
+                self.problems.add(f"job {job} was lost: {jobs.get(job)}, ending with {said!r}")
         for line in self.lab.run("cat", "placements").splitlines():
             job, listed = line.split()
             segment = _SEGMENTS.get(self.jobs[job].size, 1)

@@ -57,6 +57,7 @@ def simulated(release):
     return replay.world.starts
 
 
+@pytest.mark.both_releases
 def test_the_simulator_and_the_lab_place_recover_and_move_alike(cluster, release):
     cluster.configure("defrag: {enabled: true, grace: 1, min_wait: 0, interval: 0.5}")
     starts, runs, ends = simulated(release), {}, {}
@@ -82,6 +83,7 @@ def test_the_simulator_and_the_lab_place_recover_and_move_alike(cluster, release
     assert {int(job): view.restarts for job, view in cluster.jobs().items()} == runs
 
 
+@pytest.mark.both_releases
 def test_a_real_slurmdbds_history_is_replayed(accounted, tmp_path):
     cluster, saving, *using = accounted, *blocks("planning.md")[1:]
     sacctmgr = "sacctmgr -i add qos low; sacctmgr -i add account a; "
