@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drills import scattered
-from model import DRAINED, NOW, REPORT, UNHEARD, fence, job, nodes, snapshot, steps
 from slurm_nvl.core.defrag import propose
 from slurm_nvl.core.history import History
 from slurm_nvl.core.marks import Marks
 from slurm_nvl.core.plan import make_plan
 from slurm_nvl.core.settings import Config, DefragSettings
 from slurm_nvl.core.snapshot import Reservation
+from snapshots import DRAINED, NOW, REPORT, UNHEARD, fence, job, nodes, snapshot, steps
 
 ON = Config(defrag=DefragSettings(enabled=True))
 HOUR = 3600

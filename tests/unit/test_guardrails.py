@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import pytest
 
-from model import DRAINED, MAINTENANCE, NOW, REPORT, job, snapshot, steps
 from slurm_nvl.core.errors import FileError
 from slurm_nvl.core.history import History
 from slurm_nvl.core.plan import make_plan
@@ -16,6 +15,7 @@ from slurm_nvl.core.settings import AlertSettings, Config, GuardrailSettings, Re
 from slurm_nvl.daemon.alerts import Alerter
 from slurm_nvl.files import logs
 from slurm_nvl.files.state import StateFile
+from snapshots import DRAINED, MAINTENANCE, NOW, REPORT, job, snapshot, steps
 
 FABRIC = {"comment": "[nvl failed: fabric status of GPU 0 is Timeout]"}
 CLEAN = DRAINED | {"comment": "[nvl clean: 3]", "since": NOW - 600}

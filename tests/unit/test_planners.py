@@ -4,7 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model import (
+from slurm_nvl.core.actions import Drain, Requeue, SetFence, SetSpares
+from slurm_nvl.core.hostlist import fold
+from slurm_nvl.core.plan import make_plan, plan_starts
+from slurm_nvl.core.settings import Config, GuardrailSettings, LendingSettings, Shape
+from slurm_nvl.core.snapshot import Reservation
+from snapshots import (
     DRAINED,
     MAINTENANCE,
     NOW,
@@ -17,11 +22,6 @@ from model import (
     snapshot,
     steps,
 )
-from slurm_nvl.core.actions import Drain, Requeue, SetFence, SetSpares
-from slurm_nvl.core.hostlist import fold
-from slurm_nvl.core.plan import make_plan, plan_starts
-from slurm_nvl.core.settings import Config, GuardrailSettings, LendingSettings, Shape
-from slurm_nvl.core.snapshot import Reservation
 
 MENDED = "a[01-04,06-17],b[01-16]"
 AFTER = {"changed": {"a05": DRAINED}, "spares": "a18,b[17-18],c[17-18]"}

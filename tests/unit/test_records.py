@@ -4,7 +4,6 @@ import sqlite3
 
 import pytest
 
-from model import fence, job, snapshot
 from slurm_nvl.core.actions import Drain, Requeue
 from slurm_nvl.core.errors import JournalError, Outdated
 from slurm_nvl.core.fence import read_fence
@@ -16,6 +15,7 @@ from slurm_nvl.daemon.executor import execute
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.files.state import StateFile
 from slurm_nvl.slurm import parse
+from snapshots import fence, job, snapshot
 
 
 def test_marks_keep_their_stored_form_and_the_sites_text():

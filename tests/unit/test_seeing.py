@@ -11,7 +11,6 @@ from click.testing import CliRunner
 
 from drills import man
 from drills.scattered import scattered
-from model import DRAINED, NOW, fence, job, snapshot
 from pages import ROOT, blocks, run_here
 from slurm_nvl.cli.main import cli
 from slurm_nvl.core.actions import Requeue
@@ -23,6 +22,7 @@ from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.daemon.metrics import Exporter
 from slurm_nvl.slurm import parse
 from slurm_nvl.slurm.client import Client
+from snapshots import DRAINED, NOW, fence, job, snapshot
 
 FILES = ROOT / "slurm_nvl" / "site" / "files"
 

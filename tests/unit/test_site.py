@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 from examples import FOLDER
-from model import snapshot
 from pages import ROOT
 from slurm_nvl.config import load_config
 from slurm_nvl.core.errors import FileError
@@ -16,6 +15,7 @@ from slurm_nvl.site import conf_block, generated
 from slurm_nvl.site.install import install
 from slurm_nvl.site.uninstall import Removal
 from slurm_nvl.slurm.conf import read_slurm_conf
+from snapshots import snapshot
 
 RACKS = FOLDER / "three-racks.csv"
 

@@ -1,0 +1,172 @@
+"""Programs written against the release keep working, and what it stored still opens."""
+
+import importlib
+import json
+import re
+import shutil
+import sqlite3
+import subprocess
+import sys
+
+import pytest
+
+from released import STORED, recorded, surface
+from slurm_nvl.cli.main import cli
+from slurm_nvl.config import load_config
+from slurm_nvl.core.history import History
+from slurm_nvl.core.hostlist import expand
+from slurm_nvl.core.marks import Marks
+from slurm_nvl.core.reports import report_in
+from slurm_nvl.core.settings import AlertSettings
+from slurm_nvl.daemon.alerts import Alerter
+from slurm_nvl.daemon.journal import Journal, node_events
+from slurm_nvl.daemon.metrics import Exporter
+from slurm_nvl.files.state import StateFile
+from slurm_nvl.health.checker import Record
+from slurm_nvl.site import conf_block
+from slurm_nvl.slurm import parse
+from slurm_nvl.submit.policy import load_policy
+from slurm_nvl.topology import store
+from snapshots import snapshot
+
+
+def accepts_every_old_call(old, new):
+    """Old parameters keep their names, places and defaults, and each new one is optional."""
+
+    def split(parameters):
+        star = next((n for n, name in enumerate(parameters) if name[0] == "*"), len(parameters))
+        return parameters[:star], parameters[star:]
+
+    def serves(was, now):
+        return was == now or ("=" not in was and now.startswith(f"{was}="))
+
+    (old_first, old_named), (new_first, new_named) = split(old), split(new)
+    added = [*new_first[len(old_first) :], *(each for each in new_named if each not in old_named)]
+    return (
+        len(new_first) >= len(old_first)
+        and all(map(serves, old_first, new_first))
+        and set(old_named) <= set(new_named)
+        and all("=" in each or each[0] == "*" for each in added)
+    )
+
+
+def breaks(old, new, where):
+    if isinstance(old, dict):
+        for name, member in old.items():
+            if name in (new or {}):
+                yield from breaks(member, new[name], f"{where}.{name}")
+            else:
+                yield f"{where}.{name} is gone"
+    elif old is not None and not (isinstance(new, list) and accepts_every_old_call(old, new)):
+        yield f"{where} took {old}, and takes {new}"
+
+
+@pytest.mark.parametrize(
+    ("new", "fine"),
+    [
+        (["a", "b=1", "c=2", "*", "d=None"], True),
+        (["a=0", "b=1"], True),
+        (["a"], False),
+        (["x", "b=1"], False),
+        (["a", "b=2"], False),
+        (["a", "*", "b=1"], False),
+        (["a", "b=1", "*", "c"], False),
+    ],
+)
+def test_which_changes_of_a_signature_are_breaks(new, fine):
+    assert accepts_every_old_call(["a", "b=1"], new) == fine
+
+
+@pytest.mark.parametrize(("path", "names"), recorded("names").items(), ids=list(recorded("names")))
+def test_every_name_is_at_its_path_with_its_signature(path, names):
+    module = importlib.import_module(path)
+    now = {name: surface.describe(getattr(module, name)) for name in names if hasattr(module, name)}
+    assert list(breaks(names, now, path)) == []
+
+
+def test_every_command_option_and_choice_is_there():
+    now = surface.commands(cli)
+    for line, options in recorded("commands").items():
+        offered = {name: set(choices) for name, *choices in map(str.split, now[line])}
+        for name, *choices in map(str.split, options):
+            assert set(choices) <= offered[name], (line, name)
+
+
+@pytest.mark.parametrize("script", ["nvl-epilog-controller.sh", "nvl-epilog-node.sh"])
+def test_the_module_that_installed_hooks_run_is_there(script):
+    (module,) = re.findall(r" -m (slurm_nvl\S*)", (STORED / script).read_text())
+    done = subprocess.run(
+        [sys.executable, "-m", module, "--fence-only"],
+        env={"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "a[1-2]", "PATH": "/nowhere"},
+        capture_output=True,
+        text=True,
+    )
+    assert "cannot run scontrol" in done.stderr
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "stored")
+
+
+@pytest.mark.parametrize(("name", "kind"), [("history.json", History), ("state.json", Record)])
+def test_state_files_open_whole(stored, name, kind):
+    fields = json.loads((stored / name).read_text())
+    del fields["format"]
+    assert vars(StateFile(stored / name, kind).load()).items() >= fields.items()
+
+
+def test_the_record_of_alerts_still_keeps_the_gap(stored):
+    sent = json.loads((stored / "alerts.json").read_text())["at"]
+    alerter = Alerter(AlertSettings(command="true"), stored)
+    assert [alerter.update({"key": "text"}, sent + later) for later in (59, 60)] == [False, True]
+
+
+def test_counts_go_on(stored):
+    (stored / "own.yaml").write_text(f"daemon: {{state_dir: {stored}}}")
+    text = Exporter(load_config(stored / "own.yaml")).text(snapshot())
+    assert b'nvl_steps_total{action="Assign",outcome="done"} 17.0' in text
+
+
+def test_the_journal_opens_whole(stored):
+    database = sqlite3.connect(stored / "journal.sqlite")
+    database.executescript((stored / "journal.sql").read_text())
+    rows = database.execute("SELECT * FROM steps").fetchall()
+    database.close()
+    journal = Journal(stored)
+    journal.resume()
+    assert [(s.id, s.at, s.kind, s.what, s.outcome) for s in journal.steps()] == rows
+    assert [event[1:] for event in node_events(journal.steps())[:3]] == [
+        ("r02n05", True),
+        ("r02n05", True),
+        ("r02n05", False),
+    ]
+
+
+def test_annotations_in_slurm_are_read_and_written_as_they_were():
+    comment = (STORED / "admin-comment.txt").read_text().strip()
+    marks = Marks.parse(comment)
+    assert (marks.segment, marks.restarts, str(marks)) == (16, 1, comment)
+    assert report_in((STORED / "node-comment.txt").read_text()) == "Xid 79"
+    listed = (STORED / "reservations.txt").read_text()
+    held = parse.reservations(listed)
+    assert held.fences["5"].cause == set(expand("r03n[01-03]"))
+    assert f" Comment={held.fences['5'].comment}\n" in listed
+    assert (len(held.spare_nodes), held.pause) == (5, "paused by root: upgrade")
+
+
+def test_files_beside_slurm_conf_open(stored, monkeypatch):
+    assert load_config(stored / "nvl.yaml").metrics.file == "/tmp/nvl.prom"
+    assert len(store.TopologyFile(stored / "topology.conf").topology().homes) == 54
+    compiled = bytes.fromhex((stored / "nvl.yaml.compiled.hex").read_text())
+    (stored / "nvl.yaml.compiled").write_bytes(compiled)
+    monkeypatch.setenv("SLURM_NVL_CONFIG", str(stored / "nvl.yaml"))
+    monkeypatch.setattr("slurm_nvl.config.load_config", None)  # so the compiled copy must serve
+    assert load_policy().others.slice == 16
+    for change in conf_block.removing(stored):
+        change.make()
+    assert (stored / "slurm.conf").read_text().split() == [
+        "ClusterName=site",
+        "TopologyPlugin=topology/tree",
+        "SchedulerParameters=bf_continue",
+    ]
