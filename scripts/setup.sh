@@ -58,8 +58,8 @@ install_package() {
     echo "$wanted" | tee .venv/installed-base >"$stamp"
 }
 
-# Becomes Python from .venv, as root if need be, with the drills on its path.
+# Becomes Python from .venv, as root if need be, with the drills and the harness on its path.
 exec_python() {
-    exec ${as_root[@]+"${as_root[@]}"} env PYTHONDONTWRITEBYTECODE=1 PYTHONPATH="$PWD/scripts" \
-        .venv/bin/python "$@"
+    exec ${as_root[@]+"${as_root[@]}"} env PYTHONDONTWRITEBYTECODE=1 \
+        PYTHONPATH="$PWD/scripts:$PWD/tests" .venv/bin/python "$@"
 }

@@ -8,12 +8,12 @@ import shlex
 from pathlib import Path
 from typing import Any, TypeVar
 
-from slurm_nvl.core.errors import suggest
-from slurm_nvl.core.settings import Config, Shape
 from slurm_nvl.files import yamltree
 from slurm_nvl.files.places import CONFIG_VARIABLE, DEFAULT_CONFIG
 from slurm_nvl.files.text import read_text
 from slurm_nvl.files.yamltree import Value
+from slurm_nvl.model.errors import suggest
+from slurm_nvl.model.settings import Config, Shape
 
 DEFAULT_PATH = Path(DEFAULT_CONFIG)
 

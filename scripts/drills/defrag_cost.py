@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import click
 
-from drills.scattered import UNCAPPED, quality, scattered
-from slurm_nvl.core.defrag import propose
-from slurm_nvl.core.errors import NvlError
-from slurm_nvl.core.history import History
-from slurm_nvl.core.plan import make_plan
-from slurm_nvl.core.settings import Config
-from slurm_nvl.core.snapshot import Snapshot
+from harness.scattered import UNCAPPED, quality, scattered
+from slurm_nvl.model.errors import NvlError
+from slurm_nvl.model.history import History
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Snapshot
+from slurm_nvl.policy.defrag.proposal import propose
+from slurm_nvl.policy.plan import make_plan
 
 
 def _seconds(work: Callable[[Snapshot], object], snapshot: Snapshot) -> float:

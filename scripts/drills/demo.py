@@ -13,9 +13,9 @@ import click
 from rich.console import Console
 
 from drills import options
-from drills.cluster import Cluster, by_rack, cluster, wait
 from drills.picture import LEGEND, picture
-from drills.story import Outcome, Story
+from harness.cluster import Cluster, by_rack, cluster, wait
+from harness.story import Outcome, Story
 from slurm_nvl.cli.common import FILE, progress
 from slurm_nvl.files.text import write_text
 from slurm_nvl.lab.layout import RUNTIMES, Spec

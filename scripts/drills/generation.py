@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from drills import options
-from slurm_nvl.core.errors import NvlError
+from slurm_nvl.model.errors import NvlError
 
 _GENERATE = (sys.executable, "-m", "slurm_nvl", "topology", "generate", "--slurm=26.05")
 _READ_CSV = (sys.executable, "-c", "import csv, sys; list(csv.reader(open(sys.argv[1])))")

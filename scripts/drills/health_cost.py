@@ -7,9 +7,9 @@ import statistics
 import click
 
 from drills import options
-from drills.cluster import Cluster, cluster
-from slurm_nvl.core.errors import LabError
+from harness.cluster import Cluster, cluster
 from slurm_nvl.lab.layout import Spec, kernel_log
+from slurm_nvl.model.errors import LabError
 
 _NODE = "r01n01"
 _LOG = str(kernel_log(_NODE))

@@ -7,8 +7,8 @@ import sys
 import click
 
 from slurm_nvl.cli.common import say, unwind_on_termination
-from slurm_nvl.core.errors import NvlError
 from slurm_nvl.lab.roots import SUITES
+from slurm_nvl.model.errors import NvlError
 
 releases = click.option(
     "--slurm",

@@ -7,9 +7,9 @@ import re
 import click
 
 from drills import options
-from drills.cluster import Cluster, cluster
-from slurm_nvl.core.errors import LabError
+from harness.cluster import Cluster, cluster
 from slurm_nvl.lab.layout import Spec
+from slurm_nvl.model.errors import LabError
 
 _PLUGIN = "/etc/slurm/job_submit.lua"
 # Runs in slurmctld, on a real request. Each round first undoes what the last one changed.

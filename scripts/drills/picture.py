@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from rich.text import Text
 
-from drills.cluster import Cluster
+from harness.cluster import Cluster
 
 LEGEND = "T training job   R rival   s spare   X failed   . free"
 

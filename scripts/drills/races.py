@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import click
 
 from drills import options
-from drills.cluster import cluster
-from drills.story import ORDERS, Story
+from harness.cluster import cluster
+from harness.story import ORDERS, Story
 from slurm_nvl.cli.common import say
 from slurm_nvl.lab.layout import Spec
 

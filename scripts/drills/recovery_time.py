@@ -13,8 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import click
 
 from drills import options
-from drills.cluster import Cluster, cluster, wait
-from drills.story import Outcome, Story
+from harness.cluster import Cluster, cluster, wait
+from harness.story import Outcome, Story
 from slurm_nvl.cli.common import say
 from slurm_nvl.lab.layout import Spec
 

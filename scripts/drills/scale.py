@@ -11,12 +11,12 @@ from functools import partial
 import click
 
 from drills import options
-from drills.cluster import Cluster, cluster, wait
-from drills.story import Story
+from harness.cluster import Cluster, cluster, wait
+from harness.story import Story
 from slurm_nvl.cli.common import say
-from slurm_nvl.core.errors import NvlError
-from slurm_nvl.core.hostlist import fold
 from slurm_nvl.lab.layout import Spec
+from slurm_nvl.model.errors import NvlError
+from slurm_nvl.model.hostlist import fold
 
 RACKS, JOBS = 128, 10_000
 
@@ -27,10 +27,10 @@ _PASS_TIMER = """
 import resource, subprocess, time
 from slurm_nvl.config import load_config
 from slurm_nvl.daemon.loop import Daemon
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.slurm.commands import CommandBackend
 
 calls = []
-class Counting(Client):
+class Counting(CommandBackend):
     def _run(self, *command):
         calls.append(command)
         return super()._run(*command)

@@ -9,14 +9,14 @@ from typing import Any
 
 import click
 
-from slurm_nvl.core.racks import numbered_racks
-from slurm_nvl.core.settings import Config, DefragSettings, Shape
-from slurm_nvl.core.spans import DAY, YEAR
-from slurm_nvl.planning.capacity import usable_by_size
-from slurm_nvl.planning.findings import Findings
-from slurm_nvl.planning.policies import POLICIES, Assumptions
-from slurm_nvl.planning.replay import Replay
-from slurm_nvl.planning.study import Study, run_study
+from slurm_nvl.model.racks import numbered_racks
+from slurm_nvl.model.settings import Config, DefragSettings, Shape
+from slurm_nvl.model.spans import DAY, YEAR
+from slurm_nvl.simulator.capacity import usable_by_size
+from slurm_nvl.simulator.findings import Findings
+from slurm_nvl.simulator.policies import POLICIES, Assumptions
+from slurm_nvl.simulator.replay import Replay
+from slurm_nvl.simulator.study import Study, run_study
 
 _LARGE = Study(numbered_racks(128, 18), YEAR)
 _SMALL = Study(numbered_racks(32, 18), 60 * DAY, policies=["defrag"], seeds=range(1, 9))

@@ -13,10 +13,10 @@ from typing import TextIO
 import click
 
 from drills import options
-from drills.cluster import Cluster, JobView, by_rack, cluster, names, wait
+from harness.cluster import Cluster, JobView, by_rack, cluster, names, wait
 from slurm_nvl.cli.common import say
-from slurm_nvl.core.errors import LabError
 from slurm_nvl.lab.layout import Spec
+from slurm_nvl.model.errors import LabError
 
 _RACKS = 4
 _SEGMENTS = {32: 16, 24: 8, 16: 16, 8: 8, 4: 4, 2: 2}  # by job size

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import click
 
 from slurm_nvl.config import load_config
-from slurm_nvl.core.settings import LOG_FORMATS, Config
 from slurm_nvl.files import logs
 from slurm_nvl.files.places import CONFIG_VARIABLE, DEFAULT_CONFIG
+from slurm_nvl.model.settings import LOG_FORMATS, Config
 
 FILE = click.Path(path_type=Path, readable=False)
 

@@ -10,10 +10,9 @@ import sys
 import click
 
 from slurm_nvl.cli import common
-from slurm_nvl.daemon import breaker
 from slurm_nvl.daemon.loop import Daemon
 from slurm_nvl.files.logs import printable
-from slurm_nvl.slurm.client import Client, installed_version, require_supported
+from slurm_nvl.slurm.commands import connect, installed_version, require_supported
 
 
 @click.command()
@@ -25,7 +24,7 @@ def daemon(once: bool, dry_run: bool, log_format: str | None) -> None:
     """Keep spares, drain failed nodes, and restart their jobs in the same racks."""
     config = common.config()
     require_supported(installed_version())
-    running = Daemon(config, Client(config.daemon.command_timeout))
+    running = Daemon(config, connect(config))
     common.start_logging(log_format, config)
     if dry_run:
         plan = running.preview()
@@ -46,10 +45,10 @@ def daemon(once: bool, dry_run: bool, log_format: str | None) -> None:
 @common.config_option
 def pause(reason: str) -> None:
     """Stop every action of the daemon, the hooks and the nodes, until resume."""
-    slurm = Client(common.config().daemon.command_timeout)
+    slurm = connect(common.config())
     if (why := slurm.reservations().pause) is None:
         why = f"paused by {pwd.getpwuid(os.getuid()).pw_name}" + f": {reason}" * bool(reason)
-        breaker.pause(why, slurm)
+        slurm.pause(why)
     click.echo(printable(f"No step is taken until 'slurm-nvl resume' ({why})."))
 
 
@@ -57,7 +56,7 @@ def pause(reason: str) -> None:
 @common.config_option
 def resume() -> None:
     """End a pause, or close the breaker."""
-    slurm = Client(common.config().daemon.command_timeout)
+    slurm = connect(common.config())
     if (why := slurm.reservations().pause) is not None:
-        breaker.resume(slurm)
+        slurm.unpause()
     click.echo("It was not paused." if why is None else printable(f"Resumed ({why})."))

@@ -9,16 +9,16 @@ import sys
 import click
 
 from slurm_nvl.cli import common, picture
-from slurm_nvl.core.defrag import Proposal, propose
-from slurm_nvl.core.hostlist import fold
-from slurm_nvl.core.overview import rack_uses
-from slurm_nvl.core.settings import Config
-from slurm_nvl.core.snapshot import Snapshot
-from slurm_nvl.core.spans import span
 from slurm_nvl.daemon.defragment import carry_out
-from slurm_nvl.daemon.look import look
+from slurm_nvl.daemon.state import read_state
 from slurm_nvl.files.logs import printable
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.hostlist import fold
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Snapshot
+from slurm_nvl.model.spans import span
+from slurm_nvl.policy.defrag.proposal import MoveProposal, propose
+from slurm_nvl.slurm.commands import connect
+from slurm_nvl.views.overview import rack_uses
 
 
 @click.command()
@@ -28,8 +28,8 @@ from slurm_nvl.slurm.client import Client
 def defrag(apply: bool, as_json: bool) -> None:
     """Show the moves that would gather free nodes for a job that fragmentation blocks."""
     config = common.config()
-    slurm = Client(config.daemon.command_timeout)
-    snapshot, history = look(config, slurm)
+    slurm = connect(config)
+    snapshot, history = read_state(config, slurm)
     proposal = propose(snapshot, config, history)
     if not as_json:
         _draw(proposal, snapshot, config)
@@ -47,7 +47,7 @@ def defrag(apply: bool, as_json: bool) -> None:
     sys.exit(1 if started is False else 0)
 
 
-def _record(proposal: Proposal, snapshot: Snapshot) -> dict[str, object]:
+def _record(proposal: MoveProposal, snapshot: Snapshot) -> dict[str, object]:
     return {
         "job": proposal.job and proposal.job.handle,
         "nodes": fold(proposal.nodes),
@@ -67,7 +67,7 @@ def _record(proposal: Proposal, snapshot: Snapshot) -> dict[str, object]:
     }
 
 
-def _draw(proposal: Proposal, snapshot: Snapshot, config: Config) -> None:
+def _draw(proposal: MoveProposal, snapshot: Snapshot, config: Config) -> None:
     for job, why in proposal.passed_over.items():
         picture.show(f"No move for job {snapshot.jobs[job].handle}: {why}.")
     if not proposal.job:

@@ -11,8 +11,8 @@ from pathlib import Path
 import click
 
 from slurm_nvl.cli import common, picture
-from slurm_nvl.core.spans import read_span
 from slurm_nvl.daemon import journal
+from slurm_nvl.model.spans import read_span
 
 
 @click.command()

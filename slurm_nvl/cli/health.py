@@ -13,13 +13,13 @@ from pathlib import Path
 import click
 
 from slurm_nvl.cli import common
-from slurm_nvl.core.errors import UsageError
-from slurm_nvl.core.rules import FAILED, HEALTHY, judge
-from slurm_nvl.core.settings import Config
 from slurm_nvl.files.logs import printable
 from slurm_nvl.health.checker import Checked, Checker
 from slurm_nvl.health.saved import signals_in_files
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.errors import UsageError
+from slurm_nvl.model.rules import FAILED, HEALTHY, judge
+from slurm_nvl.model.settings import Config
+from slurm_nvl.slurm.commands import connect
 
 
 def _node_name(text: str) -> str:
@@ -35,10 +35,6 @@ _node = click.option(
     default=lambda: os.environ.get("SLURMD_NODENAME") or socket.gethostname().split(".")[0],
     help="This node's name in Slurm. [default: $SLURMD_NODENAME, or the short host name]",
 )
-
-
-def _client(config: Config) -> Client:
-    return Client(config.daemon.command_timeout)
 
 
 @click.group()
@@ -69,7 +65,7 @@ def check(
     """Probe this node: healthy (exit status 0), suspect or failed."""
     config = common.config()
     common.start_logging(log_format, config)
-    checker = Checker(node, config, _client(config))
+    checker = Checker(node, config, connect(config))
     if kernel_log or smi_xml:
         shape = config.shape_of(partition) if partition else config.rack
         signals = signals_in_files(kernel_log, smi_xml, shape.gpus_per_node if shape else None)
@@ -87,7 +83,7 @@ def check(
     elif drain and checked.verdict == FAILED:
         from slurm_nvl.daemon.self_drain import drain_self  # a healthy check does not pay for it
 
-        common.say(printable(drain_self(node, config, _client(config))))
+        common.say(printable(drain_self(node, config, connect(config))))
     return int(checked.verdict != HEALTHY or bool(checked.unsent))
 
 
@@ -119,7 +115,7 @@ def watch(node: str, kernel_log: Path | None, log_format: str | None) -> None:
     common.start_logging(log_format, config)
     common.unwind_on_termination()
     with contextlib.suppress(KeyboardInterrupt):
-        watch_nodes([_client(config).node(node).name], config, _client(config))
+        watch_nodes([connect(config).node(node).name], config, connect(config))
 
 
 @health.command()
@@ -128,4 +124,4 @@ def watch(node: str, kernel_log: Path | None, log_format: str | None) -> None:
 def reset(node: str) -> None:
     """After a repair without a reboot: forget what the kernel has logged so far."""
     config = common.config()
-    Checker(node, config, _client(config)).reset()
+    Checker(node, config, connect(config)).reset()

@@ -11,10 +11,10 @@ from typing import Any
 import click
 
 from slurm_nvl.cli import common
-from slurm_nvl.core.errors import UsageError
-from slurm_nvl.core.racks import Inventory, block_sizes
-from slurm_nvl.core.settings import Config, TopologySettings
 from slurm_nvl.inventory import read_inventory
+from slurm_nvl.model.errors import UsageError
+from slurm_nvl.model.racks import Inventory, block_sizes
+from slurm_nvl.model.settings import Config, TopologySettings
 from slurm_nvl.topology.layout import largest_rack
 
 

@@ -10,7 +10,7 @@ import click
 
 import slurm_nvl
 from slurm_nvl.cli import common
-from slurm_nvl.core.errors import NvlError
+from slurm_nvl.model.errors import NvlError
 
 # Each command's module, which is imported only when needed: a health check runs on busy nodes.
 _MODULES = {

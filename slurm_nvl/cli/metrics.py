@@ -8,7 +8,7 @@ import click
 
 from slurm_nvl.cli import common
 from slurm_nvl.daemon.metrics import Exporter
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.slurm.commands import connect
 
 
 @click.command()
@@ -16,5 +16,5 @@ from slurm_nvl.slurm.client import Client
 def metrics() -> None:
     """Print the cluster's figures once, in Prometheus's text format."""
     config = common.config()
-    snapshot = Client(config.daemon.command_timeout).snapshot()
+    snapshot = connect(config).snapshot()
     sys.stdout.buffer.write(Exporter(config).text(snapshot))

@@ -14,14 +14,14 @@ import click
 
 from slurm_nvl.cli import common, picture
 from slurm_nvl.cli.planning_options import Given, share, shared_options, time
-from slurm_nvl.core.errors import UsageError
-from slurm_nvl.core.spans import DAY
-from slurm_nvl.planning import report
-from slurm_nvl.planning.capacity import Capacity
-from slurm_nvl.planning.findings import TABLES, Findings
-from slurm_nvl.planning.jobs import WORKLOADS
-from slurm_nvl.planning.policies import POLICIES, RELEASES, Assumptions
-from slurm_nvl.planning.study import MAX_EVENTS, Study, run_study
+from slurm_nvl.model.errors import UsageError
+from slurm_nvl.model.spans import DAY
+from slurm_nvl.simulator import report
+from slurm_nvl.simulator.capacity import Capacity
+from slurm_nvl.simulator.findings import TABLES, Findings
+from slurm_nvl.simulator.jobs import WORKLOADS
+from slurm_nvl.simulator.policies import POLICIES, RELEASES, Assumptions
+from slurm_nvl.simulator.study import MAX_EVENTS, Study, run_study
 
 _DEFAULT_DAYS = 30
 _HEIGHT = 12

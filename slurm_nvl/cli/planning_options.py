@@ -15,18 +15,18 @@ from typing import Any
 import click
 
 from slurm_nvl.cli import common
-from slurm_nvl.core.errors import FileError, UsageError
-from slurm_nvl.core.racks import Rack, numbered_racks
-from slurm_nvl.core.segments import default_unit
-from slurm_nvl.core.settings import Config
-from slurm_nvl.core.spans import read_span, span
 from slurm_nvl.files.text import write_text
 from slurm_nvl.inventory import read_inventory
-from slurm_nvl.planning import capacity, report
-from slurm_nvl.planning.faults import FaultLog
-from slurm_nvl.planning.jobs import JobLog
-from slurm_nvl.planning.read_faults import read_faults
-from slurm_nvl.planning.read_jobs import read_jobs
+from slurm_nvl.model.errors import FileError, UsageError
+from slurm_nvl.model.racks import Rack, numbered_racks
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.spans import read_span, span
+from slurm_nvl.policy.segments import default_unit
+from slurm_nvl.simulator import capacity, report
+from slurm_nvl.simulator.faults import FaultLog
+from slurm_nvl.simulator.jobs import JobLog
+from slurm_nvl.simulator.read_faults import read_faults
+from slurm_nvl.simulator.read_jobs import read_jobs
 from slurm_nvl.topology.layout import largest_rack
 
 _DEFAULT_RACKS, _MAX_RACKS = 128, 10_240

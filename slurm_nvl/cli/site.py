@@ -13,13 +13,13 @@ import click
 
 from slurm_nvl.cli import common, inventory_options
 from slurm_nvl.config import DEFAULT_PATH, load_config, named_path
-from slurm_nvl.core.settings import Config
 from slurm_nvl.files.logs import printable
+from slurm_nvl.model.settings import Config
 from slurm_nvl.site.changes import Change
 from slurm_nvl.site.doctor import FAILURE, OK, WARNING, examine
 from slurm_nvl.site.install import install
 from slurm_nvl.site.uninstall import Removal
-from slurm_nvl.slurm.client import Client, installed_version
+from slurm_nvl.slurm.commands import connect, installed_version
 
 _DIFF_LINES = 40
 _COLOURS = {OK: "green", WARNING: "yellow", FAILURE: "red"}
@@ -105,7 +105,7 @@ def init(
 def uninstall(slurm_dir: Path, keep_topology: bool, purge: bool, dry_run: bool, yes: bool) -> None:
     """Undo init. Run it, reconfigure Slurm, and run it once more."""
     config, path = _site_config(slurm_dir)
-    removal = Removal(slurm_dir, config, path, Client(config.daemon.command_timeout), keep_topology)
+    removal = Removal(slurm_dir, config, path, connect(config), keep_topology)
     messages, last = removal.run(purge, _asking(dry_run, yes))
     for message in messages:
         common.say(printable(message))
@@ -121,7 +121,7 @@ def uninstall(slurm_dir: Path, keep_topology: bool, purge: bool, dry_run: bool, 
 def doctor(slurm_dir: Path, as_json: bool) -> None:
     """Check all that slurm-nvl assumes of the cluster, and say how to fix what does not hold."""
     config, path = _site_config(slurm_dir)
-    checks = list(examine(slurm_dir, config, path, Client(config.daemon.command_timeout)))
+    checks = list(examine(slurm_dir, config, path, connect(config)))
     if as_json:
         click.echo(json.dumps({"checks": [check._asdict() for check in checks]}, indent=2))
     for check in () if as_json else checks:

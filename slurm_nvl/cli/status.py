@@ -13,13 +13,13 @@ import time
 import click
 
 from slurm_nvl.cli import common, picture
-from slurm_nvl.core.errors import SlurmError
-from slurm_nvl.core.hostlist import brief
-from slurm_nvl.core.overview import USES, Overview, survey
-from slurm_nvl.core.settings import Config
-from slurm_nvl.core.snapshot import Snapshot
 from slurm_nvl.files.logs import printable
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.errors import SlurmError
+from slurm_nvl.model.hostlist import brief
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Snapshot
+from slurm_nvl.slurm.commands import connect
+from slurm_nvl.views.overview import USES, Overview, survey
 
 _LISTED = 8
 
@@ -106,7 +106,7 @@ def _record(snapshot: Snapshot, config: Config) -> dict[str, object]:
 def status(watch: bool, interval: float, as_json: bool) -> None:
     """Draw every rack, with free slices, fragmentation and the jobs that have no spare."""
     config = common.config()
-    slurm = Client(config.daemon.command_timeout)
+    slurm = connect(config)
 
     def text() -> str:
         if as_json:

@@ -11,12 +11,12 @@ import click
 
 from slurm_nvl.cli import common, inventory_options
 from slurm_nvl.cli.inventory_options import Sources
-from slurm_nvl.core.errors import FileError, HostlistError, TopologyError, UsageError
-from slurm_nvl.core.hostlist import expand
-from slurm_nvl.core.racks import Inventory, Topology, cut_to, homes
 from slurm_nvl.files.text import read_text, write_text
 from slurm_nvl.inventory import from_yaml
-from slurm_nvl.slurm.client import Client, installed_version
+from slurm_nvl.model.errors import FileError, HostlistError, TopologyError, UsageError
+from slurm_nvl.model.hostlist import expand
+from slurm_nvl.model.racks import Inventory, Topology, cut_to, homes
+from slurm_nvl.slurm.commands import CommandBackend, installed_version
 from slurm_nvl.topology import diff as differences
 from slurm_nvl.topology import discover as discovery
 from slurm_nvl.topology import layout, lint, parse, render, store
@@ -41,7 +41,7 @@ def topology() -> None:
 
 
 def _cluster(folder: Path) -> Cluster:
-    return Cluster(folder, Client(PATIENCE), installed_version())
+    return Cluster(folder, CommandBackend(PATIENCE), installed_version())
 
 
 def _warn(messages: list[str]) -> None:

@@ -11,8 +11,8 @@ import sys
 import click
 
 from slurm_nvl.cli import common
-from slurm_nvl.core.segments import group_size
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.policy.segments import group_size
+from slurm_nvl.slurm.commands import connect
 from slurm_nvl.submit.hints import MAX_GPUS
 from slurm_nvl.submit.verify import layout
 
@@ -32,7 +32,7 @@ def verify(export: bool, as_json: bool, **sizes: int | None) -> None:
     """Inside a job: check that each parallel group sits in one rack. Exits with 1 if not."""
     config = common.config()
     group = group_size(**{name: size or 0 for name, size in sizes.items()})
-    found = layout(os.environ, group, config, Client(config.daemon.command_timeout))
+    found = layout(os.environ, group, config, connect(config))
     racks = len({place.rack for place in found.places})
     if as_json:
         click.echo(json.dumps({"ok": not found.cuts} | dataclasses.asdict(found)))

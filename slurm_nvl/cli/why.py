@@ -9,11 +9,11 @@ import textwrap
 import click
 
 from slurm_nvl.cli import common
-from slurm_nvl.core.errors import NvlError
-from slurm_nvl.core.why import explain
-from slurm_nvl.daemon.look import look
+from slurm_nvl.daemon.state import read_state
 from slurm_nvl.files.logs import printable
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.errors import NvlError
+from slurm_nvl.slurm.commands import connect
+from slurm_nvl.views.why import explain
 
 
 @click.command()
@@ -25,8 +25,8 @@ def why(job: str, as_json: bool) -> None:
     if not re.fullmatch("[0-9]{1,10}([_+][0-9]{1,10})?", job):
         raise click.BadParameter("give a job's id, such as 1234 or 1234_5", param_hint="JOB")
     config = common.config()
-    slurm = Client(config.daemon.command_timeout)
-    snapshot, history = look(config, slurm)
+    slurm = connect(config)
+    snapshot, history = read_state(config, slurm)
     found = slurm.find(job)
     if found is None:
         raise NvlError(f"Slurm no longer knows job {job}, or never did: try 'sacct -j {job}'")

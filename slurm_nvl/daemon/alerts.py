@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slurm_nvl.core.settings import AlertSettings
 from slurm_nvl.files.programs import run_in_background
 from slurm_nvl.files.state import StateFile
+from slurm_nvl.model.settings import AlertSettings
 
 FILE_NAME = "alerts.json"
 

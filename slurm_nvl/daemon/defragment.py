@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import time
 
-from slurm_nvl.core.defrag import Proposal, propose
-from slurm_nvl.core.errors import NvlError, Outdated
-from slurm_nvl.core.moves import first_steps
-from slurm_nvl.core.settings import Config
-from slurm_nvl.daemon.look import look
 from slurm_nvl.daemon.loop import Daemon
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.daemon.state import read_state
+from slurm_nvl.model.errors import NvlError, Outdated
+from slurm_nvl.model.settings import Config
+from slurm_nvl.policy.defrag.planner import first_steps
+from slurm_nvl.policy.defrag.proposal import MoveProposal, propose
+from slurm_nvl.slurm.backend import Backend
 
 
-def carry_out(proposal: Proposal, config: Config, slurm: Client) -> bool:
+def carry_out(proposal: MoveProposal, config: Config, slurm: Backend) -> bool:
     """Whether the job is running at the end."""
     if config.daemon.observe_only:
         raise NvlError("daemon.observe_only is set, so no job is moved: set it to false")
@@ -28,10 +28,10 @@ def carry_out(proposal: Proposal, config: Config, slurm: Client) -> bool:
     return current is not None and current.state not in ("PENDING", "CANCELLED")
 
 
-def _begin(shown: Proposal, daemon: Daemon, config: Config, slurm: Client) -> str:
+def _begin(shown: MoveProposal, daemon: Daemon, config: Config, slurm: Backend) -> str:
     """Set the fences, and give the job's id. A task of an array gets its own id first."""
     for _ in range(2):
-        snapshot, history = look(config, slurm)
+        snapshot, history = read_state(config, slurm)
         proposal = propose(snapshot, config, history)
         if not proposal.job or _outline(proposal) != _outline(shown):
             break
@@ -45,5 +45,5 @@ def _begin(shown: Proposal, daemon: Daemon, config: Config, slurm: Client) -> st
     )
 
 
-def _outline(proposal: Proposal) -> tuple[object, ...]:
+def _outline(proposal: MoveProposal) -> tuple[object, ...]:
     return proposal.job and proposal.job.handle, *(move.job.id for move in proposal.moves)

@@ -16,21 +16,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from slurm_nvl.config import load_config
-from slurm_nvl.core.actions import SetFence
-from slurm_nvl.core.errors import NvlError
-from slurm_nvl.core.fence import Fence
-from slurm_nvl.core.hostlist import expand
-from slurm_nvl.core.settings import Config
 from slurm_nvl.daemon.executor import execute
 from slurm_nvl.files.logs import start_logging
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.actions import SetFence
+from slurm_nvl.model.errors import NvlError
+from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.hostlist import expand
+from slurm_nvl.model.settings import Config
+from slurm_nvl.slurm.backend import Backend
+from slurm_nvl.slurm.commands import connect
 
 LOG_NAME = "hook.log"
 
 _log = logging.getLogger(__name__)
 
 
-def hold(environment: Mapping[str, str], config: Config, slurm: Client) -> None:
+def hold(environment: Mapping[str, str], config: Config, slurm: Backend) -> None:
     job, inside = environment["SLURM_JOB_ID"], environment.get("SLURM_JOB_RESERVATION", "")
     origin = frozenset(expand(environment["SLURM_JOB_NODELIST"]))
     reservations, now = slurm.reservations(), int(time.time())
@@ -54,7 +55,7 @@ def hold(environment: Mapping[str, str], config: Config, slurm: Client) -> None:
         _log.info("%s", action)
 
 
-def _recover_in_background(config: Config, slurm: Client) -> None:
+def _recover_in_background(config: Config, slurm: Backend) -> None:
     """Do a cron run's work now. Slurm waits for the hook and ends its process group."""
     parent_waits, child_is_free = os.pipe()
     if os.fork():
@@ -78,7 +79,7 @@ def _logged() -> Iterator[None]:
 
 def main() -> None:
     config = load_config()
-    slurm = Client(config.daemon.command_timeout)
+    slurm = connect(config)
     if "--fence-only" in sys.argv:  # on a node, in place of a hook that Slurm has killed
         hold(os.environ, config, slurm)
         return

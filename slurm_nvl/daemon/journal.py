@@ -13,10 +13,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_nvl.core.actions import Action
-from slurm_nvl.core.errors import FileError, JournalError
 from slurm_nvl.files.state import give_to_folder_owner, set_aside
 from slurm_nvl.files.text import file_errors
+from slurm_nvl.model.actions import Action
+from slurm_nvl.model.errors import FileError, JournalError
 
 FILE_NAME = "journal.sqlite"
 

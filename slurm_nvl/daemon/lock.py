@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from slurm_nvl.core.errors import JournalError
 from slurm_nvl.files.lock import locked_folder
+from slurm_nvl.model.errors import JournalError
 
 
 @contextlib.contextmanager

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_nvl.core.actions import Action, Plan, Repair, SetFence
-from slurm_nvl.core.errors import FileError, JournalError, SlurmError
-from slurm_nvl.core.history import History
-from slurm_nvl.core.plan import make_plan, plan_starts
-from slurm_nvl.core.settings import Config
-from slurm_nvl.core.snapshot import Snapshot
 from slurm_nvl.daemon.alerts import Alerter
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.daemon.lock import exclusive
-from slurm_nvl.daemon.look import HISTORY_NAME, look
+from slurm_nvl.daemon.state import HISTORY_NAME, read_state
 from slurm_nvl.daemon.steps import Steps
 from slurm_nvl.files.state import StateFile, touch
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.actions import Action, Plan, Repair, SetFence
+from slurm_nvl.model.errors import FileError, JournalError, SlurmError
+from slurm_nvl.model.history import History
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Snapshot
+from slurm_nvl.policy.plan import make_plan, plan_starts
+from slurm_nvl.slurm.backend import Backend
 
 if TYPE_CHECKING:
     from slurm_nvl.daemon.metrics import Exporter
@@ -51,7 +51,7 @@ class Pass:
 
 
 class Daemon:
-    def __init__(self, config: Config, slurm: Client, journal: Journal | None = None) -> None:
+    def __init__(self, config: Config, slurm: Backend, journal: Journal | None = None) -> None:
         self._config, self._slurm = config, slurm
         self._folder = Path(config.daemon.state_dir)
         self._journal = journal or Journal(self._folder)
@@ -110,7 +110,7 @@ class Daemon:
 
     def preview(self) -> Plan:
         """The next steps, of which none is taken."""
-        snapshot, history = look(self._config, self._slurm)
+        snapshot, history = read_state(self._config, self._slurm)
         return make_plan(snapshot, self._config, history)
 
     def begin(self, steps: Iterable[Action]) -> bool:

@@ -13,12 +13,12 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.overview import USES, survey
-from slurm_nvl.core.settings import Config
-from slurm_nvl.core.snapshot import Snapshot
 from slurm_nvl.files.state import StateFile
 from slurm_nvl.files.text import write_bytes
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Snapshot
+from slurm_nvl.views.overview import USES, survey
 
 FILE_NAME = "counts.json"
 

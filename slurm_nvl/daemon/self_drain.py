@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import time
 
-from slurm_nvl.core.actions import Drain
-from slurm_nvl.core.errors import Outdated
-from slurm_nvl.core.history import History
-from slurm_nvl.core.plan import make_plan
-from slurm_nvl.core.settings import Config
 from slurm_nvl.daemon.executor import execute
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.actions import Drain
+from slurm_nvl.model.errors import Outdated
+from slurm_nvl.model.history import History
+from slurm_nvl.model.settings import Config
+from slurm_nvl.policy.plan import make_plan
+from slurm_nvl.slurm.backend import Backend
 
 
-def drain_self(node: str, config: Config, slurm: Client) -> str:
+def drain_self(node: str, config: Config, slurm: Backend) -> str:
     """For a node that has reported its fault. Says what came of it."""
     if config.daemon.observe_only:
         return "not draining: daemon.observe_only is set"

@@ -6,18 +6,18 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-from slurm_nvl.core.actions import Action
-from slurm_nvl.core.errors import Outdated, SlurmError
 from slurm_nvl.daemon.executor import execute
 from slurm_nvl.daemon.journal import Journal
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.actions import Action
+from slurm_nvl.model.errors import Outdated, SlurmError
+from slurm_nvl.slurm.backend import Backend
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 30
 _log = logging.getLogger(__name__)
 
 
 class Steps:
-    def __init__(self, slurm: Client, journal: Journal, count: Callable[[str, str], None]) -> None:
+    def __init__(self, slurm: Backend, journal: Journal, count: Callable[[str, str], None]) -> None:
         self._slurm, self._journal, self._count = slurm, journal, count
         self._backoff: dict[str, tuple[float, float]] = {}  # action: delay, time of the next try
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from slurm_nvl.core.errors import FileError
 from slurm_nvl.files.text import read_text
+from slurm_nvl.model.errors import FileError
 
 _MOST_FILES = 1000
 _PAIR = re.compile(r'\s*(\w+)\s*[-+*/]?=\s*(?:"([^"]*)"|(\S*))')

@@ -13,8 +13,8 @@ import typing
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from slurm_nvl.core.errors import FileError
 from slurm_nvl.files.text import file_errors, write_text
+from slurm_nvl.model.errors import FileError
 
 _FORMAT = 1
 _State = TypeVar("_State")

@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
+from slurm_nvl.model.errors import FileError
 
 MAX_BYTES = 8 * 2**20
 

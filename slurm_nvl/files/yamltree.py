@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from slurm_nvl.core.errors import FileError, suggest
+from slurm_nvl.model.errors import FileError, suggest
 
 MAX_VALUES = 1_000_000
 

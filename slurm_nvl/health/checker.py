@@ -9,18 +9,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError, SlurmError
-from slurm_nvl.core.reports import CLEAN, clean_checks, report_in, with_report, without_report
-from slurm_nvl.core.rules import FAILED, HEALTHY, SUSPECT, Signal, judge
-from slurm_nvl.core.settings import Config
-from slurm_nvl.core.snapshot import Node
 from slurm_nvl.files.lock import locked_folder
 from slurm_nvl.files.programs import Result
 from slurm_nvl.files.state import StateFile
 from slurm_nvl.files.text import file_errors
 from slurm_nvl.health.kernel_log import KernelLog
 from slurm_nvl.health.probes import Baseline, run_probes, signals_in
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.errors import FileError, SlurmError
+from slurm_nvl.model.reports import CLEAN, clean_checks, report_in, with_report, without_report
+from slurm_nvl.model.rules import FAILED, HEALTHY, SUSPECT, Signal, judge
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Node
+from slurm_nvl.slurm.backend import Backend
+from slurm_nvl.slurm.scontrol import as_backend
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _SUSPECT_FOR = 86_400  # seconds for which an event that does not fail the node still counts
@@ -52,8 +53,8 @@ class Checked:
 
 
 class Checker:
-    def __init__(self, node: str, config: Config, slurm: Client) -> None:
-        self.node, self._config, self._slurm = node, config, slurm
+    def __init__(self, node: str, config: Config, slurm: Backend) -> None:
+        self.node, self._config, self._slurm = node, config, as_backend(slurm)
         self.log_path = Path(config.health.kernel_log.replace("{node}", node))
         self._file = StateFile(Path(config.health.state_dir, node, "state.json"), Record)
 
@@ -173,7 +174,7 @@ class Checker:
     def _tell(self, node: Node, record: Record, verdict: str, cause: str, whole: bool) -> None:
         comment = self._comment(node, record, verdict, cause, whole)
         if comment != node.comment:
-            self._slurm.control("update", NodeName=self.node, Comment=comment)
+            self._slurm.set_node_comment(self.node, comment)
             _log.info("reported %s on %s", cause or "a clean check", self.node)
         record.delivered = verdict == FAILED or (record.delivered and not node.in_service)
 

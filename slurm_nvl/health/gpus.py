@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from xml.etree import ElementTree
 
-from slurm_nvl.core.racks import domain_of
-from slurm_nvl.core.rules import Signal
+from slurm_nvl.model.racks import domain_of
+from slurm_nvl.model.rules import Signal
 
 _NOT_GIVEN = {"", "n/a", "not supported", "[n/a]", "[not supported]"}
 _NOT_READ = re.compile("unknown error|insufficient permissions|function not found", re.I)

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.rules import Signal
 from slurm_nvl.files.text import file_errors
 from slurm_nvl.health.xid import about_a_process, signal_in
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.rules import Signal
 
 _CHUNK = 2**18
 _LONGEST_LINE = 2**13

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from slurm_nvl.core.rules import Signal
+from slurm_nvl.model.rules import Signal
 
 _RACK_LINKS = 18
 _RISES_REMEMBERED = 2 * 86_400  # seconds

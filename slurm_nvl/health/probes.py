@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slurm_nvl.core.rules import Signal
-from slurm_nvl.core.settings import HealthSettings
 from slurm_nvl.files.programs import Result, run_all
 from slurm_nvl.health import links
 from slurm_nvl.health.gpus import read_gpus
+from slurm_nvl.model.rules import Signal
+from slurm_nvl.model.settings import HealthSettings
 
 INFINIBAND = Path("/sys/class/infiniband")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.rules import Signal
 from slurm_nvl.files.text import read_text
 from slurm_nvl.health.gpus import read_gpus
 from slurm_nvl.health.kernel_log import KernelLog
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.rules import Signal
 
 
 def signals_in_files(

@@ -16,15 +16,15 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from slurm_nvl.core.errors import SlurmError
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.errors import SlurmError
+from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.stepd import FIRST_SPECIAL_STEP, StepDaemon, child_ranges
 
 _POLL = 0.5
 _log = logging.getLogger(__name__)
 
 
-def release_steps_forever(nodes: Sequence[str], slurm: Client) -> None:
+def release_steps_forever(nodes: Sequence[str], slurm: Backend) -> None:
     spool, earlier = "", set[tuple[str, Path, int, int]]()
     while True:
         time.sleep(_POLL)
@@ -51,7 +51,7 @@ def _ending(node: str, spool: str) -> Iterator[tuple[str, Path, int, int]]:
                     yield node, folder / name, int(found[1]), int(found[2])
 
 
-def _release(node: str, path: Path, job_id: int, step: int, down: set[str], slurm: Client) -> None:
+def _release(node: str, path: Path, job_id: int, step: int, down: set[str], slurm: Backend) -> None:
     job = slurm.job(str(job_id))
     if not job or job.state != "COMPLETING":  # a --no-kill job's other ranks may still be working
         return

@@ -8,20 +8,20 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.rules import HEALTHY, Signal
-from slurm_nvl.core.settings import Config
 from slurm_nvl.health.checker import Checker
 from slurm_nvl.health.kernel_log import KernelLog
 from slurm_nvl.health.steps import release_steps_forever
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.rules import HEALTHY, Signal
+from slurm_nvl.model.settings import Config
+from slurm_nvl.slurm.backend import Backend
 
 _POLL = 0.1
 _RETRY = 1.0
 _log = logging.getLogger(__name__)
 
 
-def watch(nodes: Sequence[str], config: Config, slurm: Client) -> None:
+def watch(nodes: Sequence[str], config: Config, slurm: Backend) -> None:
     """Follow each node's kernel log for ever. A report is sent again until Slurm has it."""
     checkers = [Checker(node, config, slurm) for node in nodes]
     logs = {checker: KernelLog(checker.log_path) for checker in checkers}

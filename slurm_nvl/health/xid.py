@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from slurm_nvl.core.rules import Signal
+from slurm_nvl.model.rules import Signal
 
 _LINK_EVENTS = range(144, 151)
 _ECHO_SUBCODES = {38, 40}  # of Xid 149: the far end of the link went away

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from slurm_nvl.core.errors import FileError
 from slurm_nvl.files import yamltree
 from slurm_nvl.files.text import MAX_BYTES, read_text
 from slurm_nvl.inventory import from_csv, from_platform, from_slurm, from_smi, from_yaml
 from slurm_nvl.inventory.entry import Source
 from slurm_nvl.inventory.table import letters
+from slurm_nvl.model.errors import FileError
 
 MAX_DUMP_BYTES = 128 * 2**20  # for what programs print; MAX_BYTES is for what people write
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from slurm_nvl.core.errors import FileError
+from slurm_nvl.model.errors import FileError
 
 
 class Entry(NamedTuple):

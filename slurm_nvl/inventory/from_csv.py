@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError, suggest
 from slurm_nvl.inventory.entry import Entry, Source
 from slurm_nvl.inventory.table import Row, Table, find_table, letters
+from slurm_nvl.model.errors import FileError, suggest
 
 # Each column's headings, best first.
 NODE = (

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.racks import domain_of
 from slurm_nvl.inventory import from_smi
 from slurm_nvl.inventory.entry import Entry, Source
 from slurm_nvl.inventory.table import letters
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.racks import domain_of
 
 _LABEL = "nvidia.com/gpu.clique"
 _TABLE = re.compile(r"^NAME +.*?\b(GPU\.CLIQUE|LABELS)\b.*$", re.M)

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.racks import block_sizes
 from slurm_nvl.files import slurmconf
 from slurm_nvl.files.yamltree import Value
 from slurm_nvl.inventory.entry import Entry, Source
 from slurm_nvl.inventory.from_yaml import sizes_in
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.racks import block_sizes
 
 _FIRST_LINE = re.compile(r"^[ \t]*([^#\s].*)", re.M)
 _CONF = re.compile(r"(Block(Name|Sizes)|SwitchName)\s*=|Include\s+\S+$", re.I)

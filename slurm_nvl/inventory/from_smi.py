@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.racks import domain_of
 from slurm_nvl.inventory.entry import Entry, Source
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.racks import domain_of
 
 WITNESS = "the NVLink fabric"
 

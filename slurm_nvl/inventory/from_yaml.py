@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator
 
-from slurm_nvl.core.hostlist import fold
-from slurm_nvl.core.racks import Rack, block_sizes
 from slurm_nvl.files.yamltree import Value
 from slurm_nvl.inventory.entry import Entry, Source
+from slurm_nvl.model.hostlist import fold
+from slurm_nvl.model.racks import Rack, block_sizes
 
 
 def read(top: Value) -> Source:

@@ -6,12 +6,12 @@ import hashlib
 import re
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.hostlist import natural
-from slurm_nvl.core.racks import Inventory, Rack, match_racks
-from slurm_nvl.core.settings import TopologySettings
 from slurm_nvl.inventory.entry import Entry, Source
 from slurm_nvl.inventory.names import Names
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.hostlist import natural
+from slurm_nvl.model.racks import Inventory, Rack, match_racks
+from slurm_nvl.model.settings import TopologySettings
 
 _RACK_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from slurm_nvl.core import hostlist
-from slurm_nvl.core.errors import FileError, HostlistError
-from slurm_nvl.core.settings import TopologySettings
 from slurm_nvl.files.text import read_text
 from slurm_nvl.inventory.entry import Entry
 from slurm_nvl.inventory.from_csv import NODE
 from slurm_nvl.inventory.table import find_table
+from slurm_nvl.model import hostlist
+from slurm_nvl.model.errors import FileError, HostlistError
+from slurm_nvl.model.settings import TopologySettings
 
 MAX_MENTIONS = 500_000
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.racks import Inventory
-from slurm_nvl.core.settings import TopologySettings
 from slurm_nvl.inventory.detect import sources
 from slurm_nvl.inventory.merge import Merger
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.racks import Inventory
+from slurm_nvl.model.settings import TopologySettings
 
 
 def read_inventory(

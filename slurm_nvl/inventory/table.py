@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
+from slurm_nvl.model.errors import FileError
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # rows

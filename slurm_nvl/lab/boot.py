@@ -17,12 +17,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from slurm_nvl.core.errors import LabError, NvlError
-from slurm_nvl.core.hostlist import fold
-from slurm_nvl.core.racks import Topology
-from slurm_nvl.core.settings import Config
 from slurm_nvl.files.text import write_text
 from slurm_nvl.lab import gpus, layout, services, slurmconf
+from slurm_nvl.model.errors import LabError, NvlError
+from slurm_nvl.model.hostlist import fold
+from slurm_nvl.model.racks import Topology
+from slurm_nvl.model.settings import Config
 from slurm_nvl.site.hooks import shipped
 from slurm_nvl.topology.render import render_conf
 
@@ -94,7 +94,9 @@ def _install_package() -> None:
     packages.mkdir(parents=True, exist_ok=True)
     (packages / "slurm-nvl.pth").write_text(f"{layout.CODE_DIR}\n")
     for name, (module, function) in _PROGRAMS.items():
-        script = f"#!/usr/bin/python3\nfrom {module} import {function}\n\n{function}()\n"
+        # As pip writes it. Worker processes import the script, and must not run it.
+        script = f"#!/usr/bin/python3\nfrom {module} import {function}\n\n"
+        script += f'if __name__ == "__main__":\n    {function}()\n'
         write_text(Path("/usr/local/bin", name), script, 0o755)
 
 

@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any
 
 import slurm_nvl
-from slurm_nvl.core.errors import LabError
 from slurm_nvl.lab import host, layout, roots
 from slurm_nvl.lab.boot import READY
 from slurm_nvl.lab.layout import Spec
+from slurm_nvl.model.errors import LabError
 
 IMAGE_VARIABLE = "SLURM_NVL_LAB_IMAGE"
 # Each node has namespaces of its own, and the loopback interface needs a second address.

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from slurm_nvl.core.errors import LabError
+from slurm_nvl.model.errors import LabError
 
 HOME_VARIABLE = "SLURM_NVL_LAB_HOME"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

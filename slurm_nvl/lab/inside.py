@@ -8,9 +8,9 @@ import subprocess
 import sys
 import time
 
-from slurm_nvl.core.errors import LabError, NvlError
 from slurm_nvl.files.places import DEFAULT_CONFIG
 from slurm_nvl.lab import gpus, layout, services
+from slurm_nvl.model.errors import LabError, NvlError
 
 _XID = "NVRM: Xid (PCI:0018:01:00): 79, pid=4242, name=python3, GPU has fallen off the bus.\n"
 
@@ -77,14 +77,14 @@ def watch() -> None:
     from slurm_nvl.config import load_config
     from slurm_nvl.files.logs import start_logging
     from slurm_nvl.health.watch import watch as watch_nodes
-    from slurm_nvl.slurm.client import Client
+    from slurm_nvl.slurm.commands import connect
 
     config = load_config()
     if config.health.kernel_log == "/dev/kmsg":  # which is the whole machine's
         health = replace(config.health, kernel_log=str(layout.kernel_log("{node}")))
         config = replace(config, health=health)
     start_logging(config.daemon.log_format)
-    watch_nodes(layout.Spec.load(layout.SPEC_FILE).nodes, config, Client())
+    watch_nodes(layout.Spec.load(layout.SPEC_FILE).nodes, config, connect(config))
 
 
 if __name__ == "__main__":

@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import slurm_nvl
-from slurm_nvl.core.errors import LabError, UsageError, suggest
-from slurm_nvl.core.hostlist import fold
 from slurm_nvl.lab import container, host, layout, roots
 from slurm_nvl.lab.boot import READY
 from slurm_nvl.lab.layout import Spec
 from slurm_nvl.lab.process import Process
+from slurm_nvl.model.errors import LabError, UsageError, suggest
+from slurm_nvl.model.hostlist import fold
 
 FAULTS = ("xid", "crash", "hang")
 SERVICE_VERBS = ("start", "stop", "kill", "restart")

@@ -7,9 +7,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_nvl.core.racks import Inventory, numbered_racks
-from slurm_nvl.core.settings import Shape
 from slurm_nvl.lab.host import SYSTEM_PATH
+from slurm_nvl.model.racks import Inventory, numbered_racks
+from slurm_nvl.model.settings import Shape
 
 USER, USER_ID = "researcher", 1000
 USER_HOME = f"/home/{USER}"

@@ -9,7 +9,7 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_nvl.core.errors import LabError
+from slurm_nvl.model.errors import LabError
 
 
 def _stat(pid: int) -> list[str]:

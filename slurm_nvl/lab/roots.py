@@ -9,8 +9,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from slurm_nvl.core.errors import LabError
 from slurm_nvl.lab import host
+from slurm_nvl.model.errors import LabError
 
 SUITES = {"24.11": "trixie", "26.05": "forky"}
 MIRROR_VARIABLE = "SLURM_NVL_MIRROR"

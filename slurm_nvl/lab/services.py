@@ -8,9 +8,9 @@ import subprocess
 import time
 from pathlib import Path
 
-from slurm_nvl.core.errors import LabError
 from slurm_nvl.lab import layout
 from slurm_nvl.lab.process import Process
+from slurm_nvl.model.errors import LabError
 
 # Name: the user that runs it, and its command.
 _SERVICES = {

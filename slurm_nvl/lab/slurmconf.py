@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from slurm_nvl.core.hostlist import fold
 from slurm_nvl.lab import layout
+from slurm_nvl.model.hostlist import fold
 
 SWEEPER_NAME = "lab-sweeper.sh"
 SWEEPER = """\

@@ -9,9 +9,9 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
 from slurm_nvl.files import slurmconf
 from slurm_nvl.files.text import read_text
+from slurm_nvl.model.errors import FileError
 from slurm_nvl.site import hooks
 from slurm_nvl.site.changes import Change, writing
 from slurm_nvl.topology.store import content

@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import slurm_nvl
-from slurm_nvl.core.errors import NvlError
-from slurm_nvl.core.hostlist import brief
-from slurm_nvl.core.settings import Config
-from slurm_nvl.core.snapshot import Snapshot
 from slurm_nvl.daemon.loop import HEARTBEAT_NAME
 from slurm_nvl.files.text import read_text
+from slurm_nvl.model.errors import NvlError
+from slurm_nvl.model.hostlist import brief
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Snapshot
 from slurm_nvl.site import generated, hooks
-from slurm_nvl.slurm.client import Client, installed_version, require_supported
+from slurm_nvl.slurm.backend import Backend
+from slurm_nvl.slurm.commands import installed_version, require_supported
 from slurm_nvl.slurm.conf import read_slurm_conf
 from slurm_nvl.submit import plugins
 from slurm_nvl.topology import store
@@ -42,7 +43,7 @@ def _check(name: str, good: object, found: str, fix: str, otherwise: str = FAILU
     return Check(name, OK, found) if good else Check(name, otherwise, found, fix)
 
 
-def examine(folder: Path, config: Config, config_path: Path, slurm: Client) -> Iterator[Check]:
+def examine(folder: Path, config: Config, config_path: Path, slurm: Backend) -> Iterator[Check]:
     """A part that cannot be read is a failure, and the other parts are still checked."""
     try:
         require_supported(version := installed_version())
@@ -65,7 +66,7 @@ class _Doctor:
         folder: Path,
         config: Config,
         config_path: Path,
-        slurm: Client,
+        slurm: Backend,
         version: tuple[int, ...],
     ) -> None:
         self.folder, self.config, self.config_path = folder, config, config_path

@@ -5,9 +5,9 @@ from __future__ import annotations
 import pwd
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.settings import Config
 from slurm_nvl.files.text import read_text
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.settings import Config
 from slurm_nvl.site import hooks
 from slurm_nvl.site.changes import Change, copying, writing
 from slurm_nvl.slurm.conf import SlurmConf

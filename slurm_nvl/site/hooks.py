@@ -9,7 +9,7 @@ import sys
 from importlib import resources
 from pathlib import Path
 
-from slurm_nvl.core.settings import Config
+from slurm_nvl.model.settings import Config
 
 HOOKS = {"EpilogSlurmctld": "epilog-controller.sh", "Epilog": "epilog-node.sh"}
 HEALTH_CHECK = "health.sh"

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from slurm_nvl.config import DEFAULT_PATH, load_config, named_path
-from slurm_nvl.core.errors import FileError, UsageError
-from slurm_nvl.core.racks import Inventory, Topology
-from slurm_nvl.core.settings import Config
 from slurm_nvl.inventory import read_inventory
+from slurm_nvl.model.errors import FileError, UsageError
+from slurm_nvl.model.racks import Inventory, Topology
+from slurm_nvl.model.settings import Config
 from slurm_nvl.site import conf_block, generated, hooks
 from slurm_nvl.site.changes import Change, writing
-from slurm_nvl.slurm.client import require_supported
+from slurm_nvl.slurm.commands import require_supported
 from slurm_nvl.slurm.conf import SlurmConf, read_slurm_conf
 from slurm_nvl.submit.policy import STORED_SUFFIX, policy_of, stored_form
 from slurm_nvl.topology import layout, lint, store

@@ -14,16 +14,17 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError, NvlError
-from slurm_nvl.core.hostlist import brief
-from slurm_nvl.core.reports import without_report
-from slurm_nvl.core.settings import Config
-from slurm_nvl.core.snapshot import PAUSE, SPARES, Snapshot
 from slurm_nvl.daemon.lock import exclusive
 from slurm_nvl.files.text import file_errors
+from slurm_nvl.model.errors import FileError, NvlError
+from slurm_nvl.model.hostlist import brief
+from slurm_nvl.model.reports import without_report
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import PAUSE, SPARES, Snapshot
 from slurm_nvl.site import conf_block, generated, hooks
 from slurm_nvl.site.changes import Change, removing, restoring
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.slurm.backend import Backend
+from slurm_nvl.slurm.scontrol import as_backend
 from slurm_nvl.submit import plugins
 from slurm_nvl.submit.policy import STORED_SUFFIX
 from slurm_nvl.topology import render, store
@@ -35,9 +36,14 @@ _OUR_SCRIPT = re.compile("|".join(f"/nvl-{re.escape(name)}" for name in generate
 
 class Removal:
     def __init__(
-        self, folder: Path, config: Config, config_path: Path, slurm: Client, keep_topology: bool
+        self,
+        folder: Path,
+        config: Config,
+        config_path: Path,
+        slurm: Backend,
+        keep_topology: bool,
     ) -> None:
-        self._folder, self._config_path, self._slurm = folder, config_path, slurm
+        self._folder, self._config_path, self._slurm = folder, config_path, as_backend(slurm)
         self._state, self._keep_topology = Path(config.daemon.state_dir), keep_topology
 
     def run(
@@ -110,23 +116,27 @@ class Removal:
             )
 
     def _in_slurm(self, snapshot: Snapshot) -> list[Change]:
-        def control(summary: str, *words: str, **fields: str) -> Change:
-            send = partial(self._slurm.control, *words, **fields)
-            return Change(summary, lambda: send() or [f"done: {summary}"])
+        slurm, held, changes = self._slurm, snapshot.reservations, list[Change]()
 
-        held, changes = snapshot.reservations, list[Change]()
+        def add(summary: str, call: Callable[[], None]) -> None:
+            def make() -> list[str]:
+                call()
+                return [f"done: {summary}"]
+
+            changes.append(Change(summary, make))
+
         for job in snapshot.jobs.values():
             if job.reservation == SPARES and (job.on_nodes or job.state == "PENDING"):
-                summary = f"take job {job.handle} out of {SPARES}"
-                changes.append(control(summary, "update", JobId=job.handle, ReservationName=""))
-        for name in [SPARES] * bool(held.spares) + [PAUSE] * (held.pause is not None):
-            changes.append(
-                control(f"delete the reservation {name}", "delete", ReservationName=name)
-            )
+                take_out = partial(slurm.update_job, job, reservation="")
+                add(f"take job {job.handle} out of {SPARES}", take_out)
+        if held.spares:
+            add(f"delete the reservation {SPARES}", slurm.delete_spares)
+        if held.pause is not None:
+            add(f"delete the reservation {PAUSE}", slurm.unpause)
         for node in snapshot.nodes.values():
             if (comment := without_report(node.comment)) != node.comment:
-                summary = f"clear our verdict on {node.name}"
-                changes.append(control(summary, "update", NodeName=node.name, Comment=comment))
+                clear = partial(slurm.set_node_comment, node.name, comment)
+                add(f"clear our verdict on {node.name}", clear)
         return changes
 
     def _our_files(self, purge: bool) -> list[Change]:

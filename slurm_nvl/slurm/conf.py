@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError, HostlistError
-from slurm_nvl.core.hostlist import expand
 from slurm_nvl.files import slurmconf
 from slurm_nvl.files.text import read_text
+from slurm_nvl.model.errors import FileError, HostlistError
+from slurm_nvl.model.hostlist import expand
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from slurm_nvl.core.errors import UsageError, suggest
+from slurm_nvl.model.errors import UsageError, suggest
 
 NUMBERS = ("tp", "cp", "ep", "etp")
 SWITCHES = ("full-rack", "borrow", "movable", "off")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 
-from slurm_nvl.core.errors import UsageError
+from slurm_nvl.model.errors import UsageError
 from slurm_nvl.submit import hints
 from slurm_nvl.submit.tools import Tool
 

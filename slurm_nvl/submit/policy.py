@@ -10,11 +10,12 @@ import marshal
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from slurm_nvl.core.segments import MODES, Limits
 from slurm_nvl.files.places import CONFIG_VARIABLE, DEFAULT_CONFIG
+from slurm_nvl.model.modes import MODES
+from slurm_nvl.policy.segments import Limits
 
 if TYPE_CHECKING:
-    from slurm_nvl.core.settings import Config
+    from slurm_nvl.model.settings import Config
 
 STORED_SUFFIX = ".compiled"
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from slurm_nvl.core.errors import Refused
-from slurm_nvl.core.segments import Decision, Request, decide, group_size
+from slurm_nvl.model.errors import Refused
+from slurm_nvl.policy.segments import Decision, Request, decide, group_size
 from slurm_nvl.submit import hints, sizes
 from slurm_nvl.submit.options import CommandLine, Component
 from slurm_nvl.submit.policy import Policy

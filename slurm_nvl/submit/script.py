@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from slurm_nvl.core.errors import FileError, UsageError
+from slurm_nvl.model.errors import FileError, UsageError
 from slurm_nvl.submit import hints
 from slurm_nvl.submit.options import CommandLine, Component, Unreadable, find_program
 from slurm_nvl.submit.tools import Tool

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from slurm_nvl.core.errors import HostlistError
+from slurm_nvl.model.errors import HostlistError
 from slurm_nvl.submit.options import Unreadable
 
 MAX_NODES = 65_536
@@ -70,7 +70,7 @@ def _named(options: Mapping[str, str]) -> int:
     text = options.get("nodefile") or options.get("nodelist")
     if not text:
         return 0
-    from slurm_nvl.core.hostlist import expand  # slow to import, and rarely needed
+    from slurm_nvl.model.hostlist import expand  # slow to import, and rarely needed
 
     try:
         if "nodefile" in options or "/" in text:

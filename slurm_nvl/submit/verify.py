@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from slurm_nvl.core.errors import SlurmError, UsageError
-from slurm_nvl.core.hostlist import expand, fold
-from slurm_nvl.core.ranks import Cut, cuts, gpu_ranks
-from slurm_nvl.core.segments import default_unit
-from slurm_nvl.core.settings import Config
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.errors import SlurmError, UsageError
+from slurm_nvl.model.hostlist import expand, fold
+from slurm_nvl.model.settings import Config
+from slurm_nvl.policy.ranks import Cut, cuts, gpu_ranks
+from slurm_nvl.policy.segments import default_unit
+from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.stepd import FIRST_SPECIAL_STEP
 
 
@@ -40,7 +40,7 @@ class Layout:
 
 
 def layout(
-    environment: Mapping[str, str], group: int | None, config: Config, slurm: Client
+    environment: Mapping[str, str], group: int | None, config: Config, slurm: Backend
 ) -> Layout:
     """`group` overrides what the job declared. With neither, whole segments are checked."""
     job_id = environment.get("SLURM_JOB_ID")

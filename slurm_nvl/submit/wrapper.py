@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from slurm_nvl.core.errors import NvlError, Refused, SlurmError
+from slurm_nvl.model.errors import NvlError, Refused, SlurmError
 from slurm_nvl.submit import hints, script, tools
 from slurm_nvl.submit.options import CommandLine, Component, Unreadable
 from slurm_nvl.submit.policy import load_policy

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError, SlurmError, TopologyError
-from slurm_nvl.core.racks import Inventory, Topology
-from slurm_nvl.core.settings import Config
 from slurm_nvl.files.lock import locked_folder
 from slurm_nvl.files.text import file_errors
+from slurm_nvl.model.errors import FileError, SlurmError, TopologyError
+from slurm_nvl.model.racks import Inventory, Topology
+from slurm_nvl.model.settings import Config
 from slurm_nvl.topology import diff, lint, render, store
 from slurm_nvl.topology.cluster import Cluster
 from slurm_nvl.topology.store import TopologyFile
@@ -160,7 +160,7 @@ class Installer:
     def _load(self, wanted: Topology) -> None:
         self._say("reconfiguring Slurm")
         try:
-            self._cluster.slurm.control("reconfigure")
+            self._cluster.slurm.reconfigure()
             failure = None
         except SlurmError as error:  # it may only have been slow, so what it now has decides
             failure = f"the controller did not reconfigure ({error}): slurmctld's log says why"

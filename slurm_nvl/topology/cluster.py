@@ -6,23 +6,24 @@ import contextlib
 from functools import cached_property
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.racks import Inventory, Topology
-from slurm_nvl.core.settings import Config
-from slurm_nvl.core.snapshot import Job, Node
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.racks import Inventory, Topology
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Job, Node
+from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.conf import SlurmConf, read_slurm_conf
+from slurm_nvl.slurm.scontrol import as_backend
 from slurm_nvl.topology import layout, lint, store
 
 
 class Cluster:
     """Each part is read once, when it is first needed."""
 
-    def __init__(self, folder: Path, slurm: Client, version: tuple[int, ...]) -> None:
+    def __init__(self, folder: Path, slurm: Backend, version: tuple[int, ...]) -> None:
         if not (folder / "slurm.conf").is_file():
             problem = "it has no slurm.conf: run this on the controller, or give --slurm-dir"
             raise FileError(folder, problem)
-        self.folder, self.slurm, self.version = folder, slurm, version
+        self.folder, self.slurm, self.version = folder, as_backend(slurm), version
 
     @cached_property
     def conf(self) -> SlurmConf:

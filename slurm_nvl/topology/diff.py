@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from slurm_nvl.core.hostlist import fold
-from slurm_nvl.core.racks import Topology
-from slurm_nvl.core.snapshot import Job
+from slurm_nvl.model.hostlist import fold
+from slurm_nvl.model.racks import Topology
+from slurm_nvl.model.snapshot import Job
 
 
 def changes(old: Topology, new: Topology) -> list[str]:

@@ -6,13 +6,13 @@ import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from slurm_nvl.core.errors import UsageError
-from slurm_nvl.core.hostlist import brief, natural
-from slurm_nvl.core.racks import Inventory, Rack, homes, match_racks
-from slurm_nvl.core.settings import TopologySettings
 from slurm_nvl.files.programs import Result, run_all
 from slurm_nvl.inventory import from_smi
 from slurm_nvl.inventory.merge import name_for
+from slurm_nvl.model.errors import UsageError
+from slurm_nvl.model.hostlist import brief, natural
+from slurm_nvl.model.racks import Inventory, Rack, homes, match_racks
+from slurm_nvl.model.settings import TopologySettings
 
 _QUERY = ("nvidia-smi", "-q", "-x")
 

@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from slurm_nvl.core.hostlist import brief, natural
-from slurm_nvl.core.racks import Inventory, Rack, Topology, homes, match_racks
-from slurm_nvl.core.settings import Config, Shape
-from slurm_nvl.slurm import client
+from slurm_nvl.model.hostlist import brief, natural
+from slurm_nvl.model.racks import Inventory, Rack, Topology, homes, match_racks
+from slurm_nvl.model.settings import Config, Shape
+from slurm_nvl.slurm import commands
 from slurm_nvl.topology import lint
 
-OLDEST = client.OLDEST
+OLDEST = commands.OLDEST
 
 _NOTHING = Topology()
 

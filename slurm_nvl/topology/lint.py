@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import Enum
 from typing import NamedTuple
 
-from slurm_nvl.core.errors import TopologyError
-from slurm_nvl.core.hostlist import brief, natural
-from slurm_nvl.core.racks import Topology
-from slurm_nvl.core.settings import Shape
-from slurm_nvl.core.snapshot import Job, Node
+from slurm_nvl.model.errors import TopologyError
+from slurm_nvl.model.hostlist import brief, natural
+from slurm_nvl.model.racks import Topology
+from slurm_nvl.model.settings import Shape
+from slurm_nvl.model.snapshot import Job, Node
 
 # From this release on, Slurm reads topology.yaml and takes short and empty blocks.
 FLEXIBLE = (25, 5)

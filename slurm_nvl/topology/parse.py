@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from slurm_nvl.core.racks import Topology
-from slurm_nvl.core.settings import TopologySettings
 from slurm_nvl.files import yamltree
 from slurm_nvl.inventory import from_slurm
 from slurm_nvl.inventory.entry import Source
 from slurm_nvl.inventory.merge import Merger
+from slurm_nvl.model.racks import Topology
+from slurm_nvl.model.settings import TopologySettings
 
 
 def parse_conf(path: Path, text: str) -> Topology:

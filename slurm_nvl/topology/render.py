@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from slurm_nvl.core.hostlist import fold
-from slurm_nvl.core.racks import Topology
 from slurm_nvl.files import yamltree
 from slurm_nvl.inventory import from_slurm
+from slurm_nvl.model.hostlist import fold
+from slurm_nvl.model.racks import Topology
 
 HEADER = "# Written by slurm-nvl from the rack inventory. Change the inventory, not this file."
 

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.racks import Topology
 from slurm_nvl.files import yamltree
 from slurm_nvl.files.text import file_errors, read_text, write_bytes
 from slurm_nvl.inventory import from_slurm
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.racks import Topology
 from slurm_nvl.topology import lint, parse, render
 
 CONF, YAML = "topology.conf", "topology.yaml"

@@ -2,12 +2,12 @@
 
 import pytest
 
-import drills.cluster
-from drills.cluster import cluster as boot
+import harness.cluster
+from harness.cluster import cluster as boot
 from slurm_nvl.lab.layout import Spec
 from slurm_nvl.lab.roots import SUITES
 
-drills.cluster.POLL = 0.15  # nothing is timed here, and looking costs as much as the work
+harness.cluster.POLL = 0.15  # nothing is timed here, and looking costs as much as the work
 
 
 @pytest.fixture(params=list(SUITES))

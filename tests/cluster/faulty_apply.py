@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from slurm_nvl.cli.main import main
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.slurm.commands import CommandBackend
 from slurm_nvl.topology import render
 
 faults = sys.argv.pop(1).split(",")
@@ -24,7 +24,7 @@ def counted(function):
 
 
 Path.replace, Path.rename = counted(Path.replace), counted(Path.rename)
-Client.control = counted(Client.control)
+CommandBackend.control = counted(CommandBackend.control)
 if "junk" in faults:
     render.HEADER = "junk"
 main()

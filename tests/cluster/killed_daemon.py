@@ -13,7 +13,7 @@ from pathlib import Path
 from slurm_nvl.config import load_config
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.daemon.loop import Daemon
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.slurm.commands import CommandBackend
 
 
 class Fatal(Journal):
@@ -39,4 +39,4 @@ class Fatal(Journal):
 
 
 config = load_config()
-Daemon(config, Client(), Fatal(Path(config.daemon.state_dir))).run_once()
+Daemon(config, CommandBackend(), Fatal(Path(config.daemon.state_dir))).run_once()

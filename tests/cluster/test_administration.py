@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from drills.cluster import wait
-from drills.story import Story
+from harness.cluster import wait
+from harness.story import Story
 from pages import blocks
 
 SITE_PLUGIN = """

@@ -1,6 +1,6 @@
 """What the release printed is still printed."""
 
-from drills.story import Story
+from harness.story import Story
 from released import recorded, surface
 
 

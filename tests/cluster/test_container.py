@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import docker
-from drills.cluster import wait
+from harness.cluster import wait
 from pages import ROOT, run_here
 from slurm_nvl.lab import container, host, roots
 from slurm_nvl.lab.process import Process

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from drills.cluster import by_rack, wait
-from drills.story import Story
+from harness.cluster import by_rack, wait
+from harness.story import Story
 
 JOURNAL = "/var/lib/slurm-nvl/journal.sqlite"
 
@@ -195,7 +195,7 @@ def test_where_reading_is_slow_the_job_starts_within_one_pass(cluster):
     script = (
         "from slurm_nvl.daemon import loop; from slurm_nvl.config import load_config\n"
         "loop._SLOW_READ, loop._HURRIED = 0, 60\n"
-        "loop.Daemon(load_config(), loop.Client()).one_pass()"
+        "loop.Daemon(load_config(), loop.CommandBackend()).one_pass()"
     )
     cluster.run("python3", "-c", script, root=True)
     job = cluster.job(story.job)

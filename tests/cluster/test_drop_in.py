@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from drills.cluster import by_rack, names, wait
-from drills.cluster import cluster as boot
+from harness.cluster import by_rack, names, wait
+from harness.cluster import cluster as boot
 from slurm_nvl.lab.layout import Spec
 
 SPELLINGS = {

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from drills.cluster import by_rack
+from harness.cluster import by_rack
 
 SHELL = "$(touch /tmp/owned)`touch /tmp/owned`'; touch /tmp/owned; \"]]os.execute('>/tmp/owned')"
 FORGED = (

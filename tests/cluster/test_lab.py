@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from drills.cluster import wait
+from harness.cluster import wait
 from slurm_nvl.lab import host
 
 PROGRAM = [sys.executable, "-m", "slurm_nvl"]

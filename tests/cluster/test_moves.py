@@ -5,7 +5,7 @@ import json
 import pytest
 from test_crashes import run_until_killed, without_daemon
 
-from drills.cluster import by_rack, wait
+from harness.cluster import by_rack, wait
 
 # The script and its tasks each say that they got the signal, and carry on.
 PATIENT = """#!/bin/bash

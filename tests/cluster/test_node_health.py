@@ -4,8 +4,8 @@ import json
 import shlex
 import subprocess
 
-from drills.cluster import by_rack, names, wait
-from drills.story import Story
+from harness.cluster import by_rack, names, wait
+from harness.story import Story
 
 ECHO = "NVRM: Xid (PCI:0018:01:00): 145, RLW_RXPIPE Nonfatal XC0 i0 Link 02 (0x00000003 0x0)"
 FATAL = "NVRM: Xid (PCI:0018:01:00): 149, NETIR_LINK_DOWN  Fatal   XC0 i0 Link 07 (0x0210e5c6 0x0)"

@@ -6,16 +6,16 @@ import math
 import pytest
 from test_moves import PATIENT
 
-from drills.cluster import wait
+from harness.cluster import wait
 from pages import blocks, run_here
-from slurm_nvl.core.racks import numbered_racks
-from slurm_nvl.core.settings import Config
-from slurm_nvl.planning.faults import Outage
-from slurm_nvl.planning.jobs import Work
-from slurm_nvl.planning.policies import POLICIES, Assumptions
-from slurm_nvl.planning.read_faults import SACCTMGR, read_faults
-from slurm_nvl.planning.read_jobs import SACCT, read_jobs
-from slurm_nvl.planning.replay import Replay, Scenario
+from slurm_nvl.model.racks import numbered_racks
+from slurm_nvl.model.settings import Config
+from slurm_nvl.simulator.faults import Outage
+from slurm_nvl.simulator.jobs import Work
+from slurm_nvl.simulator.policies import POLICIES, Assumptions
+from slurm_nvl.simulator.read_faults import SACCTMGR, read_faults
+from slurm_nvl.simulator.read_jobs import SACCT, read_jobs
+from slurm_nvl.simulator.replay import Replay, Scenario
 
 STEP = 100_000  # simulated seconds
 # A job is its nodes, its flag, and the step at which it ends. A name is a node that fails.

@@ -2,8 +2,8 @@
 
 import pytest
 
-from drills.cluster import by_rack, wait
-from drills.story import ORDERS, Story
+from harness.cluster import by_rack, wait
+from harness.story import ORDERS, Story
 
 
 @pytest.mark.parametrize("form", ["resident", "cron"])

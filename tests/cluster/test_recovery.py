@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from drills.cluster import by_rack, wait
-from drills.story import Story
+from harness.cluster import by_rack, wait
+from harness.story import Story
 
 # Keeps a job COMPLETING, and so its recovery half way, for as long as /tmp/stall exists.
 STALL = "#!/bin/sh\nwhile [ -e /tmp/stall ]; do /bin/sleep 0.1; done\n"

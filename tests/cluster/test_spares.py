@@ -1,7 +1,7 @@
 """Spares, lending, full racks and the site's own reservations."""
 
-from drills.cluster import by_rack, wait
-from drills.story import Story
+from harness.cluster import by_rack, wait
+from harness.story import Story
 
 
 def borrow(cluster, *options):

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from drills.cluster import by_rack, wait
-from drills.cluster import cluster as boot
+from harness.cluster import by_rack, wait
+from harness.cluster import cluster as boot
 from slurm_nvl.lab.layout import Spec
 
 REFUSED = "refused"

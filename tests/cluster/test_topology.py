@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import examples
-from drills.cluster import by_rack, names, wait
-from slurm_nvl.core.hostlist import expand, fold
+from harness.cluster import by_rack, names, wait
+from slurm_nvl.model.hostlist import expand, fold
 
 CONF, INVENTORY = "/etc/slurm/topology.conf", "/etc/slurm/inventory.csv"
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from slurm_nvl.core.fence import Fence
-from slurm_nvl.core.hostlist import expand
-from slurm_nvl.core.marks import Marks
-from slurm_nvl.core.plan import make_plan
-from slurm_nvl.core.racks import Rack
-from slurm_nvl.core.settings import Config
-from slurm_nvl.core.snapshot import Job, Node, Reservation, Reservations, Snapshot
+from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.hostlist import expand
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.racks import Rack
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Job, Node, Reservation, Reservations, Snapshot
+from slurm_nvl.policy.plan import make_plan
 
 NOW = 1_000_000
 RACKS = tuple(Rack(name, expand(f"{name}[01-18]")) for name in "abc")

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from drills import scattered
-from slurm_nvl.core.defrag import propose
-from slurm_nvl.core.history import History
-from slurm_nvl.core.marks import Marks
-from slurm_nvl.core.plan import make_plan
-from slurm_nvl.core.settings import Config, DefragSettings
-from slurm_nvl.core.snapshot import Reservation
+from harness import scattered
+from slurm_nvl.model.history import History
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.settings import Config, DefragSettings
+from slurm_nvl.model.snapshot import Reservation
+from slurm_nvl.policy.defrag.proposal import propose
+from slurm_nvl.policy.plan import make_plan
 from snapshots import DRAINED, NOW, REPORT, UNHEARD, fence, job, nodes, snapshot, steps
 
 ON = Config(defrag=DefragSettings(enabled=True))

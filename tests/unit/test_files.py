@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from slurm_nvl.config import load_config
-from slurm_nvl.core.errors import FileError, SlurmError
-from slurm_nvl.core.settings import Config, Shape
+from slurm_nvl.model.errors import FileError, SlurmError
+from slurm_nvl.model.settings import Config, Shape
 from slurm_nvl.site.install import install
 
 EXAMPLES = Path(__file__).parents[2] / "topology"

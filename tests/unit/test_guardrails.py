@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import pytest
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.history import History
-from slurm_nvl.core.plan import make_plan
-from slurm_nvl.core.settings import AlertSettings, Config, GuardrailSettings, ReturnSettings
 from slurm_nvl.daemon.alerts import Alerter
 from slurm_nvl.files import logs
 from slurm_nvl.files.state import StateFile
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.history import History
+from slurm_nvl.model.settings import AlertSettings, Config, GuardrailSettings, ReturnSettings
+from slurm_nvl.policy.plan import make_plan
 from snapshots import DRAINED, MAINTENANCE, NOW, REPORT, job, snapshot, steps
 
 FABRIC = {"comment": "[nvl failed: fabric status of GPU 0 is Timeout]"}

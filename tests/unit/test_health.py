@@ -11,10 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from slurm_nvl.core.errors import SlurmError
-from slurm_nvl.core.rules import Signal, judge
-from slurm_nvl.core.settings import Config, HealthSettings
-from slurm_nvl.core.snapshot import Node
 from slurm_nvl.files import programs
 from slurm_nvl.files.programs import Result
 from slurm_nvl.health import checker, links, probes
@@ -23,6 +19,10 @@ from slurm_nvl.health.gpus import read_gpus
 from slurm_nvl.health.kernel_log import KernelLog
 from slurm_nvl.health.probes import Baseline, signals_in
 from slurm_nvl.health.xid import signal_in
+from slurm_nvl.model.errors import SlurmError
+from slurm_nvl.model.rules import Signal, judge
+from slurm_nvl.model.settings import Config, HealthSettings
+from slurm_nvl.model.snapshot import Node
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 LINK = "NETIR_LINK_DOWN  {}   XC0 i0 Link {} ({:#010x} 0x00000000)"

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.racks import Rack
-from slurm_nvl.core.settings import TopologySettings
 from slurm_nvl.inventory import read_inventory
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.racks import Rack
+from slurm_nvl.model.settings import TopologySettings
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
 TWO_RACKS = (Rack("r1", ("n1", "n2")), Rack("r2", ("n10",)))

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import examples
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.hostlist import expand, fold, natural
-from slurm_nvl.core.racks import Inventory, Rack, Topology
-from slurm_nvl.core.settings import Config, TopologySettings
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.hostlist import expand, fold, natural
+from slurm_nvl.model.racks import Inventory, Rack, Topology
+from slurm_nvl.model.settings import Config, TopologySettings
 from slurm_nvl.slurm.conf import read_slurm_conf
 from slurm_nvl.topology import discover, store
 from slurm_nvl.topology.diff import changes

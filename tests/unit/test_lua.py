@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lupa.lua51 import LuaRuntime
 
-from slurm_nvl.core.errors import Refused
-from slurm_nvl.core.marks import Marks
-from slurm_nvl.core.segments import MODES, Limits
+from slurm_nvl.model.errors import Refused
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.modes import MODES
+from slurm_nvl.policy.segments import Limits
 from slurm_nvl.submit import script, tools
 from slurm_nvl.submit.options import CommandLine
 from slurm_nvl.submit.plugins import PLUGINS, render_plugin

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slurm_nvl.core.actions import Drain, Requeue, SetFence, SetSpares
-from slurm_nvl.core.hostlist import fold
-from slurm_nvl.core.plan import make_plan, plan_starts
-from slurm_nvl.core.settings import Config, GuardrailSettings, LendingSettings, Shape
-from slurm_nvl.core.snapshot import Reservation
+from slurm_nvl.model.actions import Drain, Requeue, SetFence, SetSpares
+from slurm_nvl.model.hostlist import fold
+from slurm_nvl.model.settings import Config, GuardrailSettings, LendingSettings, Shape
+from slurm_nvl.model.snapshot import Reservation
+from slurm_nvl.policy.plan import make_plan, plan_starts
 from snapshots import (
     DRAINED,
     MAINTENANCE,

@@ -11,23 +11,23 @@ from datetime import datetime, timezone
 import pytest
 
 from pages import ROOT, blocks, run_here
-from slurm_nvl.core.actions import Drain
-from slurm_nvl.core.errors import FileError
-from slurm_nvl.core.racks import numbered_racks
-from slurm_nvl.core.settings import Config
-from slurm_nvl.core.snapshot import Node
-from slurm_nvl.core.spans import DAY, HOUR, YEAR
 from slurm_nvl.daemon.journal import Journal
-from slurm_nvl.planning import jobs, report
-from slurm_nvl.planning.capacity import Capacity, fitting_sizes
-from slurm_nvl.planning.faults import FaultLog, Outage
-from slurm_nvl.planning.findings import Estimate, Findings
-from slurm_nvl.planning.jobs import Work
-from slurm_nvl.planning.policies import POLICIES
-from slurm_nvl.planning.read_faults import read_faults
-from slurm_nvl.planning.read_jobs import read_jobs
-from slurm_nvl.planning.replay import Replay, Scenario
-from slurm_nvl.planning.study import Study, run_study
+from slurm_nvl.model.actions import Drain
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.racks import numbered_racks
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Node
+from slurm_nvl.model.spans import DAY, HOUR, YEAR
+from slurm_nvl.simulator import jobs, report
+from slurm_nvl.simulator.capacity import Capacity, fitting_sizes
+from slurm_nvl.simulator.faults import FaultLog, Outage
+from slurm_nvl.simulator.findings import Estimate, Findings
+from slurm_nvl.simulator.jobs import Work
+from slurm_nvl.simulator.policies import POLICIES
+from slurm_nvl.simulator.read_faults import read_faults
+from slurm_nvl.simulator.read_jobs import read_jobs
+from slurm_nvl.simulator.replay import Replay, Scenario
+from slurm_nvl.simulator.study import Study, run_study
 
 TRACE = ROOT.parent / "shared" / "traces" / "infinitehbd-faults.json"
 MODEL = Capacity(128, 18, 0.02, 490 * DAY, fitting_sizes(18, [2]))

@@ -4,17 +4,17 @@ import sqlite3
 
 import pytest
 
-from slurm_nvl.core.actions import Drain, Requeue
-from slurm_nvl.core.errors import JournalError, Outdated
-from slurm_nvl.core.fence import read_fence
-from slurm_nvl.core.history import History
-from slurm_nvl.core.marks import Marks
-from slurm_nvl.core.reports import report_in, with_report, without_report
-from slurm_nvl.core.snapshot import Node
 from slurm_nvl.daemon.executor import execute
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.files.state import StateFile
-from slurm_nvl.slurm import parse
+from slurm_nvl.model.actions import Drain, Requeue
+from slurm_nvl.model.errors import JournalError, Outdated
+from slurm_nvl.model.fence import read_fence
+from slurm_nvl.model.history import History
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.reports import report_in, with_report, without_report
+from slurm_nvl.model.snapshot import Node
+from slurm_nvl.slurm import output
 from snapshots import fence, job, snapshot
 
 
@@ -39,7 +39,7 @@ def test_fence_keeps_its_stored_form():
     ours = fence(7, "a[02-03]", "a[01-02]", "a01")
     assert ours.comment == "origin=a[01-02]&since=999999&cause=a01"
     line = "StartTime=1 EndTime=1000100 Nodes=a[02-03] Flags=FLEX Users=ada Comment="
-    found = parse.reservations(
+    found = output.reservations(
         f"ReservationName=nvl-fence-7 {line}{ours.comment}\n"
         f"ReservationName=nvl-fence-8 {line}Nodes=b1 by the site\n"
         "ReservationName=licences StartTime=1 EndTime=2 Nodes=(null) Flags= Users=ada\n"
@@ -58,9 +58,9 @@ def test_report_leaves_the_sites_comment_whole(comment):
 
 
 def test_output_cut_short_is_an_error():
-    assert parse.rows("a\nb|c|\n", ("x", "y"), "|") == [{"x": "a\nb", "y": "c"}]
+    assert output.rows("a\nb|c|\n", ("x", "y"), "|") == [{"x": "a\nb", "y": "c"}]
     with pytest.raises(ValueError, match="3 values"):
-        parse.rows("a|b|\nc|", ("x", "y"), "|")
+        output.rows("a|b|\nc|", ("x", "y"), "|")
 
 
 def test_drain_reads_the_reason_again_before_it_writes():

@@ -13,18 +13,18 @@ import pytest
 from released import STORED, recorded, surface
 from slurm_nvl.cli.main import cli
 from slurm_nvl.config import load_config
-from slurm_nvl.core.history import History
-from slurm_nvl.core.hostlist import expand
-from slurm_nvl.core.marks import Marks
-from slurm_nvl.core.reports import report_in
-from slurm_nvl.core.settings import AlertSettings
 from slurm_nvl.daemon.alerts import Alerter
 from slurm_nvl.daemon.journal import Journal, node_events
 from slurm_nvl.daemon.metrics import Exporter
 from slurm_nvl.files.state import StateFile
 from slurm_nvl.health.checker import Record
+from slurm_nvl.model.history import History
+from slurm_nvl.model.hostlist import expand
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.reports import report_in
+from slurm_nvl.model.settings import AlertSettings
 from slurm_nvl.site import conf_block
-from slurm_nvl.slurm import parse
+from slurm_nvl.slurm import output
 from slurm_nvl.submit.policy import load_policy
 from slurm_nvl.topology import store
 from snapshots import snapshot
@@ -149,7 +149,7 @@ def test_annotations_in_slurm_are_read_and_written_as_they_were():
     assert (marks.segment, marks.restarts, str(marks)) == (16, 1, comment)
     assert report_in((STORED / "node-comment.txt").read_text()) == "Xid 79"
     listed = (STORED / "reservations.txt").read_text()
-    held = parse.reservations(listed)
+    held = output.reservations(listed)
     assert held.fences["5"].cause == set(expand("r03n[01-03]"))
     assert f" Comment={held.fences['5'].comment}\n" in listed
     assert (len(held.spare_nodes), held.pause) == (5, "paused by root: upgrade")

@@ -10,18 +10,18 @@ import yaml
 from click.testing import CliRunner
 
 from drills import man
-from drills.scattered import scattered
+from harness.scattered import scattered
 from pages import ROOT, blocks, run_here
 from slurm_nvl.cli.main import cli
-from slurm_nvl.core.actions import Requeue
-from slurm_nvl.core.history import History
-from slurm_nvl.core.overview import survey
-from slurm_nvl.core.settings import Config, DaemonSettings, MetricsSettings
-from slurm_nvl.core.why import explain
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.daemon.metrics import Exporter
-from slurm_nvl.slurm import parse
-from slurm_nvl.slurm.client import Client
+from slurm_nvl.model.actions import Requeue
+from slurm_nvl.model.history import History
+from slurm_nvl.model.settings import Config, DaemonSettings, MetricsSettings
+from slurm_nvl.slurm import output
+from slurm_nvl.slurm.commands import CommandBackend
+from slurm_nvl.views.overview import survey
+from slurm_nvl.views.why import explain
 from snapshots import DRAINED, NOW, fence, job, snapshot
 
 FILES = ROOT / "slurm_nvl" / "site" / "files"
@@ -31,7 +31,7 @@ def test_status_fits_128_racks_in_80_columns(monkeypatch):
     state = scattered(1, 128, (16, 1), 300)
     reason = {"states": DRAINED["states"], "reason": "\x1b[2J" + "long " * 40}
     state.nodes.update({n: replace(state.nodes[n], **reason) for n in ("r5n16", "r5n17")})
-    monkeypatch.setattr(Client, "snapshot", lambda _: state)
+    monkeypatch.setattr(CommandBackend, "snapshot", lambda _: state)
     text = CliRunner().invoke(cli, ["status"], env={"COLUMNS": "80"}, color=False).output
     assert max(map(len, text.splitlines())) <= 80
     drawn = dict(re.findall(r"(r\d+) +([#.sX]{18})", text))
@@ -96,8 +96,8 @@ def test_events_by_job(tmp_path):
 
 
 def test_a_node_list_that_cannot_be_read_costs_only_its_own_job():
-    row = dict.fromkeys(parse.JOB_FIELDS, "") | {"JobID": "1", "PriorityLong": "1"}
-    (found,) = parse.jobs([row | {"ExcNodes": "block{a}", "ReqNodes": "n1*2"}]).values()
+    row = dict.fromkeys(output.JOB_FIELDS, "") | {"JobID": "1", "PriorityLong": "1"}
+    (found,) = output.jobs([row | {"ExcNodes": "block{a}", "ReqNodes": "n1*2"}]).values()
     assert (bool(found.required), found.plainly_constrained) == (True, False)
 
 
@@ -161,8 +161,8 @@ def test_a_look_at_one_fence_takes_few_calls_however_many_share_its_nodes(
 ):
     state = snapshot(job(1), *(job(n, "a01") for n in range(2, 2 + sharers)))
     asked = []
-    monkeypatch.setattr(Client, "nodes", lambda *_: {})
-    monkeypatch.setattr(Client, "reservations", lambda _: state.reservations)
-    monkeypatch.setattr(Client, "jobs", lambda _, *options: asked.append(options) or {})
-    assert Client().refreshed(state, [fence(1)]).jobs == {}
+    monkeypatch.setattr(CommandBackend, "nodes", lambda *_: {})
+    monkeypatch.setattr(CommandBackend, "reservations", lambda _: state.reservations)
+    monkeypatch.setattr(CommandBackend, "jobs", lambda _, *options: asked.append(options) or {})
+    assert CommandBackend().refreshed(state, [fence(1)]).jobs == {}
     assert len(asked) == reads

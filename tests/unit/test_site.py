@@ -9,8 +9,8 @@ import yaml
 from examples import FOLDER
 from pages import ROOT
 from slurm_nvl.config import load_config
-from slurm_nvl.core.errors import FileError
 from slurm_nvl.lab import container, layout, roots
+from slurm_nvl.model.errors import FileError
 from slurm_nvl.site import conf_block, generated
 from slurm_nvl.site.install import install
 from slurm_nvl.site.uninstall import Removal

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from slurm_nvl.core.segments import Limits
+from slurm_nvl.policy.segments import Limits
 from slurm_nvl.submit import wrapper
 from slurm_nvl.submit.policy import Policy, stored_form
 
@@ -264,5 +264,5 @@ def test_sbatch_gets_the_words_the_script_and_the_last_word(tmp_path):
 def test_wrapper_imports_no_heavy_library():
     code = "import sys, slurm_nvl.submit.wrapper; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "slurm_nvl.core.segments" in loaded
+    assert "slurm_nvl.policy.segments" in loaded
     assert loaded.isdisjoint({"click", "rich", "yaml", "ClusterShell", "dataclasses"})

@@ -1,0 +1,54 @@
+"""What the planners need to know of the past, which Slurm does not keep."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from slurm_nvl.model.reports import report_in
+from slurm_nvl.model.rules import may_be_shared
+from slurm_nvl.model.settings import ReturnSettings
+from slurm_nvl.model.snapshot import Snapshot
+from slurm_nvl.model.spans import HOUR
+
+
+@dataclass
+class History:
+    """Times are in seconds since the epoch, and every mapping but the last is by node."""
+
+    drains: dict[str, list[int]] = field(default_factory=dict)
+    out: dict[str, int] = field(default_factory=dict)  # drained by us, since then
+    repaired: list[str] = field(default_factory=list)  # of those: the repair command has run
+    returned: dict[str, int] = field(default_factory=dict)  # on probation, since then
+    complaining: dict[str, int] = field(default_factory=dict)  # of a fault that may be shared
+    counted_from: int = 0  # the hourly cap leaves out the drains before the breaker last tripped
+    moves: dict[str, int] = field(default_factory=dict)  # of the last hour, by job and its count
+
+    def observe(self, snapshot: Snapshot, settings: ReturnSettings) -> None:
+        """Drains are learnt from Slurm, so those that nodes make themselves count too."""
+        now, nodes = int(snapshot.now), snapshot.nodes.values()
+        out = {n.name: self.out.get(n.name) or n.since or now for n in nodes if n.drained_by_us}
+        for name in out.keys() - self.out.keys():
+            self.drains.setdefault(name, []).append(out[name])
+        self.returned |= dict.fromkeys(self.out.keys() - out.keys(), now)
+        self.returned = {n: at for n, at in self.returned.items() if now - at < settings.probation}
+        self.out, self.repaired = out, [name for name in self.repaired if name in out]
+        start = now - max(settings.forget_after, HOUR)
+        self.drains = {
+            name: kept
+            for name, times in self.drains.items()
+            if (kept := times if name in out else [at for at in times if at > start])
+        }
+        shared = (n.name for n in nodes if n.comment and may_be_shared(report_in(n.comment) or ""))
+        self.complaining = {name: self.complaining.get(name, now) for name in shared}
+        if snapshot.reservations.tripped:
+            self.counted_from = max([self.counted_from, *out.values()])
+        moved = (job for job in snapshot.jobs.values() if job.marks.warned)
+        self.moves |= {f"{job.id}/{job.marks.moves}": job.marks.warned for job in moved}
+        self.moves = {key: at for key, at in self.moves.items() if now - at < HOUR}
+
+    def moves_within_the_hour(self, now: float) -> int:
+        return sum(now - at < HOUR for at in self.moves.values())
+
+    def drains_within_the_hour(self, now: float) -> int:
+        start = max(now - HOUR, self.counted_from)
+        return sum(at > start for times in self.drains.values() for at in times)

@@ -1,0 +1,221 @@
+"""The cluster at one moment: all that a planner knows."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.racks import Rack
+
+SPARES = "nvl-spares"
+SPARES_LEASE = 365 * 86_400  # seconds: even Slurm's "infinite" is a year
+# A reservation needs an access list. For the spares, "everyone but root" is valid at every site.
+BARRED_USER = "root"
+PAUSE = "nvl-paused"
+TRIPPED = "the breaker has tripped"
+REASON_PREFIX = "nvl: "
+UNREADABLE = "?"  # in place of a list of nodes that a job names
+
+_OUT_OF_SERVICE = {"down", "drain", "fail", "future", "error", "invalid_reg"}
+_UNRELIABLE = {"not_responding", "reboot_requested", "reboot_issued"}
+_UNHEALTHY = _OUT_OF_SERVICE | _UNRELIABLE
+_WAITING_FOR_NODES = (
+    *("None", "Priority", "Resources", "Reserv", "ReqNodeNotAvail", "Nodes req"),
+    # How 26.05 says "Resources" when the block plugin is what finds no room.
+    *("No suitable topology", "Insufficient resources in topology", "Weight-based selection"),
+    *("No available nodes in topology", "Required nodes lack"),
+)
+_PLAIN_CONSTRAINT = re.compile(r"[\w.&,-]*|[\w.|-]*")
+
+
+def pause_comment(why: str) -> str:
+    """As much of the text as a reservation's comment safely holds."""
+    return re.sub(r"[^\w .,:;()/-]", " ", why)[:200]
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    states: frozenset[str] = frozenset({"idle"})  # Slurm's base state and flags, in lower case
+    partitions: frozenset[str] = frozenset()
+    reason: str = ""
+    comment: str = ""
+    since: int = 0  # when it got its reason
+    features: frozenset[str] = frozenset()
+
+    @property
+    def drained_by_us(self) -> bool:
+        return "drain" in self.states and self.reason.startswith(REASON_PREFIX)
+
+    @property
+    def failed(self) -> bool:
+        return "down" in self.states or self.drained_by_us
+
+    @property
+    def unheard(self) -> bool:
+        """Every node is, for some seconds after the controller starts. It is no sign of a fault."""
+        return "unknown" in self.states
+
+    @property
+    def reliable(self) -> bool:
+        return self.states.isdisjoint(_UNRELIABLE) and not self.unheard
+
+    @property
+    def in_service(self) -> bool:
+        return self.states.isdisjoint(_OUT_OF_SERVICE)
+
+    @property
+    def healthy(self) -> bool:
+        """In service, and Slurm knows of nothing that would keep it from starting a job."""
+        return self.states.isdisjoint(_UNHEALTHY)
+
+    @property
+    def completing(self) -> bool:
+        return "completing" in self.states
+
+    @property
+    def passed_over(self) -> bool:
+        """Slurm gives it no job just now, and would start one that is fenced on it elsewhere."""
+        return self.completing or self.unheard
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    state: str
+    user: str
+    partitions: tuple[str, ...]
+    nodes: frozenset[str] = frozenset()  # while COMPLETING, only those that still are
+    size: int = 0
+    priority: int = 1
+    reason: str = "None"
+    qos: str = ""
+    reservation: str = ""
+    batch: bool = True
+    requeue: bool = True
+    submitted: int = 0  # a requeue sets it anew
+    time_limit: float = math.inf  # seconds
+    required: frozenset[str] = frozenset()
+    excluded: frozenset[str] = frozenset()
+    array_task: str = ""  # such as 7_2
+    het_leader: str = ""
+    marks: Marks = field(default_factory=Marks)
+    troubled: bool = False  # it has an exit code, or has been requeued
+    started: int = 0  # while it waits: Slurm's estimate, if it has one
+    constraint: str = ""
+
+    @property
+    def handle(self) -> str:
+        """Its name in commands. The plain id of an array's last task means the whole array."""
+        return self.array_task or self.id
+
+    @property
+    def on_nodes(self) -> bool:
+        return self.state in ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "SIGNALING")
+
+    @property
+    def waits_for_nodes(self) -> bool:
+        """Pending for want of room, not for a hold, a dependency, a start time or a limit."""
+        wanting = self.reason.startswith(_WAITING_FOR_NODES)
+        return self.state == "PENDING" and self.priority > 0 and wanting
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Sorts the most deserving job first."""
+        return -self.priority, int(self.id)
+
+    @property
+    def due(self) -> float:
+        """When the time limit of a running job ends."""
+        return self.started + self.time_limit
+
+    @property
+    def requeueable(self) -> bool:
+        """By itself, which a component of a heterogeneous job is not."""
+        return self.batch and self.requeue and not self.het_leader
+
+    def named_by(self, partitions: Collection[str], qos: Collection[str]) -> bool:
+        """Is its QOS among these, or every partition that it may run in?"""
+        return self.qos in qos or (bool(partitions) and set(self.partitions) <= set(partitions))
+
+    @property
+    def plainly_constrained(self) -> bool:
+        """Whether `suits` is exact. It is not for counts, brackets or mixed operators."""
+        plain = not self.constraint or _PLAIN_CONSTRAINT.fullmatch(self.constraint)
+        return bool(plain) and UNREADABLE not in self.excluded
+
+    def suits(self, node: Node) -> bool:
+        """May it run there, going by its partitions, --exclude and a plain --constraint?"""
+        if node.partitions.isdisjoint(self.partitions) or node.name in self.excluded:
+            return False
+        if not (self.constraint and self.plainly_constrained):
+            return True
+        found = (feature in node.features for feature in re.split("[&,|]", self.constraint))
+        return any(found) if "|" in self.constraint else all(found)
+
+
+@dataclass(frozen=True)
+class Reservation:
+    name: str
+    nodes: frozenset[str]
+    start: int
+    end: int
+    maintenance: bool = False
+
+
+@dataclass(frozen=True)
+class Reservations:
+    """Ours and the site's, told apart."""
+
+    spares: Reservation | None = None
+    fences: Mapping[str, Fence] = field(default_factory=dict)  # by job id
+    foreign: Mapping[str, Reservation] = field(default_factory=dict)
+    pause: str | None = None  # why all action is stopped, if it is
+    moves: Mapping[str, Fence] = field(default_factory=dict)  # a defragmentation's fences
+
+    @property
+    def tripped(self) -> bool:
+        return (self.pause or "").startswith(TRIPPED)
+
+    @property
+    def spare_nodes(self) -> frozenset[str]:
+        return self.spares.nodes if self.spares else frozenset()
+
+    def site_nodes(self, start: float, end: float, but: str = "") -> set[str]:
+        """Nodes that the site has reserved at some time in this span."""
+        return {
+            node
+            for other in self.foreign.values()
+            if other.name != but and other.start <= end and other.end > start
+            for node in other.nodes
+        }
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    now: float
+    racks: tuple[Rack, ...]
+    nodes: Mapping[str, Node]
+    jobs: Mapping[str, Job]
+    reservations: Reservations = field(default_factory=Reservations)
+
+    @cached_property
+    def rack_of(self) -> dict[str, Rack]:
+        return {node: rack for rack in self.racks for node in rack.nodes}
+
+    def partitions_of(self, nodes: Iterable[str]) -> set[str]:
+        return {name for node in nodes for name in self.nodes[node].partitions}
+
+    @cached_property
+    def occupants(self) -> dict[str, list[Job]]:
+        """The jobs on each node that has any."""
+        found: dict[str, list[Job]] = {}
+        for job in self.jobs.values():
+            for node in job.nodes if job.on_nodes else ():
+                found.setdefault(node, []).append(job)
+        return found

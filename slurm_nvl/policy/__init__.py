@@ -1,0 +1,1 @@
+"""The planners: pure functions from a snapshot to actions."""

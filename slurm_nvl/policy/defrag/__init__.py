@@ -1,0 +1,1 @@
+"""Moving jobs, so that scattered free nodes make whole slices again."""

@@ -1,0 +1,35 @@
+"""Bringing back the nodes that we drained, and no others."""
+
+from __future__ import annotations
+
+from slurm_nvl.model.actions import Plan, Repair, Resume
+from slurm_nvl.model.history import History
+from slurm_nvl.model.reports import clean_checks
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Snapshot
+
+
+def plan_returns(snapshot: Snapshot, config: Config, history: History, plan: Plan) -> list[Resume]:
+    """Add repairs to the plan. Gives the resumes, which are due once the nodes are spares."""
+    settings, resumes = config.returns, []
+    fences = snapshot.reservations.fences.values()
+    blamed = {node for fence in fences for node in fence.origin}  # a recovery still needs to know
+    for name, since in sorted(history.out.items()):
+        node, strikes = snapshot.nodes[name], len(history.drains.get(name, ())) or 1
+        if settings.enabled and strikes > settings.max_returns:
+            plan.alerts[f"flapping {name}"] = (
+                f"{name} has failed {strikes} times, so it stays out: repair it, and resume it "
+                "with scontrol"
+            )
+        elif name in snapshot.occupants or node.completing or name in blamed:
+            continue
+        elif settings.repair_command and name not in history.repaired:
+            plan.add(Repair(node, settings.repair_command))
+        elif (
+            settings.enabled
+            and node.reliable
+            and clean_checks(node.comment) >= settings.clean_checks
+            and snapshot.now - since >= settings.wait * settings.backoff ** (strikes - 1)
+        ):
+            resumes.append(Resume(node))
+    return resumes

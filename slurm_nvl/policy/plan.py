@@ -1,0 +1,77 @@
+"""One pass of the daemon, as a pure function."""
+
+from __future__ import annotations
+
+from slurm_nvl.model.actions import Action, Assign, Plan
+from slurm_nvl.model.history import History
+from slurm_nvl.model.reports import report_in
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Snapshot
+from slurm_nvl.policy.defrag.planner import first_steps, plan_moves
+from slurm_nvl.policy.defrag.proposal import propose
+from slurm_nvl.policy.drains.planner import plan_drains
+from slurm_nvl.policy.drains.returns import plan_returns
+from slurm_nvl.policy.recovery.planner import plan_recoveries
+from slurm_nvl.policy.spares.lending import plan_lending
+from slurm_nvl.policy.spares.planner import choose_spares, plan_spares
+
+
+def make_plan(
+    snapshot: Snapshot, config: Config, history: History | None = None, defragment: bool = True
+) -> Plan:
+    """What to do next, most urgent first. A spare is fenced before it stops being a spare.
+
+    `history` has observed this snapshot. Without one, only what Slurm shows of the past counts.
+    Without `defragment`, moves that have begun go on, and no new ones are looked for.
+    """
+    if history is None:
+        history = History()
+        history.observe(snapshot, config.returns)
+    plan = Plan()
+    if not snapshot.racks:
+        plan.notes.append(
+            "Slurm has no blocks, so there is nothing to protect: run 'slurm-nvl init', and add "
+            "the lines that it prints to slurm.conf"
+        )
+    failed = plan_drains(snapshot, config, history, plan)
+    for name, since in history.out.items():
+        plan.news[f"drain {name} {since}"] = f"{name} is drained ({snapshot.nodes[name].reason})"
+    if snapshot.reservations.pause is not None:
+        said = f"no step is taken until 'slurm-nvl resume': {snapshot.reservations.pause}"
+        if snapshot.reservations.tripped:
+            plan.alerts["breaker"] = said
+        else:
+            plan.notes.append(said)
+        plan.stop()
+    if plan.stopped:
+        return plan
+    fences = plan_recoveries(snapshot, config, failed, plan)
+    fences += plan_moves(snapshot, config, failed, fences, plan)
+    resumes = plan_returns(snapshot, config, history, plan)
+    returning = {resume.node.name for resume in resumes}
+    spares = choose_spares(snapshot, config, failed, fences, returning, history.returned)
+    plan_lending(snapshot, config, spares - returning, plan)
+    plan_spares(snapshot, spares, plan, *resumes)
+    if defragment and config.defrag.enabled and not plan.sequences:
+        proposal = propose(snapshot, config, history, config.defrag.min_wait)
+        plan.add(*first_steps(proposal, snapshot, config))
+    return plan
+
+
+def plan_starts(snapshot: Snapshot, config: Config) -> list[Action] | None:
+    """The steps that start jobs in their fences, for a snapshot that is fresh only around those.
+
+    None if a whole pass is called for: anything else is due, or no job is about to start.
+    """
+    fences, plan = snapshot.reservations.fences, Plan()
+    names = {name for fence in fences.values() for name in fence.involved}
+    nodes = [snapshot.nodes[name] for name in names if name in snapshot.nodes]
+    if snapshot.reservations.pause is not None or any(report_in(n.comment) for n in nodes):
+        return None
+    failed = {node.name for node in nodes if node.failed}
+    if not failed or not plan_recoveries(snapshot, config, failed, plan) or plan.notes:
+        return None
+    starts = (
+        isinstance(step, Assign) and step.start_at and step.reservation for step in plan.actions
+    )
+    return plan.actions if all(starts) else None

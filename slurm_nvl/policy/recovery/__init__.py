@@ -1,0 +1,1 @@
+"""Restarting a job that lost a node, in the same racks."""

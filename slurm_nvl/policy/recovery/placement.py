@@ -1,0 +1,121 @@
+"""Choosing the nodes on which a job restarts."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from slurm_nvl.model.racks import Rack
+from slurm_nvl.model.reports import report_in
+from slurm_nvl.model.rules import SUSPECT
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Job, Snapshot
+from slurm_nvl.policy.spares.lending import is_borrower
+
+
+class Pool:
+    """The nodes that recoveries can draw on, and which job has claimed each."""
+
+    def __init__(self, snapshot: Snapshot, config: Config, failed: set[str]) -> None:
+        self._snapshot, self._config, self._failed = snapshot, config, failed
+        self._spares = snapshot.reservations.spare_nodes
+        self._moving = {n for fence in snapshot.reservations.moves.values() for n in fence.nodes}
+        # The hook of a job that has just failed is about to fence these.
+        self._claims = {
+            node: job.id
+            for job in snapshot.jobs.values()
+            if job.state == "COMPLETING" and job.troubled and not is_borrower(job, config)
+            for node in job.nodes
+        }
+        for fence in snapshot.reservations.fences.values():
+            job = snapshot.jobs.get(fence.job)
+            # Until a job is let into its fence, a more deserving one may take its replacements.
+            settled = job and (job.reservation == fence.name or job.on_nodes)
+            self.claim(fence.job, fence.nodes if settled else fence.nodes & fence.origin)
+
+    def claim(self, job: str, nodes: Iterable[str]) -> None:
+        self._claims.update(dict.fromkeys(nodes, job))
+
+    def borrowers_on(self, nodes: Iterable[str], job: Job) -> list[Job]:
+        """The borrowers that stand in the job's way on these nodes."""
+        found = {other.id: other for node in nodes for other in self._others(node, job)}
+        return [other for other in found.values() if is_borrower(other, self._config)]
+
+    def survivors(self, job: Job, origin: frozenset[str]) -> frozenset[str]:
+        """The job's own nodes that are still worth holding."""
+        barred = self._barred(job)
+        return frozenset(node for node in origin if self._open(node, job, origin, barred))
+
+    def place(
+        self, job: Job, origin: frozenset[str], held: frozenset[str]
+    ) -> frozenset[str] | None:
+        """A full set of nodes: in the same racks if possible, else with whole segments moved."""
+        barred, chosen, homeless = self._barred(job), set[str](), list[int]()
+
+        def offer(rack: Rack) -> list[str]:
+            nodes = [
+                node
+                for node in rack.nodes
+                if node not in chosen
+                and self._snapshot.nodes[node].healthy
+                and self._open(node, job, origin, barred)
+            ]
+            return sorted(nodes, key=lambda node: self._cost(node, job, origin, held))
+
+        racks = Counter(self._snapshot.rack_of[node] for node in sorted(origin))
+        for rack, count in racks.items():
+            size = job.marks.segment if count % (job.marks.segment or count + 1) == 0 else count
+            nodes = offer(rack)
+            kept = min(count, len(nodes) - len(nodes) % size)
+            chosen.update(nodes[:kept])
+            homeless += [size] * ((count - kept) // size)
+        for size in sorted(homeless, reverse=True):
+            # Another rack's spares are there for its own jobs.
+            spared = frozenset() if job.marks.full_rack else self._spares - held
+            rooms = [[n for n in offer(rack) if n not in spared] for rack in self._snapshot.racks]
+            rooms = [room for room in rooms if len(room) >= size]
+            if not rooms:
+                return None
+            best = min(rooms, key=lambda room: self._room_cost(room, size, job, held))
+            chosen.update(best[:size])
+        return frozenset(chosen)
+
+    def _others(self, node: str, job: Job) -> list[Job]:
+        return [other for other in self._snapshot.occupants.get(node, ()) if other.id != job.id]
+
+    def _barred(self, job: Job) -> set[str]:
+        now, home = self._snapshot.now, job.marks.home or job.reservation
+        end = now + max(job.time_limit, self._config.recovery.fence_lease)
+        return self._snapshot.reservations.site_nodes(now, end, but=home)
+
+    def _open(self, name: str, job: Job, origin: frozenset[str], barred: set[str]) -> bool:
+        node = self._snapshot.nodes[name]
+        if name in self._failed or name in barred or self._claims.get(name, job.id) != job.id:
+            return False
+        unfit = name not in origin and report_in(node.comment)  # a guardrail keeps it in service
+        if unfit or not node.in_service or not job.suits(node):
+            return False
+        shared = name in origin and (job.on_nodes or "mixed" in node.states)
+        return shared or all(is_borrower(other, self._config) for other in self._others(name, job))
+
+    def _cost(
+        self, node: str, job: Job, origin: frozenset[str], held: frozenset[str]
+    ) -> tuple[bool, ...]:
+        """Survivors first, then whatever is free soonest, earlier choices, no suspect, spares."""
+        return (
+            node not in origin,
+            bool(self._others(node, job)),
+            self._snapshot.nodes[node].completing and node not in origin,
+            node not in held,
+            node not in origin and bool(report_in(self._snapshot.nodes[node].comment, SUSPECT)),
+            node not in self._spares,
+            node in self._moving,
+        )
+
+    def _room_cost(
+        self, room: list[str], size: int, job: Job, held: frozenset[str]
+    ) -> tuple[int, ...]:
+        """The rack chosen earlier, one that no move needs, the fewest evictions, the tightest."""
+        nodes = room[:size]
+        moving, evictions = not self._moving.isdisjoint(nodes), len(self.borrowers_on(nodes, job))
+        return held.isdisjoint(nodes), moving, evictions, len(room)

@@ -1,0 +1,151 @@
+"""Which nodes each rack holds back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+from slurm_nvl.model.actions import Action, Plan, SetSpares
+from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.racks import Rack
+from slurm_nvl.model.reports import report_in
+from slurm_nvl.model.rules import SUSPECT
+from slurm_nvl.model.settings import Config, Shape
+from slurm_nvl.model.snapshot import SPARES_LEASE, Node, Snapshot
+from slurm_nvl.policy.spares.lending import is_borrower
+
+
+def choose_spares(
+    snapshot: Snapshot,
+    config: Config,
+    failed: set[str],
+    fences: Collection[Fence],
+    returning: Collection[str] = (),
+    on_probation: Collection[str] = (),
+) -> frozenset[str]:
+    """Nodes about to be resumed count as healthy. They and other doubtful ones are chosen first."""
+    nodes = snapshot.nodes.values()
+    suspects = (node.name for node in nodes if node.comment and report_in(node.comment, SUSPECT))
+    doubtful = {*returning, *on_probation, *suspects}
+    return _Chooser(snapshot, config, failed, fences, returning, doubtful).choose()
+
+
+def plan_spares(snapshot: Snapshot, spares: frozenset[str], plan: Plan, *then: Action) -> None:
+    held = snapshot.reservations.spares
+    ending = held and held.end - snapshot.now < SPARES_LEASE / 2
+    if spares != snapshot.reservations.spare_nodes or ending:
+        plan.add(SetSpares(spares, new=held is None), *then)
+    else:
+        plan.add(*then)
+
+
+class _Chooser:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        config: Config,
+        failed: set[str],
+        fences: Collection[Fence],
+        returning: Collection[str],
+        doubtful: set[str],
+    ) -> None:
+        self.returning, self.doubtful = returning, doubtful
+        self.snapshot, self.config, self.failed = snapshot, config, failed
+        self.held = snapshot.reservations.spare_nodes
+        self.fenced = {node for fence in fences for node in fence.nodes}
+        self.involved = {node for fence in fences for node in fence.involved}
+        self.reserved = snapshot.reservations.site_nodes(snapshot.now, snapshot.now)
+
+    def choose(self) -> frozenset[str]:
+        opened = self._opened_for_full_rack_job()
+        return frozenset(
+            node
+            for rack in self.snapshot.racks
+            if rack not in opened
+            for node in self._spares_of(rack)
+        )
+
+    def _healthy(self, rack: Rack) -> list[str]:
+        return [
+            node.name
+            for node in map(self.snapshot.nodes.__getitem__, rack.nodes)
+            if node.name in self.returning or (self._fit(node) and node.name not in self.failed)
+            if self.config.manages(node.partitions)
+        ]
+
+    def _fit(self, node: Node) -> bool:
+        """A node that has just been resumed counts as silent until it next answers."""
+        if node.healthy:
+            return True
+        return node.in_service and node.name in self.held and node.name in self.doubtful
+
+    def _shape(self, nodes: list[str]) -> Shape:
+        partitions = self.snapshot.partitions_of(nodes)
+        return max(self.config.shapes_of(partitions), key=lambda shape: (shape.spares, shape.nodes))
+
+    def _spares_of(self, rack: Rack) -> list[str]:
+        healthy = self._healthy(rack)
+        if not healthy:
+            return []
+        shape = self._shape(healthy)
+        public = [node for node in healthy if node not in self.reserved]
+        # Where the site's reservations leave room for a slice, the spares must leave it too.
+        basis = public if len(public) >= shape.slice else healthy
+        count = max(0, min(shape.spares, len(basis) - shape.slice))
+        candidates = [node for node in reversed(public) if node not in self.fenced]
+        if self._unsettled(rack):
+            count = max(count, min(shape.spares, len(self.held.intersection(candidates))))
+        return sorted(candidates, key=self._cost)[:count]
+
+    def _unsettled(self, rack: Rack) -> bool:
+        """Might a job here be about to need a spare? Then none is given up yet."""
+        for name in rack.nodes:
+            node = self.snapshot.nodes[name]
+            ailing = name in self.failed or "not_responding" in node.states
+            ending = node.completing and node.in_service
+            if name in self.involved or ending or (ailing and name in self.snapshot.occupants):
+                return True
+        return False
+
+    def _cost(self, node: str) -> tuple[float, ...]:
+        """Nodes that can be had soonest come first: doubtful ones, then the present spares."""
+        jobs = self.snapshot.occupants.get(node, ())
+        busy = not all(is_borrower(job, self.config) for job in jobs)
+        trusted = node not in self.returning, node not in self.doubtful
+        completing = self.snapshot.nodes[node].completing
+        due = max(job.due for job in jobs) if busy else 0
+        return busy, due, *trusted, node not in self.held, bool(jobs), completing
+
+    def _opened_for_full_rack_job(self) -> list[Rack]:
+        """The racks that hold no spares for now, so that a job can have the whole of them.
+
+        Idle racks open for any such job. Busy ones open only for the job at the head of the queue.
+        """
+        waiting = [job for job in self.snapshot.jobs.values() if job.waits_for_nodes]
+        wanting = [job for job in waiting if job.marks.full_rack and job.marks.segment]
+        wanting = [job for job in wanting if job.id not in self.snapshot.reservations.moves]
+        if not wanting or not self.config.submit.allow_full_rack:
+            return []
+        nodes, occupants = self.snapshot.nodes, self.snapshot.occupants
+        for job in sorted(wanting, key=lambda job: job.rank):
+            barred = self.fenced | job.excluded
+            barred |= self.snapshot.reservations.site_nodes(
+                self.snapshot.now, self.snapshot.now, but=job.reservation
+            )
+            lacking: dict[Rack, int] = {}
+            for rack in self.snapshot.racks:
+                usable = [
+                    node
+                    for node in self._healthy(rack)
+                    if node not in barred and not nodes[node].partitions.isdisjoint(job.partitions)
+                ]
+                if len(usable) >= job.marks.segment:
+                    idle = sum(node not in occupants for node in usable)
+                    lacking[rack] = max(0, job.marks.segment - idle)
+            count = math.ceil(job.size / job.marks.segment)
+            racks = sorted(lacking, key=lacking.__getitem__)[:count]
+            rivals = (other for other in waiting if set(other.partitions) & set(job.partitions))
+            first = all(job.rank <= other.rank for other in rivals)
+            if len(racks) == count and (first or not any(map(lacking.get, racks))):
+                return racks
+        return []

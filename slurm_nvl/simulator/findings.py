@@ -1,0 +1,121 @@
+"""What a study's replays show: means with intervals, a recommendation, and where we lose."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from slurm_nvl.simulator.policies import POLICIES
+from slurm_nvl.simulator.tally import METRICS, Figures
+
+# Student's t at 97.5%, by degrees of freedom. The last one that is not above them is used.
+_T = {1: 12.71, 2: 4.3, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 9: 2.26, 14: 2.14, 29: 2.05}
+
+TABLES = {
+    "Outcome": ("goodput_nodes", "occupancy", "groups_cut", "recovered_in_place"),
+    "Mean wait in hours, by nodes": tuple(n for n in METRICS if n.startswith("wait_")),
+    "Where the other healthy nodes go": (
+        *("slowed_nodes", "redone_nodes", "idle_spare_nodes", "idle_other_nodes"),
+    ),
+    "Nodes and restarts": ("healthy_nodes", "busy_nodes", "interruptions", "evictions", "moves"),
+}
+
+
+class Estimate(NamedTuple):
+    mean: float
+    margin: float | None  # half of the 95% interval; None from one seed
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> Estimate | None:
+        known = [value for value in values if value is not None]
+        if len(known) < 2:
+            return cls(known[0], None) if known else None
+        t = _T[max(freedom for freedom in _T if freedom < len(known))]
+        return cls(statistics.fmean(known), t * statistics.stdev(known) / math.sqrt(len(known)))
+
+    @property
+    def clear(self) -> bool:
+        """Its interval leaves out zero."""
+        return abs(self.mean) > (self.margin or 0)
+
+    def text(self, form: str) -> str:
+        margin = (
+            "" if self.margin is None else f" ±{self.margin:{form.lstrip('+')}}".removesuffix("%")
+        )
+        return f"{self.mean:{form}}{margin}"
+
+
+@dataclass(frozen=True)
+class Findings:
+    figures: Mapping[str, Sequence[Figures]]  # by policy, seed by seed
+
+    def estimate(self, policy: str, metric: str) -> Estimate | None:
+        return Estimate.of(run[metric] for run in self.figures[policy])
+
+    def mean(self, policy: str, metric: str) -> float:
+        found = self.estimate(policy, metric)
+        return found.mean if found else 0
+
+    def cell(self, policy: str, metric: str) -> str:
+        found = self.estimate(policy, metric)
+        return found.text(METRICS[metric].form) if found else "-"
+
+    def difference(self, policy: str, other: str, metric: str) -> Estimate | None:
+        """Seed by seed, since the two saw the same jobs and faults."""
+        pairs = zip(self.figures[policy], self.figures[other], strict=True)
+        values = ((ours[metric], theirs[metric]) for ours, theirs in pairs)
+        return Estimate.of(a - b for a, b in values if a is not None and b is not None)
+
+    @property
+    def advice(self) -> str:
+        ranked = sorted(self.figures, key=lambda name: -self.mean(name, "goodput_nodes"))
+        best, stock = ranked[0], [name for name in ranked[1:] if not POLICIES[name].spares]
+        said = f"Most goodput: {best} ({POLICIES[best].meaning})"
+        if stock and (base := self.mean(stock[0], "goodput_nodes")):
+            gain = self.mean(best, "goodput_nodes") / base - 1
+            said += f", {gain:.1%} more than {stock[0]}"
+        gaps = ((name, self.difference(best, name, "goodput_nodes")) for name in ranked[1:])
+        level = [name for name, gap in gaps if gap and not gap.clear]
+        said += f". These seeds cannot tell it from {', '.join(level)}" if level else ""
+        if any(self.mean(name, "jobs_too_large") for name in self.figures):
+            said += ". Some jobs are too large to run at all: see jobs_too_large in the JSON"
+        return said + "."
+
+    @property
+    def losses(self) -> list[str]:
+        """Where a policy of ours is clearly worse than the one before it, or than a stock one."""
+        found, names = [], list(self.figures)
+        stock = [name for name in names if not POLICIES[name].spares]
+        ours = [name for name in names if POLICIES[name].spares]
+        pairs = [*zip(ours[1:], ours, strict=False), *((n, s) for n in ours[-1:] for s in stock)]
+        for policy, other in pairs:
+            if worse := [said for m in METRICS if (said := self._loss(policy, other, m))]:
+                found.append(f"{policy} against {other}: {'; '.join(worse)}")
+        return found
+
+    def _loss(self, policy: str, other: str, name: str) -> str:
+        metric, gap = METRICS[name], self.difference(policy, other, name)
+        mine, theirs = (format(self.mean(each, name), metric.form) for each in (policy, other))
+        worse = gap and gap.clear and gap.mean * metric.better < 0 and mine != theirs
+        return f"{metric.label} {mine}, not {theirs}" if worse else ""
+
+    def rows(self) -> list[dict[str, object]]:
+        """Flat, for CSV."""
+        return [
+            {"policy": policy, "metric": name, "mean": found.mean, "margin_95": found.margin}
+            for policy in self.figures
+            for name in METRICS
+            if (found := self.estimate(policy, name))
+        ]
+
+    def record(self) -> dict[str, object]:
+        def entry(policy: str, name: str) -> dict[str, object]:
+            mean, margin = self.estimate(policy, name) or (None, None)
+            by_seed = [run[name] for run in self.figures[policy]]
+            return {"mean": mean, "margin_95": margin, "by_seed": by_seed}
+
+        policies = [{"name": p, **{name: entry(p, name) for name in METRICS}} for p in self.figures]
+        return {"policies": policies, "recommendation": self.advice, "losses": self.losses}

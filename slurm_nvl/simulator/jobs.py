@@ -1,0 +1,103 @@
+"""The jobs that a simulation replays, and a generator of synthetic ones."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from slurm_nvl.model.spans import DAY, HOUR, MINUTE, YEAR
+
+WORKLOADS = ("mixed", "slices")
+SMALL = 8  # nodes: the largest job that is given a chance of being movable
+
+_JOBS_PER_NODE_YEAR = 100_000 / 2304
+_SHARES = {1: 450, 2: 150, 4: 120, 8: 100, 16: 100, 32: 50, 64: 20, 128: 8, 256: 2}
+_GROUPS = {1: 40, 2: 30, 8: 15, 16: 15}  # nodes in an NVLink group: shares of the jobs
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """Times are in seconds, and `submit` counts from the start."""
+
+    submit: float
+    nodes: int
+    runtime: float
+    limit: float = math.inf
+    group: int = 0  # nodes that must share a rack to run at full speed; 0 if unknown
+    borrow: bool = False
+    movable: bool = False
+
+
+@dataclass(frozen=True)
+class JobLog:
+    jobs: Sequence[Work]
+    start: float  # since the epoch
+    skipped: int = 0
+
+    @property
+    def length(self) -> float:
+        return max(job.submit for job in self.jobs) or max(job.runtime for job in self.jobs)
+
+
+def usual_count(workload: str, node_seconds: float, size: int, load: float) -> int:
+    """Jobs of one slice take three days, and 128 racks see 100,000 mixed ones a year."""
+    each = size * 3 * DAY / load if workload == "slices" else YEAR / _JOBS_PER_NODE_YEAR
+    return max(1, round(node_seconds / each))
+
+
+def synthetic_jobs(
+    workload: str, nodes: int, size: int, length: float, load: float, count: int | None, seed: int
+) -> list[Work]:
+    """Poisson arrivals that ask for `load` of all the nodes, on a cluster that starts that full.
+
+    `size` is that of a slice. Run times are lognormal, and scaled to give the load.
+    """
+    chance = random.Random(f"jobs {seed}")
+    mixed = {n: share for n, share in _SHARES.items() if n <= max(size, nodes // 4)}
+    shares = {size: 1} if workload == "slices" else mixed
+    count = count or usual_count(workload, nodes * length, size, load)
+    sizes = chance.choices(list(shares), list(shares.values()), k=count)
+    times = [min(chance.lognormvariate(0, 1), 10) * n**0.25 for n in sizes]
+    scale = load * nodes * length / sum(n * time for n, time in zip(sizes, times, strict=True))
+
+    def work(submit: float, nodes: int, runtime: float) -> Work:
+        runtime = max(MINUTE, runtime * scale)
+        group = size if workload == "slices" else 0
+        return Work(submit, nodes, runtime, runtime * chance.uniform(1.1, 3), group)
+
+    jobs, room = [], min(load, 1) * nodes
+    # Jobs are met in progress in proportion to their run times.
+    for index in chance.choices(range(count), times, k=nodes):
+        if (room := room - sizes[index]) < 0:
+            break
+        jobs.append(work(0, sizes[index], times[index] * chance.random()))
+    submits = sorted(chance.uniform(0, length) for _ in sizes)
+    return [*sorted(jobs, key=lambda job: -job.nodes), *map(work, submits, sizes, times)]
+
+
+def with_habits(jobs: Sequence[Work], borrow: float, movable: float, seed: int) -> list[Work]:
+    """Fill in what a log does not say: groups, and which small jobs borrow or may be moved."""
+    chance = random.Random(f"habits {seed}")
+    groups = chance.choices(list(_GROUPS), list(_GROUPS.values()), k=len(jobs))
+    # Where a log has any such job, the site's users have chosen for themselves.
+    borrow *= not any(job.borrow for job in jobs)
+    movable *= not any(job.movable for job in jobs)
+    return [
+        replace(
+            job,
+            group=job.group or math.gcd(group, job.nodes),
+            borrow=job.borrow or (chance.random() < borrow and job.nodes <= 2),
+            movable=job.movable or (chance.random() < movable and job.nodes <= SMALL),
+        )
+        for job, group in zip(jobs, groups, strict=True)
+    ]
+
+
+def backlog(seed: int) -> Iterator[Work]:
+    """One-node borrowers without end, of one to eight hours."""
+    chance = random.Random(f"backlog {seed}")
+    while True:
+        runtime = chance.uniform(HOUR, 8 * HOUR)
+        yield Work(0, 1, runtime, 1.5 * runtime, 1, borrow=True)

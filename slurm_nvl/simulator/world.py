@@ -1,0 +1,176 @@
+"""The simulated cluster: its nodes, its running jobs and its clock. It decides nothing."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.racks import Rack
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Job
+from slurm_nvl.model.spans import YEAR
+from slurm_nvl.simulator.free_nodes import FreeNodeIndex
+from slurm_nvl.simulator.jobs import Work
+from slurm_nvl.simulator.policies import Assumptions, SimulatedPolicy
+from slurm_nvl.simulator.tally import Tally
+
+START = 10 * YEAR  # to the planners, a time of 0 means "never"
+PARTITION = "simulated"
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """A job as the replay goes."""
+
+    number: int  # its place in the queue too
+    work: Work
+    size: int
+    segment: int
+    group: int
+    left: float  # seconds of work at full speed
+    limit: float
+    marks: Marks
+    submitted: float
+    filler: bool = False  # of the backlog
+    nodes: frozenset[str] = frozenset()
+    started: float = 0
+    due: float = 0  # when its time limit ends
+    speed: float = 1
+    runs: int = 0
+    queued: bool = False
+    reservation: str = ""
+    failed_on: frozenset[str] = frozenset()  # where it was when a node failed, until it restarts
+    survivors: frozenset[str] = frozenset()
+
+    def view(self) -> Job:
+        """As the planners would see it in Slurm."""
+        return Job(
+            str(self.number),
+            "RUNNING" if self.nodes else "PENDING",
+            "user",
+            (PARTITION,),
+            self.nodes,
+            self.size,
+            reservation=self.reservation,
+            submitted=int(self.submitted),
+            time_limit=self.limit,
+            marks=self.marks,
+            started=int(self.started),
+        )
+
+
+class World:
+    def __init__(
+        self, racks: Sequence[Rack], config: Config, policy: SimulatedPolicy, assumed: Assumptions
+    ) -> None:
+        self.racks, self.config, self.policy, self.assumed = tuple(racks), config, policy, assumed
+        self.now: float = START
+        self.tally = Tally()
+        self.rack_number = {node: n for n, rack in enumerate(racks) for node in rack.nodes}
+        self.holder: dict[str, Task] = {}
+        self.running: dict[Task, None] = {}
+        self.down, self.spares, self.fenced = set[str](), set[str](), set[str]()
+        self.room, self.idle_spares = (
+            FreeNodeIndex(racks, config.rack.nodes, assumed.packs_single_nodes) for _ in range(2)
+        )
+        self.changed: set[int] = set()  # racks; the scheduler empties it
+        self.on_change: Callable[[Task], None] = lambda task: None  # it started or stopped
+        self.starts: list[tuple[float, int, frozenset[str]]] | None = None  # a log, if wanted
+        self._events: list[tuple[float, int, Callable[[Any], None], Any]] = []
+        self._order = itertools.count()
+        self.refresh(self.rack_number)
+
+    def at(self, time: float, action: Callable[[Any], None], subject: Any = None) -> None:
+        heapq.heappush(self._events, (time, next(self._order), action, subject))
+
+    def advance(self, end: float) -> bool:
+        """To the next moment at which something happens, and let it. False at the end."""
+        events, tally = self._events, self.tally
+        time = min(events[0][0], end) if events else end
+        passed, self.now = time - self.now, time
+        tally.healthy += passed * (len(self.rack_number) - len(self.down))
+        tally.busy += passed * len(self.holder)
+        tally.idle_spares += passed * self.idle_spares.total
+        while events and events[0][0] == time < end:
+            _, _, action, subject = heapq.heappop(events)
+            action(subject)
+            tally.events += 1
+        return time < end
+
+    def refresh(self, nodes: Iterable[str]) -> None:
+        """After any change to these nodes."""
+        for node in nodes:
+            rack, spare = self.rack_number[node], node in self.spares
+            idle = not (node in self.holder or node in self.down or node in self.fenced)
+            self.room.mark(node, rack, idle and not spare)
+            self.idle_spares.mark(node, rack, idle and spare)
+            self.changed.add(rack)
+
+    def start(self, task: Task, nodes: Iterable[str]) -> None:
+        task.nodes, task.started, task.runs = frozenset(nodes), self.now, task.runs + 1
+        task.speed = 1 - self.assumed.cut_loss if self._count_cuts(task) else 1
+        task.due = self.now + (self._overhead(task) + task.limit) / task.speed
+        self.holder |= dict.fromkeys(task.nodes, task)
+        self.running[task] = None
+        self.refresh(task.nodes)
+        self.at(
+            self.now + self._overhead(task) + task.left / task.speed, self._end, (task, task.runs)
+        )
+        if task.runs == 1 and not task.filler:
+            self.tally.waited(task.work.nodes, self.now - task.submitted)
+        if task.failed_on:
+            same_racks = self._by_rack(task.nodes) == self._by_rack(task.failed_on)
+            self.tally.in_place += same_racks and task.survivors <= task.nodes
+            task.failed_on = frozenset()
+        if self.starts is not None:
+            self.starts.append((self.now - START, task.number, task.nodes))
+        self.on_change(task)
+
+    def stop(self, task: Task, checkpoints: bool) -> None:
+        """End its run, keeping all of its work or that up to its last checkpoint."""
+        elapsed = self.now - task.started
+        working = max(0, elapsed - self._overhead(task))
+        kept = working if checkpoints else working - working % self.assumed.checkpoint_interval
+        task.left -= kept * task.speed
+        self.tally.kept += task.size * kept * task.speed
+        self.tally.backlog += task.size * kept * task.filler
+        self.tally.slowed += task.size * kept * (1 - task.speed)
+        self.tally.redone += task.size * (elapsed - kept)
+        nodes, task.nodes, task.submitted = task.nodes, frozenset(), self.now
+        if not nodes.isdisjoint(self.down) and not task.filler:
+            task.failed_on, task.survivors = nodes, nodes - self.down
+            self.tally.interruptions += 1
+        for node in nodes:
+            del self.holder[node]
+        del self.running[task]
+        self.refresh(nodes)
+        self.on_change(task)
+
+    def _end(self, run: tuple[Task, int]) -> None:
+        task, runs = run
+        if task.nodes and task.runs == runs:
+            self.stop(task, checkpoints=True)
+            task.left = 0
+            self.tally.finished += not task.filler
+
+    def _overhead(self, task: Task) -> float:
+        return self.assumed.restart_time * (task.runs > 1)
+
+    def _by_rack(self, nodes: Iterable[str]) -> Counter[int]:
+        return Counter(map(self.rack_number.__getitem__, nodes))
+
+    def _count_cuts(self, task: Task) -> int:
+        """Ranks follow the racks' order, and a group is a run of ranks."""
+        if task.group < 2:
+            return 0
+        counts = self._by_rack(task.nodes)
+        edges = itertools.accumulate(counts[rack] for rack in sorted(counts)[:-1])
+        cuts = len({edge // task.group for edge in edges if edge % task.group})
+        self.tally.groups += task.size // task.group
+        self.tally.groups_cut += cuts
+        return cuts

@@ -1,0 +1,208 @@
+"""The Backend that runs Slurm's commands, without a shell and with a time limit."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Collection, Iterator
+from typing import TypeVar
+
+from slurm_nvl.model.errors import HostlistError, SlurmError
+from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.hostlist import expand, fold
+from slurm_nvl.model.racks import Rack, Topology, cut_to
+from slurm_nvl.model.settings import Config, DaemonSettings
+from slurm_nvl.model.snapshot import Job, Node, Reservations, Snapshot
+from slurm_nvl.slurm import output
+from slurm_nvl.slurm.backend import Backend
+from slurm_nvl.slurm.scontrol import Scontrol, refusal
+
+OLDEST = (24, 11)
+
+_Item = TypeVar("_Item")
+# These would filter or reshape what the commands print, or send them to another cluster.
+_DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL|SCANCEL)_\w+|SLURM_(CLUSTERS|JSON|YAML|TOPO_LEN)")
+_MOST_ASKED_SINGLY = 16
+_NODE_NAME = ("--output=all", "--input=none", "/usr/bin/printenv", "SLURMD_NODENAME")
+
+
+class CommandBackend(Scontrol):
+    def __init__(self, timeout: float = DaemonSettings.command_timeout) -> None:
+        self._timeout = timeout
+        self._environment = {k: v for k, v in os.environ.items() if not _DROPPED.fullmatch(k)}
+        self._environment["SLURM_TIME_FORMAT"] = "%s"
+        self._all_nodes = output.RecordReader(output.NODE_FIELDS, output.node)
+        self._all_jobs = output.RecordReader(output.JOB_FIELDS, output.job)
+
+    def snapshot(self) -> Snapshot:
+        """The whole cluster, in four calls.
+
+        Reservations follow nodes: a hook fences a failed job before its nodes finish, so nodes that
+        look free are never seen without their fence.
+        """
+        now = time.time()
+        nodes, jobs = self.nodes(), self.jobs()
+        reservations = self.reservations()
+        return Snapshot(now, self.racks(nodes), nodes, jobs, reservations)
+
+    def refreshed(self, old: Snapshot, fences: Collection[Fence]) -> Snapshot:
+        now, names = time.time(), {node for fence in fences for node in fence.involved}
+        nodes = {**old.nodes, **self.nodes(f"--nodes={fold(names)}")}
+        asked = {fence.job for fence in fences}
+        asked.update(job.id for name in names for job in old.occupants.get(name, ()))
+        if len(asked) > _MOST_ASKED_SINGLY:
+            return Snapshot(now, old.racks, nodes, self.jobs(), self.reservations())
+        jobs = dict(old.jobs)
+        for number in asked:  # one at a time, or squeue would fetch every job
+            if job := self.job(number):
+                jobs[number] = job
+            else:
+                jobs.pop(number, None)
+        return Snapshot(now, old.racks, nodes, jobs, self.reservations())
+
+    def racks(self, nodes: Collection[str]) -> tuple[Rack, ...]:
+        return cut_to(self.topology().blocks, nodes)
+
+    def topology(self) -> Topology:
+        with _reading("scontrol"):
+            return output.topology(self._run("scontrol", "show", "topology"))
+
+    def launch_order(self) -> list[str]:
+        """Found by running a step."""
+        said = self._run("srun", "--overlap", "--label", "--job-name=nvl-verify", *_NODE_NAME)
+        found = sorted((int(n), node) for n, node in re.findall(r"^ *(\d+): (\S+)$", said, re.M))
+        if not found or [number for number, _ in found] != list(range(len(found))):
+            raise SlurmError("not every task of srun answered: check the job's nodes")
+        return [node for _, node in found]
+
+    def node(self, name: str) -> Node:
+        found = self.nodes(f"--nodes={name}").get(name)
+        if found is None:
+            raise SlurmError(f"Slurm has no node {name!r} in any partition: check its name")
+        return found
+
+    def job(self, job_id: str) -> Job | None:
+        return self._asked_for(job_id).get(job_id)
+
+    def find(self, name: str) -> Job | None:
+        found = self._asked_for(name)
+        return found.get(name) or next(iter(found.values()), None)
+
+    def _asked_for(self, name: str) -> dict[str, Job]:
+        try:
+            return self.jobs(f"--jobs={name}")
+        except SlurmError as error:
+            if "Invalid job id" in str(error):
+                return {}
+            raise
+
+    def step_nodes(self, job_id: int, step: int) -> tuple[str, ...]:
+        listed = self._run("scontrol", "--oneliner", "show", "step", f"{job_id}.{step}")
+        found = re.findall(r"^StepId=\S+ .*? NodeList=(\S+)", listed, re.M)
+        with _reading("scontrol"):
+            return expand(found[0]) if len(found) == 1 else ()
+
+    def down_nodes(self) -> set[str]:
+        found = self.nodes("--states=down")
+        return {name for name, node in found.items() if "down" in node.states}
+
+    def reservations(self) -> Reservations:
+        with _reading("scontrol"):
+            return output.reservations(self._run("scontrol", "--oneliner", "show", "reservation"))
+
+    def settings(self) -> dict[str, str]:
+        """A key that is given several times has all of its values."""
+        found: dict[str, list[str]] = {}
+        listed = self._run("scontrol", "show", "config")
+        for key, value in re.findall(r"^(\w+)(?:\[\d+])? *= (.*)", listed, re.M):
+            found.setdefault(key, []).append(value.strip())
+        return {key: " ".join(values) for key, values in found.items()}
+
+    def setting(self, name: str) -> str:
+        return self.settings().get(name, "")
+
+    def weights(self) -> dict[str, str]:
+        rows = self._read(
+            output.RecordReader(("NodeList", "Weight"), lambda row: row), "sinfo", "--Node"
+        )
+        return {row["NodeList"]: row["Weight"] for row in rows}
+
+    def control(self, *words: str, **fields: object) -> None:
+        self._run("scontrol", *words, *(f"{name}={value}" for name, value in fields.items()))
+
+    def signal(self, job: str, name: str, script: bool) -> None:
+        target = ["--batch", job] if script else [job]
+        self._run("scancel", f"--signal={name}", *target)
+
+    def nodes(self, *options: str) -> dict[str, Node]:
+        table = output.RecordReader(output.NODE_FIELDS, output.node) if options else self._all_nodes
+        return output.by_name(self._read(table, "sinfo", "--Node", *options))
+
+    def jobs(self, *options: str) -> dict[str, Job]:
+        table = output.RecordReader(output.JOB_FIELDS, output.job) if options else self._all_jobs
+        return output.by_id(self._read(table, "squeue", "--array", "--states=all", *options))
+
+    def _read(self, table: output.RecordReader[_Item], *command: str) -> list[_Item]:
+        def run(columns: str) -> str:
+            return self._run(*command, "--all", "--noheader", f"--Format={columns}")
+
+        with _reading(command[0]):
+            return table.read(run)
+
+    def _run(self, *command: str) -> str:
+        try:
+            done = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="surrogateescape",
+                env=self._environment,
+                timeout=self._timeout,
+            )
+        except subprocess.TimeoutExpired:
+            problem = f"{command[0]} gave no answer in {self._timeout:g} s: is slurmctld up?"
+            raise SlurmError(problem) from None
+        except OSError as error:
+            raise SlurmError(
+                f"cannot run {command[0]} ({error.strerror}): put Slurm's commands on PATH"
+            ) from None
+        if done.returncode:
+            said = " ".join((done.stderr or done.stdout).split())[:300]
+            raise refusal(f"{command[0]} failed: {said or f'exit status {done.returncode}'}")
+        return done.stdout
+
+
+def connect(config: Config) -> Backend:
+    """The cluster that this machine belongs to. Nothing is asked of it yet."""
+    return CommandBackend(config.daemon.command_timeout)
+
+
+def installed_version() -> tuple[int, ...]:
+    """Of the commands on this machine. It needs neither a controller nor a slurm.conf."""
+    with tempfile.NamedTemporaryFile("w") as conf:
+        print("ClusterName=none", "SlurmctldHost=localhost", sep="\n", file=conf, flush=True)
+        client = CommandBackend()
+        client._environment["SLURM_CONF"] = conf.name
+        found = re.search(r"(\d+)\.(\d+)\.(\d+)", client._run("sinfo", "--version"))
+    if not found:
+        raise SlurmError("sinfo --version printed no version")
+    return tuple(map(int, found.groups()))
+
+
+def require_supported(version: tuple[int, ...]) -> None:
+    if version < OLDEST:
+        found = ".".join(map(str, version))
+        raise SlurmError(f"slurm-nvl needs Slurm 24.11 or later, and this is {found}: upgrade it")
+
+
+@contextlib.contextmanager
+def _reading(command: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, HostlistError) as error:
+        raise SlurmError(f"cannot read what {command} printed: {error}") from None

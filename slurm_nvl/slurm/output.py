@@ -1,0 +1,191 @@
+"""The output of Slurm's commands, as the core's types.
+
+Fixed formats are read rather than JSON: they are a hundredth of the size, and the JSON of a
+reservation lacks its comment.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+from typing import Generic, TypeVar
+
+from slurm_nvl.model.errors import HostlistError
+from slurm_nvl.model.fence import Fence, read_fence
+from slurm_nvl.model.hostlist import expand
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.racks import Rack, Topology
+from slurm_nvl.model.snapshot import PAUSE, SPARES, UNREADABLE, Job, Node, Reservation, Reservations
+from slurm_nvl.model.spans import read_clock
+
+NODE_FIELDS = (
+    *("NodeList", "StateComplete", "PartitionName", "Reason", "TimeStamp", "Comment"),
+    "features_act",
+)
+JOB_FIELDS = (
+    *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "State", "Reason", "UserName"),
+    *("Partition", "QOS", "Reservation", "NodeList", "NumNodes", "ExcNodes", "PriorityLong"),
+    *("BatchFlag", "Requeue", "SubmitTime", "TimeLimit", "ReqNodes", "admin_comment"),
+    *("exit_code", "RestartCnt", "StartTime", "Feature"),
+)
+
+Row = Mapping[str, str]
+_Item = TypeVar("_Item")
+_UNSET = {"(null)": "", "N/A": ""}
+_marks = lru_cache(maxsize=4096)(Marks.parse)
+
+
+def rows(text: str, fields: tuple[str, ...], delimiter: str) -> list[Row]:
+    """Records whose every field ends with the delimiter. A field may hold line breaks."""
+    *cells, rest = text.split(delimiter)
+    if rest.strip() or len(cells) % len(fields):
+        raise ValueError(f"{len(cells)} values for {len(fields)} columns")
+    return [_row(cells[at : at + len(fields)], fields) for at in range(0, len(cells), len(fields))]
+
+
+def _row(cells: list[str], fields: tuple[str, ...]) -> Row:
+    if len(cells) != len(fields):
+        raise ValueError(f"{len(cells)} values for {len(fields)} columns")
+    cells = list(map(str.strip, cells))
+    return dict(zip(fields, map(_UNSET.get, cells, cells), strict=True))
+
+
+class RecordReader(Generic[_Item]):
+    """Reads one command's output again and again. Few records change, and only those are parsed."""
+
+    def __init__(self, fields: tuple[str, ...], parse: Callable[[Row], _Item]) -> None:
+        self._fields, self._parse, self._known = fields, parse, dict[str, _Item]()
+
+    def read(self, run: Callable[[str], str]) -> list[_Item]:
+        """`run` gives the output for a --Format."""
+        # New each time, so that no user's text can hold them.
+        between, after = (f"|{os.urandom(6).hex()}|" for _ in range(2))
+        columns = f":{between},".join(self._fields) + f":{after}"
+        *records, rest = run(columns).replace(between, "\0").split(after)
+        if rest.strip():
+            raise ValueError("its last record is cut short")
+        known = self._known
+        self._known = {text: known.get(text) or self._item(text) for text in records}
+        return list(self._known.values())
+
+    def _item(self, record: str) -> _Item:
+        return self._parse(_row(record.split("\0"), self._fields))
+
+
+def nodes(found: Iterable[Row]) -> dict[str, Node]:
+    return by_name(map(node, found))
+
+
+def by_name(found: Iterable[Node]) -> dict[str, Node]:
+    """sinfo gives a node once for each of its partitions."""
+    result: dict[str, Node] = {}
+    for each in found:
+        if earlier := result.get(each.name):
+            each = replace(each, partitions=earlier.partitions | each.partitions)
+        result[each.name] = each
+    return result
+
+
+def node(row: Row) -> Node:
+    return Node(
+        row["NodeList"],
+        frozenset(row["StateComplete"].lower().split("+")),
+        frozenset({row["PartitionName"]}),
+        "" if row["Reason"] == "none" else row["Reason"],
+        row["Comment"],
+        _leading_number(row["TimeStamp"]),
+        frozenset(filter(None, row.get("features_act", "").split(","))),
+    )
+
+
+def jobs(found: Iterable[Row]) -> dict[str, Job]:
+    return by_id(map(job, found))
+
+
+def by_id(found: Iterable[Job]) -> dict[str, Job]:
+    """An array's waiting tasks share one id, and the first stands for them all."""
+    result: dict[str, Job] = {}
+    for each in found:
+        result.setdefault(each.id, each)
+    return result
+
+
+def job(row: Row) -> Job:
+    task = row["ArrayTaskID"]
+    return Job(
+        id=str(int(row["JobID"])),
+        state=row["State"],
+        user=row["UserName"],
+        partitions=tuple(row["Partition"].split(",")),
+        nodes=frozenset(expand(row["NodeList"])),
+        size=_leading_number(row["NumNodes"]),
+        priority=int(row["PriorityLong"]),
+        reason=row["Reason"],
+        qos=row["QOS"],
+        reservation=row["Reservation"],
+        batch=row["BatchFlag"] != "0",
+        requeue=row["Requeue"] != "0",
+        submitted=_leading_number(row["SubmitTime"]),
+        time_limit=_seconds(row["TimeLimit"]),
+        required=_asked(row["ReqNodes"]),
+        excluded=_asked(row["ExcNodes"]),
+        array_task=f"{row['ArrayJobID']}_{task}" if task.isdigit() else "",
+        het_leader=row["HetJobID"].lstrip("0"),
+        marks=_marks(row["admin_comment"]),
+        troubled=bool((row["exit_code"] + row["RestartCnt"]).strip("0:")),
+        started=_leading_number(row.get("StartTime", "")),
+        constraint=row.get("Feature", ""),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _asked(listed: str) -> frozenset[str]:
+    """The owner's own words, which must not make every other job unreadable."""
+    try:
+        return frozenset(expand(listed))
+    except HostlistError:
+        return frozenset({UNREADABLE})
+
+
+@lru_cache(maxsize=4096)
+def _leading_number(text: str) -> int:
+    found = re.match("[0-9]+", text)
+    return int(found[0]) if found else 0
+
+
+@lru_cache(maxsize=4096)
+def _seconds(text: str) -> float:
+    return math.inf if (seconds := read_clock(text)) is None else seconds
+
+
+def topology(text: str) -> Topology:
+    """Larger blocks are listed too, under another key, and give only their size."""
+    found = re.findall(r"^BlockName=(\S+) BlockIndex=\d+(?: Nodes=([^\s(]*))?", text, re.M)
+    sizes = {int(size) for size in re.findall(r" BlockSize=(\d+)", text)}
+    return Topology(tuple(Rack(name, expand(listed)) for name, listed in found), (*sorted(sizes),))
+
+
+def reservations(text: str) -> Reservations:
+    spares = pause = None
+    fences: dict[str, Fence] = {}
+    moves: dict[str, Fence] = {}
+    foreign: dict[str, Reservation] = {}
+    for name, rest in re.findall(r"^ReservationName=(.*?) (StartTime=\d+ .*)", text, re.M):
+        rest, _, comment = rest.partition(" Comment=")
+        values = dict(re.findall(r"(\w+)=(?:\(null\)|(\S*))", rest)[::-1])
+        members, flags = frozenset(expand(values["Nodes"])), values["Flags"].split(",")
+        start, end = int(values["StartTime"]), int(values["EndTime"])
+        fence = read_fence(name, values["Users"], members, end, "OVERLAP" in flags, comment.strip())
+        if fence:
+            (moves if fence.serves else fences)[fence.job] = fence
+        elif name == PAUSE:
+            pause = comment.strip()
+        elif name == SPARES:
+            spares = Reservation(name, members, start, end)
+        else:
+            foreign[name] = Reservation(name, members, start, end, "MAINT" in flags)
+    return Reservations(spares, fences, foreign, pause, moves)

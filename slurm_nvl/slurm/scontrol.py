@@ -1,0 +1,155 @@
+"""Each change that a Backend makes, as a call of scontrol."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Any, cast
+
+from slurm_nvl.model.errors import JobEnded, JobStarted, SlurmError
+from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.hostlist import fold
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.snapshot import BARRED_USER, PAUSE, SPARES, SPARES_LEASE, Job, pause_comment
+from slurm_nvl.slurm.backend import Backend
+
+# FLEX and NO_HOLD_JOBS_AFTER_END make a fence harmless when it expires with its job inside.
+_FENCE_FLAGS = "IGNORE_JOBS,FLEX,NO_HOLD_JOBS_AFTER_END"
+# OVERLAP lets the site, and our fences, reserve nodes that are spares at the time.
+_SPARES_FLAGS = "IGNORE_JOBS,OVERLAP,NO_HOLD_JOBS_AFTER_END"
+
+_REFUSALS = {
+    "no longer pending": JobStarted,
+    "already finished": JobEnded,
+    "already completing or completed": JobEnded,
+}
+
+
+def refusal(message: str) -> SlurmError:
+    """The error for what a failed command said. Slurm gives no code that would tell them apart."""
+    kind = next((kind for words, kind in _REFUSALS.items() if words in message), SlurmError)
+    return kind(message)
+
+
+class Scontrol(ABC):
+    @abstractmethod
+    def control(self, *words: str, **fields: object) -> None:
+        """Run scontrol: ``control("update", NodeName="n1", State="DRAIN")``."""
+
+    def drain_node(self, name: str, reason: str, comment: str) -> None:
+        self.control("update", NodeName=name, State="DRAIN", Reason=reason, Comment=comment)
+
+    def set_node_down(self, name: str, reason: str) -> None:
+        self.control("update", NodeName=name, State="DOWN", Reason=reason)
+
+    def resume_node(self, name: str, comment: str) -> None:
+        self.control("update", NodeName=name, State="RESUME", Comment=comment)
+
+    def set_node_comment(self, name: str, comment: str) -> None:
+        self.control("update", NodeName=name, Comment=comment)
+
+    def requeue(self, job: Job) -> None:
+        if job.on_nodes:
+            # "Incomplete" keeps a job that has just ended, or been cancelled, from running again.
+            self.control("requeue", "Incomplete", job.handle)
+        else:
+            self.control("requeue", job.handle)
+
+    def release(self, job: Job) -> None:
+        self.control("release", job.handle)
+
+    def update_job(
+        self,
+        job: Job,
+        *,
+        marks: Marks | None = None,
+        reservation: str | None = None,
+        start_at: int = 0,
+        priority: int = 0,
+    ) -> None:
+        fields: dict[str, object] = {}
+        if marks is not None:
+            fields["AdminComment"] = marks
+        if reservation is not None:
+            fields["ReservationName"] = reservation
+        if start_at:
+            fields["StartTime"] = f"uts{start_at}"
+        if priority:
+            fields["Priority"] = str(priority)
+        self.control("update", JobId=job.handle, **fields)
+
+    def notify(self, job: Job, message: str) -> None:
+        self.control("notify", job.id, message)
+
+    def create_fence(self, fence: Fence) -> None:
+        flags = f"{_FENCE_FLAGS},OVERLAP" if fence.overlap else _FENCE_FLAGS
+        fields = _fence_fields(fence)
+        self.control("create", **fields, StartTime="now", Users=fence.user, Flags=flags)
+
+    def update_fence(self, fence: Fence) -> None:
+        self.control("update", **_fence_fields(fence))
+
+    def delete_fence(self, fence: Fence) -> None:
+        self.control("delete", ReservationName=fence.name)
+
+    def create_spares(self, nodes: Collection[str]) -> None:
+        fields, users = _spares_fields(nodes), f"-{BARRED_USER}"
+        self.control("create", **fields, StartTime="now", Users=users, Flags=_SPARES_FLAGS)
+
+    def update_spares(self, nodes: Collection[str]) -> None:
+        self.control("update", **_spares_fields(nodes))
+
+    def delete_spares(self) -> None:
+        self.control("delete", ReservationName=SPARES)
+
+    def pause(self, why: str) -> None:
+        """As a reservation that is too far in the future to be in any job's way."""
+        self.control(
+            "create",
+            ReservationName=PAUSE,
+            StartTime="now+3650days",
+            Duration=1,
+            Nodes="ALL",
+            Users="root",
+            Flags="OVERLAP,IGNORE_JOBS",
+            Comment=pause_comment(why),
+        )
+
+    def unpause(self) -> None:
+        self.control("delete", ReservationName=PAUSE)
+
+    def reconfigure(self) -> None:
+        self.control("reconfigure")
+
+
+def _fence_fields(fence: Fence) -> dict[str, str]:
+    return {
+        "ReservationName": fence.name,
+        "Nodes": fold(fence.nodes),
+        "Comment": fence.comment,
+        "EndTime": f"now+{max(1, fence.until - int(time.time()))}",
+    }
+
+
+def _spares_fields(nodes: Collection[str]) -> dict[str, str]:
+    return {"ReservationName": SPARES, "Nodes": fold(nodes), "EndTime": f"now+{SPARES_LEASE}"}
+
+
+def as_backend(slurm: Backend) -> Backend:
+    """Also take a caller's stand-in for the released Client, whose every change was `control`."""
+    return slurm if hasattr(slurm, "drain_node") else cast(Backend, _StandIn(slurm))
+
+
+class _StandIn(Scontrol):
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def control(self, *words: str, **fields: object) -> None:
+        try:
+            self._client.control(*words, **fields)
+        except SlurmError as error:
+            raise refusal(str(error)) from None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._client, name)

@@ -1,0 +1,1 @@
+"""The cluster and its jobs in figures and sentences, for people to read."""

@@ -1,0 +1,89 @@
+"""The cluster in a few figures: what status draws and the metrics export."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Job, Snapshot
+from slurm_nvl.policy.restart import obstacle
+from slurm_nvl.policy.spares.lending import is_borrower
+
+USES = ("busy", "free", "spare", "lent", "fenced", "reserved", "drained")
+
+
+@dataclass(frozen=True)
+class RackUse:
+    name: str
+    nodes: dict[str, str]  # each one's use
+    slice: int
+
+    def count(self, *uses: str) -> int:
+        return sum(use in uses for use in self.nodes.values())
+
+
+@dataclass(frozen=True)
+class Overview:
+    racks: tuple[RackUse, ...]
+    unprotected: dict[str, str]  # running jobs that would not restart in place, and why
+
+    @property
+    def counts(self) -> dict[str, int]:
+        found = Counter(use for rack in self.racks for use in rack.nodes.values())
+        return {use: found[use] for use in USES}
+
+    @property
+    def free_slices(self) -> int:
+        return sum(rack.count("free") // rack.slice for rack in self.racks)
+
+    @property
+    def fragmentation(self) -> float:
+        """The share of the free nodes that lie outside whole free slices."""
+        free = sum(rack.count("free") for rack in self.racks)
+        return sum(rack.count("free") % rack.slice for rack in self.racks) / free if free else 0.0
+
+
+def rack_uses(snapshot: Snapshot, config: Config) -> tuple[RackUse, ...]:
+    """The managed racks."""
+    held = snapshot.reservations
+    fenced = {n for fence in (*held.fences.values(), *held.moves.values()) for n in fence.nodes}
+    reserved = held.site_nodes(snapshot.now, snapshot.now)
+
+    def use(name: str) -> str:
+        node, jobs = snapshot.nodes[name], snapshot.occupants.get(name)
+        if not (node.healthy or (node.in_service and "powering_up" in node.states)):
+            return "drained"
+        if jobs or node.completing:
+            lent = jobs and name in held.spare_nodes and all(is_borrower(j, config) for j in jobs)
+            return "lent" if lent else "busy"
+        if name in fenced:
+            return "fenced"
+        return "spare" if name in held.spare_nodes else "reserved" if name in reserved else "free"
+
+    racks = []
+    for rack in snapshot.racks:
+        if shapes := config.shapes_of(snapshot.partitions_of(rack.nodes)):
+            size = min(shape.slice for shape in shapes)
+            racks.append(RackUse(rack.name, {node: use(node) for node in rack.nodes}, size))
+    return tuple(racks)
+
+
+def survey(snapshot: Snapshot, config: Config) -> Overview:
+    racks = rack_uses(snapshot, config)
+    bare = {rack.name for rack in racks if not rack.count("spare", "lent", "free")}
+    unprotected = {
+        job.handle: why
+        for job in snapshot.jobs.values()
+        if job.state == "RUNNING" and config.manages(job.partitions)
+        if (why := _exposure(job, bare, snapshot, config))
+    }
+    return Overview(racks, unprotected)
+
+
+def _exposure(job: Job, bare: set[str], snapshot: Snapshot, config: Config) -> str:
+    racks = {rack.name for node in job.nodes if (rack := snapshot.rack_of.get(node))}
+    if not racks or is_borrower(job, config):
+        return ""
+    lacking = f"no spare is left in {', '.join(sorted(racks & bare))}" if racks & bare else ""
+    return obstacle(job, config) or lacking

@@ -1,0 +1,132 @@
+"""A job's wait, segment and restarts, in plain words."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from slurm_nvl.model.history import History
+from slurm_nvl.model.hostlist import brief
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import SPARES, Job, Snapshot
+from slurm_nvl.model.spans import span
+from slurm_nvl.policy.defrag.proposal import agrees_to_move, propose
+from slurm_nvl.policy.eligibility import EligibleNodes
+from slurm_nvl.policy.spares.lending import is_borrower
+from slurm_nvl.views.overview import survey
+
+_REASONS = {
+    "Dependency": "It waits for another job to end",
+    "JobHeldUser": "Its owner has put it on hold, which 'scontrol release' ends",
+    "JobHeldAdmin": "An administrator has put it on hold",
+    "BeginTime": "Its start time has not come; after a requeue, Slurm waits two minutes",
+    "JobArrayTaskLimit": "Its array has as many tasks running as it allows",
+    "Licenses": "It waits for a licence",
+    "Partition": "Its partition is down, or does not allow its size or time limit",
+    **dict.fromkeys(("QOS", "Assoc", "Max"), "A limit of its account or QOS holds it back"),
+}
+
+
+def explain(job: Job, snapshot: Snapshot, config: Config, history: History) -> list[str]:
+    racks = Counter(rack.name for n in sorted(job.nodes) if (rack := snapshot.rack_of.get(n)))
+    where = ", ".join(f"{count} in {rack}" for rack, count in racks.items())
+    said = [f"Job {job.handle} is {job.state}" + f", with nodes {where}" * bool(where) + "."]
+    if not config.manages(job.partitions):
+        return [*said, "slurm-nvl does not manage its partition."]
+    said.append(_segment(job, config))
+    if job.state == "PENDING":
+        said += _wait(job, snapshot, config, history)
+    return [*said, *_restarts(job, snapshot, config)]
+
+
+def _segment(job: Job, config: Config) -> str:
+    marks, shape = job.marks, min(config.shapes_of(job.partitions), key=lambda shape: shape.slice)
+    if not marks.segment:
+        if job.size <= shape.slice:
+            return "It has no segments, and needs none: Slurm keeps a job of its size in one rack."
+        cause = "it was submitted with --nvl-off" if marks.off else "none was set at submission"
+        return (
+            f"It has no segments ({cause}), so its groups may straddle racks. "
+            "'nvl-sbatch --nvl-explain' with its options says more."
+        )
+    count = max(1, job.size // marks.segment)
+    said = f"It is cut into {count} segment{'s' * (count > 1)} of {marks.segment} nodes"
+    said += ", each inside one rack" if count > 1 else ", inside one rack"
+    if marks.group:
+        said += f", so that its groups of {marks.group} GPUs stay on NVLink"
+    if marks.full_rack:
+        return f"{said}. It takes the spares too, and goes without their protection."
+    return f"{said}. A rack gives a job at most {shape.slice}, and keeps {shape.spares} spare."
+
+
+def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Iterator[str]:
+    held = snapshot.reservations
+    if fence := held.fences.get(job.id):
+        cause = f"{brief(fence.cause)} failed" if fence.cause else "It ended with an error"
+        yield f"{cause}, and {brief(fence.nodes)} are kept for its restart."
+    elif fence := held.moves.get(job.id):
+        doing = "Jobs are being moved for it" if fence.serves == job.id else "It is being moved"
+        yield f"{doing}, and it will start on {brief(fence.nodes)}."
+    elif not job.waits_for_nodes:
+        known = (words for start, words in _REASONS.items() if job.reason.startswith(start))
+        yield f"{next(known, 'It does not wait for nodes')} (Slurm says: {job.reason})."
+    elif job.reservation:
+        offered = job.reservation == SPARES
+        yield "It has been offered spares." if offered else "It waits for its reservation's nodes."
+    else:
+        yield from _wait_for_nodes(job, snapshot, config, history)
+
+
+def _wait_for_nodes(
+    job: Job, snapshot: Snapshot, config: Config, history: History
+) -> Iterator[str]:
+    floor = EligibleNodes(job, snapshot, config)
+    rivals = (other for other in snapshot.jobs.values() if other.waits_for_nodes)
+    ahead = sum(
+        o.rank < job.rank and not set(o.partitions).isdisjoint(job.partitions) for o in rivals
+    )
+    if ahead:
+        yield f"{ahead:,} waiting job{'s are' if ahead > 1 else ' is'} ahead of it."
+    if floor.wait is None:
+        yield "Too few of the nodes that it may use are in service, and neither spare nor reserved."
+    elif floor.free_segments >= floor.segments:
+        yield "Enough nodes are free, so it starts when Slurm's scheduler gives it its turn."
+    elif floor.free_nodes < job.size:
+        yield f"It needs {job.size} nodes, and {floor.free_nodes} are free, not counting spares."
+    else:
+        yield (
+            f"{floor.free_nodes} nodes are free, but scattered: they make {floor.free_segments} of "
+            f"the {floor.segments} sets of {floor.segment} in one rack that it needs."
+        )
+        proposal = propose(snapshot, config, history)
+        if proposal.job and proposal.job.handle == job.handle:
+            who = "the daemon will" if config.defrag.enabled else "an administrator can"
+            yield f"Moving {len(proposal.moves)} of the running jobs would make room, as {who} do."
+        elif why := proposal.passed_over.get(job.id) or proposal.obstacle:
+            yield f"No job is moved for it: {why}."
+    if floor.wait and math.isfinite(floor.wait):
+        yield f"Time limits make room within {span(floor.wait)}."
+
+
+def _restarts(job: Job, snapshot: Snapshot, config: Config) -> Iterator[str]:
+    marks = job.marks
+    if marks.restarts:
+        most = config.recovery.max_restarts
+        yield f"slurm-nvl has used {marks.restarts} of the {most} restarts that a job may have."
+    if marks.note:
+        yield f"The last word on it: {marks.note}."
+    if job.state not in ("RUNNING", "PENDING"):
+        return
+    if is_borrower(job, config):
+        yield "It is a borrower: it is requeued whenever a recovery needs its nodes."
+    elif agrees_to_move(job, config):
+        yield "It may be signalled and moved, to free a rack."
+    if job.state == "PENDING" or is_borrower(job, config):
+        return
+    if config.daemon.observe_only or snapshot.reservations.pause is not None:
+        yield "slurm-nvl takes no action at present, so a failed node would cost it its racks."
+    elif exposure := survey(snapshot, config).unprotected.get(job.handle):
+        yield f"If a node fails it does not restart in place, as {exposure}."
+    else:
+        yield "If a node fails, it restarts in the same racks."

@@ -1,0 +1,1 @@
+"""Clusters for the tests and the benchmarks to drive."""

@@ -1,0 +1,216 @@
+"""A lab, driven as its users would drive it.
+
+Everything here is asked of Slurm's own commands, and none of it goes through slurm-nvl's client or
+records, so a mistake of the product's cannot hide itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import subprocess
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import yaml
+from ClusterShell.NodeSet import NodeSet
+
+from slurm_nvl.lab.lab import Lab
+from slurm_nvl.lab.layout import Spec
+from slurm_nvl.model.errors import LabError
+
+TRAINING = """#!/bin/bash
+echo "run ${SLURM_RESTART_COUNT:-0}"
+srun sleep infinity
+"""
+
+POLL = 0.05  # seconds, and so the grain of every time that a drill measures
+
+_Found = TypeVar("_Found")
+
+
+def wait(what: str, condition: Callable[[], _Found | None], limit: float = 60) -> _Found:
+    """The condition's first true value."""
+    start = time.monotonic()
+    while not (found := condition()):
+        waited = time.monotonic() - start
+        if waited > limit:
+            raise TimeoutError(f"waited {limit:g} s for {what}")
+        time.sleep(POLL if waited < 5 else 0.25)
+    return found
+
+
+def names(listed: str) -> set[str]:
+    return set(NodeSet(listed)) if listed not in ("", "(null)") else set()
+
+
+def by_rack(nodes: Iterable[str]) -> dict[str, int]:
+    return dict(sorted(Counter(node[:3] for node in nodes).items()))
+
+
+@dataclass(frozen=True)
+class JobView:
+    state: str
+    nodes: set[str]
+    restarts: int
+    reservation: str
+    reason: str
+    comment: str
+
+
+class Cluster:
+    def __init__(self, lab: Lab, version: str, stop: threading.Event | None = None) -> None:
+        self.lab, self.version, self._stop = lab, version, stop
+
+    def run(self, *command: str, root: bool = False, stdin: str = "") -> str:
+        if self._stop and self._stop.is_set():
+            raise LabError("the drill was stopped")
+        return self.lab.run(*command, root=root, stdin=stdin)
+
+    def attempt(
+        self, *command: str, root: bool = False, stdin: str = ""
+    ) -> subprocess.CompletedProcess[str]:
+        line = self.lab.command(command, root)
+        return subprocess.run(line, input=stdin, capture_output=True, text=True)
+
+    def admin(self, *words: str) -> str:
+        return self.run("scontrol", *words, root=True)
+
+    def write(self, path: str, text: str, mode: str = "644") -> None:
+        self.run("sh", "-c", 'cat >"$0" && chmod "$1" "$0"', path, mode, root=True, stdin=text)
+
+    def read(self, path: str) -> str:
+        return self.attempt("cat", path, root=True).stdout
+
+    def configure(self, text: str) -> None:
+        """Add settings to nvl.yaml, as an administrator would."""
+        config, added = yaml.safe_load(self.read("/etc/slurm/nvl.yaml")), yaml.safe_load(text)
+        for key, value in added.items():
+            config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
+        self.write("/etc/slurm/nvl.yaml", yaml.safe_dump(config))
+        self.run("slurm-nvl", "init", "--inventory", "/etc/slurm/inventory.csv", root=True)
+        self.lab.service("daemon", "restart")
+        if "health" in added:
+            starts = self.read("/var/log/slurm/watcher.out").count("watching")
+            self.lab.service("watcher", "restart")
+            wait(
+                "the watcher",
+                lambda: self.read("/var/log/slurm/watcher.out").count("watching") > starts,
+            )
+
+    def add_to_slurm_conf(self, *lines: str) -> None:
+        self.write("/etc/slurm/slurm.conf", self.read("/etc/slurm/slurm.conf") + "\n".join(lines))
+        count = self._reconfigured()
+        self.admin("reconfigure")
+        total = len(self.lab.spec.nodes)
+        wait("every slurmd to start anew", lambda: self._reconfigured() >= count + total)
+
+    def _reconfigured(self) -> int:
+        logs = "cat /var/log/slurm/r*.log | grep -c 'slurmd started on'"
+        return int(self.run("sh", "-c", logs, root=True))
+
+    def cron(self) -> subprocess.CompletedProcess[str]:
+        """What a cron entry runs, as the user that runs it."""
+        as_slurm = ("setpriv", "--reuid=slurm", "--regid=slurm", "--clear-groups", "env", "-C", "/")
+        return self.attempt(*as_slurm, "slurm-nvl", "daemon", "--once", root=True)
+
+    def submit(self, *options: str, script: str = TRAINING, using: str = "sbatch") -> str:
+        return self.run(using, "--parsable", *options, stdin=script).strip()
+
+    def start(self, *options: str, using: str = "sbatch") -> str:
+        """Submit a training job, and wait until its tasks run."""
+        job = self.submit(*options, using=using)
+        self.wait_for_tasks(job)
+        return job
+
+    def wait_for_tasks(self, job: str, restarts: int = 0, limit: float = 60) -> JobView:
+        """Wait for the job to run, with a task on each of its nodes."""
+        view = self.wait_running(job, restarts, limit)
+        wait(f"the tasks of job {job}", lambda: view.nodes <= self.tasks())
+        return view
+
+    def wait_running(self, job: str, restarts: int = 0, limit: float = 60) -> JobView:
+        def running() -> JobView | None:
+            view = self.job(job)
+            return view if view.state == "RUNNING" and view.restarts >= restarts else None
+
+        return wait(f"job {job} to run after {restarts} restarts", running, limit)
+
+    def wait_state(self, job: str, state: str) -> None:
+        wait(f"job {job} to be {state}", lambda: self.job(job).state == state)
+
+    def wait_no_fence(self, limit: float = 60) -> None:
+        wait("every fence to go", lambda: not self.fences(), limit)
+
+    def crash_application(self, job: str) -> None:
+        """The tasks die, as they do of a bug or of a GPU that has gone."""
+        self.run("scancel", "--signal=USR1", job)
+
+    def jobs(self, *options: str) -> dict[str, JobView]:
+        fields = "JobArrayID HetJobID HetJobOffset State NodeList RestartCnt Reservation Reason"
+        columns = ",".join(f"{name}:|" for name in [*fields.split(), "admin_comment"])
+        found = {}
+        for line in self.run("squeue", "-hr", "-t", "all", "-O", columns, *options).splitlines():
+            job, het, part, state, nodes, restarts, reservation, reason, note, _ = line.split("|")
+            inside = "" if reservation == "(null)" else reservation
+            view = JobView(state, names(nodes), int(restarts), inside, reason, note)
+            found[f"{het}+{part}" if het.isdigit() else job] = view
+        return found
+
+    def job(self, job: str) -> JobView:
+        return self.jobs(*[f"--jobs={job}"] * job.isdigit())[job]
+
+    def tasks(self) -> set[str]:
+        """The nodes on which a training task is really running."""
+        script = "pgrep -fx '[a-z/]*sleep infinity' | sed 's|.*|/proc/&/environ|' | "
+        script += "xargs -r grep -hazs '^SLURMD_NODENAME='; true"
+        return set(re.findall(r"=(\w+)", self.run("sh", "-c", script)))
+
+    def node_states(self) -> dict[str, set[str]]:
+        lines = self.run("sinfo", "-hN", "-O", "NodeList:|,StateComplete:|").split()
+        return {line.split("|")[0]: set(line.split("|")[1].split("+")) for line in lines}
+
+    def drained(self) -> set[str]:
+        return {node for node, states in self.node_states().items() if "drain" in states}
+
+    def reason(self, node: str) -> str:
+        return self.run("sinfo", "-hN", "-n", node, "-o", "%E").strip()
+
+    def reported(self, node: str) -> bool:
+        return "nvl failed" in self.run("scontrol", "show", "node", node)
+
+    def reservations(self) -> dict[str, set[str]]:
+        text = self.run("scontrol", "-o", "show", "reservation")
+        found = re.findall(r"^ReservationName=(\S+) .*? Nodes=(\S*)", text, re.M)
+        return {name: names(nodes) for name, nodes in found}
+
+    def spares(self) -> set[str]:
+        return self.reservations().get("nvl-spares", set())
+
+    def fences(self) -> dict[str, set[str]]:
+        return {name: nodes for name, nodes in self.reservations().items() if "nvl-fence" in name}
+
+    def logs(self) -> str:
+        """For the reader of a failure."""
+        script = "squeue -t all; sinfo; scontrol -o show reservation; cd /var/log/slurm; "
+        script += "tail -n 40 daemon.out watcher.out slurmctld.log /var/lib/slurm-nvl/hook.log"
+        with contextlib.suppress(LabError):
+            return self.attempt("sh", "-c", script, root=True).stdout
+        return ""
+
+
+@contextlib.contextmanager
+def cluster(
+    spec: Spec,
+    progress: Callable[[str], None] = lambda _: None,
+    stop: threading.Event | None = None,
+) -> Iterator[Cluster]:
+    """A lab of its own for the length of a with block. `stop` ends its use by another thread."""
+    lab = Lab(f"drill-{os.urandom(4).hex()}")
+    with lab.running(spec, progress) as version:
+        yield Cluster(lab, version, stop)

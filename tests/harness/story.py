@@ -1,0 +1,84 @@
+"""The main story: a 32-node job loses a node while a second one waits for its racks."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from harness.cluster import Cluster, by_rack, wait
+from slurm_nvl.lab.layout import kernel_log
+
+ORDERS = ("probe", "slurm", "job")  # who notices the fault first
+
+_IDLE_JOB = "#!/bin/sh\nexec sleep 9999\n"
+_SHORT_JOB = "#!/bin/sh\nsleep 5\n"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seconds: float  # from the fault to RUNNING
+    before: set[str]
+    after: set[str]
+    victim: str
+    rival_ran: bool
+
+    @property
+    def kept_racks(self) -> bool:
+        """On all its survivors plus a node of the same rack, with no other job in between."""
+        in_place = self.before - self.after == {self.victim}
+        return in_place and by_rack(self.before) == by_rack(self.after) and not self.rival_ran
+
+
+class Story:
+    def __init__(self, cluster: Cluster, *options: str, nodes: int = 32) -> None:
+        self.cluster, self.stock = cluster, cluster.lab.spec.stock
+        self._options = [f"-N{nodes}", *["--segment=16"] * self.stock]
+        self.job = cluster.start("-J", "training", *self._options, *options)
+        self.nodes = cluster.job(self.job).nodes
+        self.rival, self._restarts = "", 0
+
+    @classmethod
+    def small(cls, cluster: Cluster) -> Story:
+        """With four nodes, the last that three racks have free. It is cheap to restart."""
+        for nodes in (32, 12):
+            cluster.wait_running(cluster.submit(f"-N{nodes}", script=_IDLE_JOB))
+        return cls(cluster, nodes=4)
+
+    def add_rival(self) -> None:
+        """It is short, so that a job that loses its racks to it does not wait for it as well."""
+        self.rival = self.cluster.submit("-J", "rival", *self._options, script=_SHORT_JOB)
+        wait("the rival to queue", lambda: self.cluster.job(self.rival).reason != "None")
+
+    def fail(
+        self,
+        rank: int = 4,
+        order: str = "probe",
+        cron: bool = False,
+        meanwhile: Callable[[str], None] = lambda victim: None,
+    ) -> Outcome:
+        """Break one node, and wait for the job to run again.
+
+        Stock Slurm is given a perfect health check, which sets the node down at once. Under cron
+        a run is due only for a fault that leaves the job running; otherwise the hooks are alone.
+        """
+        cluster, victim = self.cluster, sorted(self.nodes)[rank]
+        if order == "job":
+            cluster.crash_application(self.job)
+            cluster.wait_state(self.job, "FAILED")
+        start = time.time()
+        if self.stock:
+            cluster.admin("update", f"NodeName={victim}", "State=DOWN", "Reason=Xid 79")
+        else:
+            cluster.lab.fail(victim, "crash" if order == "slurm" else "xid")
+        meanwhile(victim)
+        if cron and order == "probe":
+            wait("the watcher's report", lambda: cluster.reported(victim))
+            cluster.cron().check_returncode()
+        self._restarts += 1
+        after = cluster.wait_running(self.job, self._restarts, limit=300).nodes
+        end = time.time()
+        if not self.stock and order != "slurm":  # the moment at which the Xid was logged
+            start = float(cluster.run("stat", "--format=%.3Y", str(kernel_log(victim))))
+        rival_ran = bool(self.rival) and cluster.job(self.rival).state != "PENDING"
+        return Outcome(end - start, self.nodes, after, victim, rival_ran)
