@@ -28,7 +28,10 @@ def daemon(once: bool, dry_run: bool, log_format: str | None) -> None:
     common.start_logging(log_format, config)
     if dry_run:
         plan = running.preview()
-        for note in [*plan.notes, *plan.alerts.values()] or ["nothing to do"] * (not plan.actions):
+        notes = [*plan.notes, *plan.alerts.values()]
+        if not (notes or plan.actions):
+            common.say("nothing to do")
+        for note in notes:
             common.say(printable(note))
         for action in plan.actions:
             click.echo(printable(f"would {action}"))
@@ -47,7 +50,9 @@ def pause(reason: str) -> None:
     """Stop every action of the daemon, the hooks and the nodes, until resume."""
     slurm = connect(common.config())
     if (why := slurm.reservations().pause) is None:
-        why = f"paused by {pwd.getpwuid(os.getuid()).pw_name}" + f": {reason}" * bool(reason)
+        why = f"paused by {pwd.getpwuid(os.getuid()).pw_name}"
+        if reason:
+            why += f": {reason}"
         slurm.pause(why)
     click.echo(printable(f"No step is taken until 'slurm-nvl resume' ({why})."))
 

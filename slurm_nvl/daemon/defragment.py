@@ -8,8 +8,8 @@ from slurm_nvl.daemon.loop import Daemon
 from slurm_nvl.daemon.state import read_state
 from slurm_nvl.model.errors import NvlError, Outdated
 from slurm_nvl.model.settings import Config
-from slurm_nvl.policy.defrag.planner import first_steps
 from slurm_nvl.policy.defrag.proposal import MoveProposal, propose
+from slurm_nvl.policy.incidents import first_steps
 from slurm_nvl.slurm.backend import Backend
 
 

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import shlex
 from dataclasses import replace
-from typing import NoReturn
 
 from slurm_nvl.files.programs import run_in_background
 from slurm_nvl.model import actions
 from slurm_nvl.model.errors import JobEnded, JobStarted, Outdated
+from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.reports import without_report
 from slurm_nvl.model.snapshot import TRIPPED, Node
 from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.scontrol import as_backend
 
 _REPAIR_LIMIT = 600  # seconds
+_log = logging.getLogger(__name__)
 
 
 def execute(action: actions.Action, slurm: Backend) -> None:
@@ -73,12 +75,20 @@ def execute(action: actions.Action, slurm: Backend) -> None:
         case actions.Warn():
             _warn(action, slurm)
         case _:
-            unknown_action(action)
+            actions.unknown_action(action)
 
 
-def unknown_action(action: NoReturn) -> NoReturn:
-    """For the last case of a match. mypy then names any kind of action that has no case."""
-    raise TypeError(f"{action!r} is not an action that slurm-nvl knows")
+def log_step(action: actions.Action) -> None:
+    """With the fields that a JSON log can be searched by."""
+    subject, incident = actions.subject_of(action), action.incident
+    fields = {
+        "action": type(action).__name__,
+        "code": action.code.value,
+        "job": subject.job,
+        "node": fold(subject.nodes),
+        "incident": incident.id if incident else "",
+    }
+    _log.info("%s", action, extra={"event": {key: text for key, text in fields.items() if text}})
 
 
 def _assign(action: actions.Assign, slurm: Backend) -> None:

@@ -12,17 +12,18 @@ import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from slurm_nvl.config import load_config
-from slurm_nvl.daemon.executor import execute
+from slurm_nvl.daemon.clock import Clock
+from slurm_nvl.daemon.executor import execute, log_step
 from slurm_nvl.files.logs import start_logging
-from slurm_nvl.model.actions import SetFence
 from slurm_nvl.model.errors import NvlError
-from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Snapshot
+from slurm_nvl.policy.phases import steps_for
+from slurm_nvl.policy.recovery.at_exit import EndedJob, incident_at_exit
 from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.commands import connect
 
@@ -31,28 +32,22 @@ LOG_NAME = "hook.log"
 _log = logging.getLogger(__name__)
 
 
-def hold(environment: Mapping[str, str], config: Config, slurm: Backend) -> None:
-    job, inside = environment["SLURM_JOB_ID"], environment.get("SLURM_JOB_RESERVATION", "")
-    origin = frozenset(expand(environment["SLURM_JOB_NODELIST"]))
-    reservations, now = slurm.reservations(), int(time.time())
-    if config.daemon.observe_only or reservations.pause is not None:
-        return
-    fences = {**reservations.fences, **reservations.moves}
-    old = fences.get(job)
-    if old and old.origin == origin and inside != old.name:
-        return  # the daemon was first
-    until = now + int(config.recovery.fence_lease)
-    taken = reservations.site_nodes(now, until, but=inside).union(
-        *(fence.nodes for fence in fences.values() if fence is not old)
+def hold(
+    environment: Mapping[str, str], config: Config, slurm: Backend, clock: Clock = time
+) -> None:
+    """Open an incident for the job that the epilog's environment describes, and fence its nodes."""
+    job = EndedJob(
+        environment["SLURM_JOB_ID"],
+        environment.get("SLURM_JOB_USER", ""),
+        frozenset(expand(environment["SLURM_JOB_NODELIST"])),
+        environment.get("SLURM_JOB_RESERVATION", ""),
     )
-    user, overlap = environment["SLURM_JOB_USER"], inside in reservations.foreign
-    fence = Fence(job, user, origin - taken, origin, now, until, overlap=overlap)
-    if old:
-        fence = replace(fence, nodes=fence.nodes or old.nodes)
-    if fence.nodes:
-        action = SetFence(fence, new=old is None)
-        execute(action, slurm)
-        _log.info("%s", action)
+    held = slurm.reservations()
+    snapshot = Snapshot(clock.time(), racks=(), nodes={}, jobs={}, reservations=held)
+    incident = incident_at_exit(job, held, config, int(snapshot.now))
+    for step in steps_for(incident, snapshot, config) if incident else ():
+        execute(step, slurm)
+        log_step(step)
 
 
 def _recover_in_background(config: Config, slurm: Backend) -> None:

@@ -6,31 +6,34 @@ Recoveries keep their state in Slurm, so losing the journal loses history and no
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import sqlite3
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from slurm_nvl.daemon import journal_v1
+from slurm_nvl.daemon.clock import Clock
 from slurm_nvl.files.state import give_to_folder_owner, set_aside
 from slurm_nvl.files.text import file_errors
-from slurm_nvl.model.actions import Action
-from slurm_nvl.model.errors import FileError, JournalError
+from slurm_nvl.model.actions import Action, subject_of
+from slurm_nvl.model.errors import FileError, HostlistError, JournalError
+from slurm_nvl.model.hostlist import expand, fold
 
 FILE_NAME = "journal.sqlite"
 
-_VERSION = 1
+_VERSION = 2
 _KEPT_STEPS = 1_000_000
 _NODE_GOES_OUT = {"Drain": True, "NodeOut": True, "Resume": False, "NodeBack": False}
-_SCHEMA = f"""
-BEGIN;
+_TABLE_OF_VERSION_1 = """
 CREATE TABLE IF NOT EXISTS steps (
     id INTEGER PRIMARY KEY, at REAL NOT NULL, kind TEXT NOT NULL, what TEXT NOT NULL, outcome TEXT
-);
-PRAGMA user_version = {_VERSION};
-COMMIT;
+)
 """
+_COLUMNS_OF_VERSION_2 = ("job", "node", "incident", "code", "serves")
 _log = logging.getLogger(__name__)
 
 
@@ -38,9 +41,25 @@ _log = logging.getLogger(__name__)
 class Step:
     id: int
     at: float
-    kind: str
-    what: str
+    kind: str  # the action's class
+    what: str  # a sentence, for people only
     outcome: str | None  # None while the step is being taken
+    job: str = ""  # the job that it was done to, by its name in commands
+    node: str = ""  # a node list: the nodes that it was done to, or that its incident blames
+    incident: str = ""
+    code: str = ""  # the reason code
+    serves: str = ""  # the job for whose sake it was done, if that is another one
+
+    def concerns_job(self, name: str) -> bool:
+        """An array's name stands for all of its tasks, and a task also goes by its own id."""
+        names = (self.job, self.serves, self.incident.partition("-")[0])
+        return any(name in (each, each.partition("_")[0]) for each in names)
+
+    def concerns_node(self, name: str) -> bool:
+        try:
+            return name in expand(self.node)
+        except HostlistError:  # a list that a sentence of version 1 had cut short
+            return False
 
 
 def is_journal(path: Path) -> bool:
@@ -51,24 +70,48 @@ def is_journal(path: Path) -> bool:
         return file.read(16) == b"SQLite format 3\0"
 
 
-def read_steps(path: Path, since: float = 0, holding: str = "", last: int = -1) -> list[Step]:
-    """Oldest first. Nothing is changed, so this may run beside the daemon."""
-    query = "SELECT * FROM steps WHERE at >= ? AND instr(what, ?) ORDER BY id DESC LIMIT ?"
+def read_steps(
+    path: Path,
+    since: float = 0,
+    holding: str = "",
+    last: int = -1,
+    *,
+    job: str | None = None,
+    node: str | None = None,
+    incident: str | None = None,
+) -> list[Step]:
+    """Oldest first. Nothing is changed or migrated, so this may run beside the daemon."""
+    query = "SELECT * FROM steps WHERE at >= ? AND instr(what, ?) ORDER BY id DESC"
     with file_errors(path, "read"), open(path, "rb"):
         address = f"{path.absolute().as_uri()}?mode=ro"
+    unfiltered = not (job or node or incident)
     try:
         with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
-            if database.execute("PRAGMA user_version").fetchone()[0] > _VERSION:
+            if _version(database) > _VERSION:
                 raise FileError(path, "it is from a newer slurm-nvl: upgrade")
-            return [Step(*row) for row in database.execute(query, (since, holding, last))][::-1]
+            values = (since, holding, last if unfiltered else -1)
+            # Fetched whole, because the daemon cannot write for as long as a query is open.
+            rows = database.execute(f"{query} LIMIT ?", values).fetchall()
+        steps = (
+            step
+            for step in map(_step, rows)
+            if not job or step.concerns_job(job)
+            if not node or step.concerns_node(node)
+            if not incident or step.incident == incident
+        )
+        return list(itertools.islice(steps, last if last >= 0 else None))[::-1]
     except (sqlite3.Error, TypeError) as error:
         raise FileError(path, f"it is not a whole journal ({error}): copy it again") from None
 
 
 def node_events(steps: Iterable[Step]) -> list[tuple[float, str, bool]]:
-    """When which node went out of service (True) or came back."""
+    """When which node went out of service (True) or came back. Steps of version 1 serve too."""
     return [
-        (step.at, step.what.split()[1], _NODE_GOES_OUT[step.kind])
+        (
+            step.at,
+            step.node or journal_v1.columns_in(step.kind, step.what)["node"],
+            _NODE_GOES_OUT[step.kind],
+        )
         for step in steps
         if step.kind in _NODE_GOES_OUT and step.outcome in ("done", "seen")
     ]
@@ -77,8 +120,8 @@ def node_events(steps: Iterable[Step]) -> list[tuple[float, str, bool]]:
 class Journal:
     """For one writer at a time: whoever holds the state directory's lock."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / FILE_NAME
+    def __init__(self, folder: Path, clock: Clock = time) -> None:
+        self.path, self._clock = folder / FILE_NAME, clock
 
     def resume(self) -> None:
         """Check that the journal can be written, and close what a killed run left open."""
@@ -87,8 +130,17 @@ class Journal:
         self._execute("UPDATE steps SET outcome = 'interrupted' WHERE outcome IS NULL")
 
     def begin(self, action: Action) -> int:
-        insert = "INSERT INTO steps (at, kind, what) VALUES (?, ?, ?)"
-        _, step = self._execute(insert, time.time(), type(action).__name__, str(action))
+        subject = subject_of(action)
+        step = self._insert(
+            at=self._clock.time(),
+            kind=type(action).__name__,
+            what=str(action),
+            job=subject.job,
+            node=fold(subject.nodes),
+            incident=action.incident.id if action.incident else "",
+            code=action.code.value,
+            serves=subject.serves,
+        )
         if step % 1000 == 0:
             self._execute("DELETE FROM steps WHERE id <= ?", step - _KEPT_STEPS)
         return step
@@ -96,8 +148,7 @@ class Journal:
     def observed(self, node: str, at: float, out: bool) -> None:
         """Not a step of ours: nodes also drain themselves, and administrators resume them."""
         kind, what = ("NodeOut", "is drained") if out else ("NodeBack", "is back in service")
-        insert = "INSERT INTO steps (at, kind, what, outcome) VALUES (?, ?, ?, 'seen')"
-        self._execute(insert, at, kind, f"node {node} {what}")
+        self._insert(at=at, kind=kind, what=f"node {node} {what}", outcome="seen", node=node)
 
     def end(self, step: int, outcome: str) -> None:
         self._execute("UPDATE steps SET outcome = ? WHERE id = ?", ascii(outcome)[1:-1], step)
@@ -105,6 +156,10 @@ class Journal:
     def steps(self, where: str = "1") -> list[Step]:
         rows, _ = self._execute(f"SELECT * FROM steps WHERE {where} ORDER BY id")
         return [Step(*row) for row in rows]
+
+    def _insert(self, **row: object) -> int:
+        insert = f"INSERT INTO steps ({', '.join(row)}) VALUES ({', '.join('?' for _ in row)})"
+        return self._execute(insert, *row.values())[1]
 
     def _execute(self, statement: str, *values: object) -> tuple[list[sqlite3.Row], int]:
         """Opens the file anew each time, so a deleted or replaced one is noticed."""
@@ -127,13 +182,13 @@ class Journal:
         if not self.path.exists():
             self._create()
         with contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as database:
-            (version,) = database.execute("PRAGMA user_version").fetchone()
+            version = _version(database)
             if version > _VERSION:
                 raise JournalError(
                     f"{self.path} is from a newer slurm-nvl: upgrade, or move the file away"
                 )
             if version < _VERSION:
-                database.executescript(_SCHEMA)
+                _migrate(database)
             cursor = database.execute(statement, values)
             return cursor.fetchall(), cursor.lastrowid or 0
 
@@ -141,3 +196,32 @@ class Journal:
         self.path.touch(0o600)
         give_to_folder_owner(self.path)
         _log.warning("starting a new journal, %s; open recoveries are read from Slurm", self.path)
+
+
+def _version(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _step(row: Sequence[Any]) -> Step:
+    number, at, kind, what, outcome, *later = row
+    if later:
+        return Step(*row)
+    return Step(number, at, kind, what, outcome, **journal_v1.columns_in(kind, what))
+
+
+def _migrate(database: sqlite3.Connection) -> None:
+    """From an empty file or version 1. It is one transaction, so a kill leaves the old version."""
+    database.execute("BEGIN IMMEDIATE")
+    if _version(database) < _VERSION:  # or else another process has just done it
+        database.execute(_TABLE_OF_VERSION_1)
+        for column in _COLUMNS_OF_VERSION_2:
+            database.execute(f"ALTER TABLE steps ADD COLUMN {column} TEXT NOT NULL DEFAULT ''")
+        database.create_function(
+            "column_in", 3, lambda kind, what, name: journal_v1.columns_in(kind, what)[name]
+        )
+        database.execute(
+            "UPDATE steps SET job = column_in(kind, what, 'job'), "
+            "node = column_in(kind, what, 'node'), serves = column_in(kind, what, 'serves')"
+        )
+        database.execute(f"PRAGMA user_version = {_VERSION}")
+    database.execute("COMMIT")

@@ -1,26 +1,31 @@
-"""Snapshot, plan, journal, act; and again."""
+"""The daemon's loop. Each pass reads a snapshot, makes a plan, and takes the plan's steps."""
 
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from slurm_nvl.daemon import fast_path
 from slurm_nvl.daemon.alerts import Alerter
+from slurm_nvl.daemon.clock import Clock
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.daemon.lock import exclusive
 from slurm_nvl.daemon.state import HISTORY_NAME, read_state
-from slurm_nvl.daemon.steps import Steps
+from slurm_nvl.daemon.steps import Outcome, Steps
 from slurm_nvl.files.state import StateFile, touch
-from slurm_nvl.model.actions import Action, Plan, Repair, SetFence
+from slurm_nvl.model.actions import Action, Plan, Repair
 from slurm_nvl.model.errors import FileError, JournalError, SlurmError
 from slurm_nvl.model.history import History
+from slurm_nvl.model.incident import Phase
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Snapshot
-from slurm_nvl.policy.plan import make_plan, plan_starts
+from slurm_nvl.policy.plan import make_plan
+from slurm_nvl.policy.recovery import refusals
 from slurm_nvl.slurm.backend import Backend
 
 if TYPE_CHECKING:
@@ -28,11 +33,9 @@ if TYPE_CHECKING:
 
 HEARTBEAT_NAME = "heartbeat"
 
-_BRISK = 0.1  # seconds between passes while a fence is young
+# While a fence is young, Slurm's state is about to change, so passes are this many seconds apart.
+_SHORT_INTERVAL = 0.1
 _YOUNG = 15
-_SLOW_READ = 0.25
-_HURRIED = 4  # seconds for which the rest of the cluster may go unseen
-_MOST_HURRIED = 3  # fences
 # A run that is about to end may have missed a fence, so the next one waits this long for its turn.
 _TURN_WAIT = 2
 _log = logging.getLogger(__name__)
@@ -43,7 +46,8 @@ class Pass:
     acted: bool = False
     failed: bool = False
     fence_age: float | None = None  # of the youngest fence
-    waits: bool = False  # for a fault to settle, or an alert to go out
+    waits: bool = False  # for a fault to settle, an alert to go out, or an incident to end
+    next_run: float = math.inf  # when the planners next have something to do
 
     @property
     def unfinished(self) -> bool:
@@ -51,10 +55,12 @@ class Pass:
 
 
 class Daemon:
-    def __init__(self, config: Config, slurm: Backend, journal: Journal | None = None) -> None:
-        self._config, self._slurm = config, slurm
+    def __init__(
+        self, config: Config, slurm: Backend, journal: Journal | None = None, clock: Clock = time
+    ) -> None:
+        self._config, self._slurm, self._clock = config, slurm, clock
         self._folder = Path(config.daemon.state_dir)
-        self._journal = journal or Journal(self._folder)
+        self._journal = journal or Journal(self._folder, clock)
         self._history_file = StateFile(self._folder / HISTORY_NAME, History)
         self._history: History | None = None
         self._alerter = Alerter(config.alerts, self._folder)
@@ -66,7 +72,7 @@ class Daemon:
 
             self._exporter = metrics.Exporter(config)
         count = self._exporter.count if self._exporter else lambda action, outcome: None
-        self._steps = Steps(slurm, self._journal, count)
+        self._steps = Steps(slurm, self._journal, count, clock)
 
     def run_forever(self) -> None:
         """Outlasts a controller that is down and a disk that is full."""
@@ -85,7 +91,7 @@ class Daemon:
                 except (SlurmError, JournalError, FileError) as error:
                     self._say([str(error)])
                     done = Pass()
-                self._pause(done)
+                self._sleep_after(done)
 
     def run_once(self, quietly: bool = False) -> bool:
         """Bring the cluster up to date, and see recoveries through. False if a step failed."""
@@ -97,10 +103,10 @@ class Daemon:
                 return True
             self._journal.resume()
             settings = self._config.recovery
-            deadline = time.monotonic() + 2 * (settings.give_up_after + settings.fault_grace)
+            deadline = self._clock.monotonic() + 2 * (settings.give_up_after + settings.fault_grace)
             done = self.one_pass()
-            while done.unfinished and time.monotonic() < deadline:
-                self._pause(done)
+            while done.unfinished and self._clock.monotonic() < deadline:
+                self._sleep_after(done)
                 try:
                     done = self.one_pass()
                 except SlurmError as error:  # a recovery is worth waiting for the controller
@@ -114,36 +120,68 @@ class Daemon:
         return make_plan(snapshot, self._config, history)
 
     def begin(self, steps: Iterable[Action]) -> bool:
-        """Take steps that any run goes on from, even beside one. False if one was not taken."""
+        """Take steps without the lock, for any run to go on from. False if one was not taken."""
         return all(map(self._steps.take, steps))
 
     def one_pass(self) -> Pass:
-        began = time.monotonic()
+        began = self._clock.monotonic()
         snapshot = self._slurm.snapshot()
-        reading = time.monotonic() - began
+        slow_read = self._clock.monotonic() - began > fast_path.SLOW_READ
         history = self._history = self._history or self._history_file.load()
         was_out = history.out
         history.observe(snapshot, self._config.returns)
-        defragment = time.monotonic() >= self._next_defrag
+        plan = self._plan(snapshot, history)
+        acted = self._carry_out(plan, history)
+        for node in sorted(was_out.keys() ^ history.out.keys()):
+            self._journal.observed(node, history.out.get(node, snapshot.now), node in history.out)
+        gathering_alert = self._report(snapshot, plan, history)
+        done = Pass(acted, self._steps.failing, waits=plan.waits or gathering_alert)
+        if plan.stopped:
+            return done
+        if slow_read:
+            fast_path.follow_recoveries(
+                snapshot, plan, self._config, self._slurm, self._steps, self._clock
+            )
+        fences = (*snapshot.reservations.fences.values(), *snapshot.reservations.moves.values())
+        return replace(
+            done,
+            failed=self._steps.failing,
+            fence_age=min((snapshot.now - fence.since for fence in fences), default=None),
+            waits=done.waits or any(each.phase is not Phase.CLOSING for each in plan.incidents),
+            next_run=plan.next_run,
+        )
+
+    def _plan(self, snapshot: Snapshot, history: History) -> Plan:
+        defragment = self._clock.monotonic() >= self._next_defrag
         plan = make_plan(snapshot, self._config, history, defragment)
         if defragment and not plan.sequences:
-            self._next_defrag = time.monotonic() + self._config.defrag.interval
+            self._next_defrag = self._clock.monotonic() + self._config.defrag.interval
         if self._config.daemon.observe_only:
             plan.notes += [f"observing only, or would {action}" for action in plan.actions]
             plan.stop()
+        return plan
+
+    def _carry_out(self, plan: Plan, history: History) -> bool:
+        """Whether any step was taken. A step that is not ends its own sequence only."""
         self._steps.forget_all_but(plan.actions)
         acted = False
         for sequence in plan.sequences:
             for action in sequence:
-                if not self._steps.take(action):
+                outcome = self._steps.attempt(action)
+                if outcome is Outcome.REFUSED:
+                    refusals.record(action, history, int(self._clock.time()))
+                if outcome is not Outcome.DONE:
                     break
                 acted = True
-                history.repaired += [action.node.name] if isinstance(action, Repair) else []
-        for node in sorted(was_out.keys() ^ history.out.keys()):
-            self._journal.observed(node, history.out.get(node, snapshot.now), node in history.out)
-        waits = plan.waits
+                if isinstance(action, Repair):
+                    history.repaired.append(action.node.name)
+        return acted
+
+    def _report(self, snapshot: Snapshot, plan: Plan, history: History) -> bool:
+        """Alerts, state files, metrics and the log. True while an alert is being gathered."""
+        gathering = False
         try:  # none of these is worth holding a recovery up for
-            waits |= self._alerter.update(plan.alerts | plan.news, snapshot.now)
+            gathering = self._alerter.update(plan.alerts | plan.news, snapshot.now)
             self._history_file.save(history)
             touch(self._folder / HEARTBEAT_NAME)
             if self._exporter:
@@ -151,33 +189,14 @@ class Daemon:
         except FileError as error:
             plan.notes.append(str(error))
         self._say([*plan.notes, *plan.alerts.values()])
-        held = snapshot.reservations
-        fences = () if plan.stopped else (*held.fences.values(), *held.moves.values())
-        age = min((snapshot.now - fence.since for fence in fences), default=None)
-        if reading > _SLOW_READ and not plan.stopped:
-            self._hurry(snapshot, plan)
-        return Pass(acted, self._steps.failing, age, waits)
+        return gathering
 
-    def _hurry(self, snapshot: Snapshot, plan: Plan) -> None:
-        """Where reading everything is slow, look only at young recoveries until they start."""
-        made = {step.fence.job: step.fence for step in plan.actions if isinstance(step, SetFence)}
-        fences = {**snapshot.reservations.fences, **made}.values()
-        young = any(fence.cause and snapshot.now - fence.since < _HURRIED for fence in fences)
-        deadline = time.monotonic() + _HURRIED
-        while young and len(fences) <= _MOST_HURRIED and time.monotonic() < deadline:
-            fresh = self._slurm.refreshed(snapshot, fences)
-            same = {f.name: f.nodes for f in fresh.reservations.fences.values()} == {
-                fence.name: fence.nodes for fence in fences
-            }
-            steps = plan_starts(fresh, self._config) if same else None
-            if steps is None or not self.begin(steps):
-                return
-            time.sleep(_BRISK)
-
-    def _pause(self, done: Pass) -> None:
+    def _sleep_after(self, done: Pass) -> None:
+        """Until the planners' next run, or sooner: only by reading Slurm is a change noticed."""
         interval = self._config.daemon.poll_interval
-        brisk = done.acted or (done.fence_age is not None and done.fence_age < _YOUNG)
-        time.sleep(min(interval, _BRISK) if brisk else interval)
+        young = done.fence_age is not None and done.fence_age < _YOUNG
+        soon = 0 if done.acted or young else done.next_run - self._clock.time()
+        self._clock.sleep(min(interval, max(soon, _SHORT_INTERVAL)))
 
     def _say(self, notes: Iterable[str]) -> None:
         """Log each note when it becomes true, not at every pass."""

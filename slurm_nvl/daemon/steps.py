@@ -5,64 +5,78 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterable
+from enum import Enum, auto
 
-from slurm_nvl.daemon.executor import execute
+from slurm_nvl.daemon.clock import Clock
+from slurm_nvl.daemon.executor import execute, log_step
 from slurm_nvl.daemon.journal import Journal
-from slurm_nvl.model.actions import Action
-from slurm_nvl.model.errors import Outdated, SlurmError
+from slurm_nvl.model.actions import Action, subject_of
+from slurm_nvl.model.errors import NoAnswer, Outdated, SlurmError
+from slurm_nvl.model.history import LONGEST_RETRY
 from slurm_nvl.slurm.backend import Backend
 
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 30
+_FIRST_RETRY = 0.1  # seconds
 _log = logging.getLogger(__name__)
 
 
+class Outcome(Enum):
+    DONE = auto()
+    NOT_DUE = auto()  # it has failed before, and its next try is later
+    OUTDATED = auto()
+    REFUSED = auto()
+    UNANSWERED = auto()
+
+
 class Steps:
-    def __init__(self, slurm: Backend, journal: Journal, count: Callable[[str, str], None]) -> None:
-        self._slurm, self._journal, self._count = slurm, journal, count
-        self._backoff: dict[str, tuple[float, float]] = {}  # action: delay, time of the next try
+    def __init__(
+        self,
+        slurm: Backend,
+        journal: Journal,
+        count: Callable[[str, str], None],
+        clock: Clock = time,
+    ) -> None:
+        self._slurm, self._journal, self._count, self._clock = slurm, journal, count, clock
+        # For each step that has failed: the wait after its next failure, and when to try it.
+        self._retries: dict[object, tuple[float, float]] = {}
 
     @property
     def failing(self) -> bool:
-        return bool(self._backoff)
+        return bool(self._retries)
 
     def forget_all_but(self, actions: Iterable[Action]) -> None:
-        wanted = set(map(str, actions))
-        self._backoff = {what: wait for what, wait in self._backoff.items() if what in wanted}
+        wanted = set(map(_identity, actions)) if self._retries else set()
+        self._retries = {key: retry for key, retry in self._retries.items() if key in wanted}
 
     def take(self, action: Action) -> bool:
-        what = str(action)
-        delay, due = self._backoff.get(what, (_FIRST_BACKOFF, 0))
-        if time.monotonic() < due:
-            return False
+        return self.attempt(action) is Outcome.DONE
+
+    def attempt(self, action: Action) -> Outcome:
+        key = _identity(action)
+        delay, due = self._retries.get(key, (_FIRST_RETRY, 0))
+        if self._clock.monotonic() < due:
+            return Outcome.NOT_DUE
         step = self._journal.begin(action)
         try:
             execute(action, self._slurm)
         except Outdated as change:
-            _log.info("did not %s: %s", what, change)
+            _log.info("did not %s: %s", action, change)
             self._end(step, action, "skipped", change)
-            return False
+            return Outcome.OUTDATED
         except SlurmError as error:
-            _log.warning("could not %s: %s", what, error)
-            self._backoff[what] = min(2 * delay, _LONGEST_BACKOFF), time.monotonic() + delay
+            _log.warning("could not %s: %s", action, error)
+            self._retries[key] = min(2 * delay, LONGEST_RETRY), self._clock.monotonic() + delay
             self._end(step, action, "failed", error)
-            return False
-        _log.info("%s", what, extra={"event": _fields(action)})
-        self._backoff.pop(what, None)
+            return Outcome.UNANSWERED if isinstance(error, NoAnswer) else Outcome.REFUSED
+        log_step(action)
+        self._retries.pop(key, None)
         self._end(step, action, "done")
-        return True
+        return Outcome.DONE
 
     def _end(self, step: int, action: Action, outcome: str, why: Exception | None = None) -> None:
         self._journal.end(step, f"{outcome}: {why}" if why else outcome)
         self._count(type(action).__name__, outcome)
 
 
-def _fields(action: Action) -> dict[str, str]:
-    """What a JSON log can be searched by."""
-    fields = {"action": type(action).__name__}
-    if node := getattr(action, "node", None):
-        fields["node"] = node.name
-    if fence := getattr(action, "fence", None):
-        fields["job"] = fence.job
-    if job := getattr(action, "job", None):
-        fields["job"] = job.handle
-    return fields
+def _identity(action: Action) -> object:
+    """What makes a step of a later pass the same step. Its times and comments may have changed."""
+    return type(action), action.code, subject_of(action)

@@ -148,7 +148,8 @@ class Checker:
         if boot != record.boot:
             record.forget()
             # The kernel numbers its records anew. A file goes on, and shows the boot itself.
-            record.boot, record.position = boot, record.position * (":" in record.position)
+            in_a_file = ":" in record.position
+            record.boot, record.position = boot, record.position if in_a_file else ""
         if now - record.last_event > _SUSPECT_FOR:
             held = record.events.items()
             record.events = {n: t for n, t in held if Signal(n, t).verdict(rules) == FAILED}

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
+from typing import NamedTuple, NoReturn
 
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.hostlist import fold
+from slurm_nvl.model.incident import Incident
 from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.snapshot import Job, Node
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Explained:
+    """Why an action is asked for. Two actions that do the same are equal, whatever the reason."""
+
+    code: ReasonCode = field(default=ReasonCode.UNSTATED, compare=False)
+    incident: Incident | None = field(default=None, compare=False, repr=False)
+
+
 @dataclass(frozen=True)
-class Drain:
+class Drain(_Explained):
     node: Node
     reason: str
 
@@ -20,7 +32,7 @@ class Drain:
 
 
 @dataclass(frozen=True)
-class SetDown:
+class SetDown(_Explained):
     node: Node
 
     def __str__(self) -> str:
@@ -28,7 +40,7 @@ class SetDown:
 
 
 @dataclass(frozen=True)
-class ClearReport:
+class ClearReport(_Explained):
     node: Node
 
     def __str__(self) -> str:
@@ -36,7 +48,7 @@ class ClearReport:
 
 
 @dataclass(frozen=True)
-class Resume:
+class Resume(_Explained):
     node: Node
 
     def __str__(self) -> str:
@@ -44,7 +56,7 @@ class Resume:
 
 
 @dataclass(frozen=True)
-class Repair:
+class Repair(_Explained):
     node: Node
     command: str
 
@@ -53,7 +65,7 @@ class Repair:
 
 
 @dataclass(frozen=True)
-class Trip:
+class Trip(_Explained):
     why: str
 
     def __str__(self) -> str:
@@ -61,7 +73,7 @@ class Trip:
 
 
 @dataclass(frozen=True)
-class SetFence:
+class SetFence(_Explained):
     fence: Fence
     new: bool
 
@@ -70,7 +82,7 @@ class SetFence:
 
 
 @dataclass(frozen=True)
-class DropFence:
+class DropFence(_Explained):
     fence: Fence
     job: Job | None
     why: str
@@ -80,7 +92,7 @@ class DropFence:
 
 
 @dataclass(frozen=True)
-class SetSpares:
+class SetSpares(_Explained):
     nodes: frozenset[str]
     new: bool
 
@@ -89,7 +101,7 @@ class SetSpares:
 
 
 @dataclass(frozen=True)
-class Requeue:
+class Requeue(_Explained):
     job: Job
     why: str
 
@@ -98,7 +110,7 @@ class Requeue:
 
 
 @dataclass(frozen=True)
-class Release:
+class Release(_Explained):
     job: Job
 
     def __str__(self) -> str:
@@ -106,7 +118,7 @@ class Release:
 
 
 @dataclass(frozen=True)
-class Assign:
+class Assign(_Explained):
     """Set a job's reservation and marks, in one update."""
 
     job: Job
@@ -123,7 +135,7 @@ class Assign:
 
 
 @dataclass(frozen=True)
-class Tell:
+class Tell(_Explained):
     job: Job
     message: str
 
@@ -132,7 +144,7 @@ class Tell:
 
 
 @dataclass(frozen=True)
-class Warn:
+class Warn(_Explained):
     job: Job
     signal: str
     to: str  # one of settings.SIGNAL_TARGETS
@@ -159,6 +171,47 @@ Action = (
 )
 
 
+def unknown_action(action: NoReturn) -> NoReturn:
+    """For the last case of a match. mypy then names any kind of action that has no case."""
+    raise TypeError(f"{action!r} is not an action that slurm-nvl knows")
+
+
+class Subject(NamedTuple):
+    """What an action is about. The journal and the log can be searched by it."""
+
+    job: str = ""  # its handle
+    nodes: frozenset[str] = frozenset()  # those acted on, and those that its incident blames
+    serves: str = ""  # the job for whose sake it is done, if that is another one
+
+
+def subject_of(action: Action) -> Subject:
+    match action:
+        case Drain() | SetDown() | ClearReport() | Resume() | Repair():
+            return Subject(nodes=frozenset({action.node.name}))
+        case SetSpares():
+            return Subject(nodes=action.nodes)
+        case Trip():
+            return Subject()
+        case SetFence():
+            return _about_job(action.fence.job, action.fence.nodes, action.incident)
+        case DropFence():
+            job_id = action.job.handle if action.job else action.fence.job
+            return _about_job(job_id, frozenset(), action.incident)
+        case Requeue() | Release() | Assign() | Tell() | Warn():
+            return _about_job(action.job.handle, frozenset(), action.incident)
+        case _:
+            unknown_action(action)
+
+
+def _about_job(name: str, nodes: frozenset[str], incident: Incident | None) -> Subject:
+    """`name` is the job's handle, or its id where the action knows no more."""
+    if incident is None:
+        return Subject(name, nodes)
+    handle = incident.handle if name == incident.job_id else name
+    serves = incident.serves if incident.is_move else incident.handle
+    return Subject(handle, nodes | incident.failed, "" if serves in (name, handle) else serves)
+
+
 @dataclass
 class Plan:
     """Sequences of actions, and what is left undone and why.
@@ -171,8 +224,16 @@ class Plan:
     # For the site's alerts, by a key that stays the same for as long as the matter does.
     alerts: dict[str, str] = field(default_factory=dict)
     news: dict[str, str] = field(default_factory=dict)  # likewise, but already in the log
-    waits: bool = False  # for a moment, to see what else comes
-    stopped: bool = False
+    waits: bool = False  # a fault is left to settle, so a cron run should stay for a moment
+    stopped: bool = False  # by a pause, by the breaker, or because the daemon only observes
+    incidents: list[Incident] = field(default_factory=list)
+    # When a planner next has something to do, even if nothing in Slurm changes until then.
+    next_run: float = math.inf
+
+    def run_again_at(self, time: float, now: float) -> None:
+        """A time that has already come asks for nothing: this plan has dealt with it."""
+        if now < time < self.next_run:
+            self.next_run = time
 
     def stop(self, *instead: Action) -> None:
         self.sequences, self.waits, self.stopped = [], False, True

@@ -42,6 +42,10 @@ class SlurmError(NvlError):
     """A Slurm command that failed, timed out or printed something unreadable."""
 
 
+class NoAnswer(SlurmError):
+    """The controller was not reached, or did not answer. It has not refused anything."""
+
+
 class JobStarted(SlurmError):
     """Slurm refused a change that only a waiting job can have."""
 

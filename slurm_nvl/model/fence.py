@@ -1,4 +1,4 @@
-"""A fence: the reservation that holds a job's nodes while it restarts.
+"""A fence: the reservation that keeps a job's healthy nodes for it while it restarts.
 
 Its comment carries all that a recovery or a move must remember, so any run of the daemon can finish
 what another, or a hook, began.
@@ -14,6 +14,8 @@ from slurm_nvl.model.hostlist import expand, fold
 
 PREFIX = "nvl-fence-"
 
+_KEYS = ("origin", "since", "cause", "serves", "signalled", "opened")
+
 
 @dataclass(frozen=True)
 class Fence:
@@ -21,12 +23,14 @@ class Fence:
     user: str
     nodes: frozenset[str]
     origin: frozenset[str]  # where the job ran
-    since: int
+    since: int  # the time limits of its recovery or move count from here
     until: int  # Slurm drops it then, unless it is renewed
-    cause: frozenset[str] = frozenset()  # the failed nodes; none while it only holds, in case
+    cause: frozenset[str] = frozenset()  # the failed nodes; none until a node has been blamed
     overlap: bool = False  # it lies inside the site reservation that the job belongs to
     serves: str = ""  # in a defragmentation, the job that room is being made for
     signalled: int = 0  # when the job was told that it will be moved
+    opened: int = 0  # when its incident began, if that was before `since`
+    unknown: tuple[tuple[str, str], ...] = ()  # keys of a later release, which are written back
 
     @property
     def name(self) -> str:
@@ -39,8 +43,11 @@ class Fence:
     @property
     def comment(self) -> str:
         record = {"origin": fold(self.origin), "since": self.since, "cause": fold(self.cause)}
-        move = {"serves": self.serves, "signalled": self.signalled} if self.serves else {}
-        return urlencode(record | move, safe="[],")
+        if self.serves:
+            record |= {"serves": self.serves, "signalled": self.signalled}
+        if self.opened:
+            record["opened"] = self.opened
+        return urlencode([*record.items(), *self.unknown], safe="[],")
 
 
 def read_fence(
@@ -51,10 +58,21 @@ def read_fence(
     if job == name or not job.isdigit():
         return None
     record = dict(parse_qsl(comment))
+    pairs = parse_qsl(comment, keep_blank_values=True)
     try:
-        origin, cause = (frozenset(expand(n)) for n in (record["origin"], record.get("cause", "")))
-        since, signalled = int(record["since"]), int(record.get("signalled", 0))
-        serves = record.get("serves", "")
-        return Fence(job, user, nodes, origin, since, until, cause, overlap, serves, signalled)
+        return Fence(
+            job,
+            user,
+            nodes,
+            origin=frozenset(expand(record["origin"])),
+            since=int(record["since"]),
+            until=until,
+            cause=frozenset(expand(record.get("cause", ""))),
+            overlap=overlap,
+            serves=record.get("serves", ""),
+            signalled=int(record.get("signalled", 0)),
+            opened=int(record.get("opened", 0)),
+            unknown=tuple(pair for pair in pairs if pair[0] not in _KEYS),
+        )
     except (KeyError, ValueError, HostlistError):
         return None

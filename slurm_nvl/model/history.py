@@ -4,24 +4,33 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from slurm_nvl.model.reports import report_in
-from slurm_nvl.model.rules import may_be_shared
+from slurm_nvl.model.reports import fault_in
 from slurm_nvl.model.settings import ReturnSettings
 from slurm_nvl.model.snapshot import Snapshot
 from slurm_nvl.model.spans import HOUR
 
+LONGEST_RETRY = 30  # seconds that the daemon waits, at most, before it tries a failed step again
+REFUSALS_KEPT = 600  # seconds after the last one; what was given up is then tried anew
+
+# By job id: the times of the first and the last of an unbroken run of refusals.
+Refusals = dict[str, list[int]]
+
 
 @dataclass
 class History:
-    """Times are in seconds since the epoch, and every mapping but the last is by node."""
+    """Times are in seconds since the epoch."""
 
+    # By node:
     drains: dict[str, list[int]] = field(default_factory=dict)
     out: dict[str, int] = field(default_factory=dict)  # drained by us, since then
     repaired: list[str] = field(default_factory=list)  # of those: the repair command has run
     returned: dict[str, int] = field(default_factory=dict)  # on probation, since then
     complaining: dict[str, int] = field(default_factory=dict)  # of a fault that may be shared
+
     counted_from: int = 0  # the hourly cap leaves out the drains before the breaker last tripped
     moves: dict[str, int] = field(default_factory=dict)  # of the last hour, by job and its count
+    refused_fences: Refusals = field(default_factory=dict)
+    refused_requeues: Refusals = field(default_factory=dict)
 
     def observe(self, snapshot: Snapshot, settings: ReturnSettings) -> None:
         """Drains are learnt from Slurm, so those that nodes make themselves count too."""
@@ -38,13 +47,16 @@ class History:
             for name, times in self.drains.items()
             if (kept := times if name in out else [at for at in times if at > start])
         }
-        shared = (n.name for n in nodes if n.comment and may_be_shared(report_in(n.comment) or ""))
+        shared = (n.name for n in nodes if n.comment and (f := fault_in(n.comment)) and f.shared)
         self.complaining = {name: self.complaining.get(name, now) for name in shared}
         if snapshot.reservations.tripped:
             self.counted_from = max([self.counted_from, *out.values()])
-        moved = (job for job in snapshot.jobs.values() if job.marks.warned)
-        self.moves |= {f"{job.id}/{job.marks.moves}": job.marks.warned for job in moved}
+        warned = (job for job in snapshot.jobs.values() if job.marks.warned)
+        self.moves |= {f"{job.id}/{job.marks.moves}": job.marks.warned for job in warned}
         self.moves = {key: at for key, at in self.moves.items() if now - at < HOUR}
+        for refusals in (self.refused_fences, self.refused_requeues):
+            for job in [job for job, times in refusals.items() if now - times[-1] > REFUSALS_KEPT]:
+                del refusals[job]
 
     def moves_within_the_hour(self, now: float) -> int:
         return sum(now - at < HOUR for at in self.moves.values())
@@ -52,3 +64,9 @@ class History:
     def drains_within_the_hour(self, now: float) -> int:
         start = max(now - HOUR, self.counted_from)
         return sum(at > start for times in self.drains.values() for at in times)
+
+
+def add_refusal(refusals: Refusals, job_id: str, now: int) -> None:
+    """After a gap in which the step was not tried, the run of refusals starts again."""
+    first, last = refusals.get(job_id, (now, now))
+    refusals[job_id] = [first if now - last <= 2 * LONGEST_RETRY else now, now]

@@ -15,6 +15,7 @@ _NUMBERS = ("segment", "group", "restarts", "moved", "priority", "moves", "warne
 _SWITCHES = {
     name: name.replace("_", "-") for name in ("full_rack", "borrow", "movable", "off", "balked")
 }
+_KEYS = {*_NUMBERS, *_SWITCHES.values(), "home", ""}
 
 
 @dataclass(frozen=True)
@@ -26,21 +27,23 @@ class Marks:
     movable: bool = False
     off: bool = False
     restarts: int = 0  # by us; Slurm's own count includes evictions and the owner's requeues
-    moved: int = 0  # when we last put the job in one of our reservations
+    moved: int = 0  # when we last let the job into one of our reservations, or woke it there
     home: str = ""  # the site's reservation, while the job is in a fence instead
     priority: int = 0  # its own, while it has a higher one to get ahead in that reservation
     note: str = ""  # the last thing that the owner was told
     site_text: str = ""
     moves: int = 0  # how often it has been told to checkpoint for a move
-    warned: int = 0  # when it last was
+    warned: int = 0  # when it was last told that
     balked: bool = False  # room was made for it and it did not start, so none is made again
+    unknown: tuple[str, ...] = ()  # items of a later release, which are written back
 
     @classmethod
     def parse(cls, comment: str) -> Marks:
         found = _TOKEN.search(comment)
         if not found:
             return cls(site_text=comment)
-        given = dict(item.partition("=")[::2] for item in found[1].split(","))
+        items = found[1].split(",")
+        given = dict(item.partition("=")[::2] for item in items)
         values: dict[str, Any] = {name: word in given for name, word in _SWITCHES.items()}
         for name in _NUMBERS:
             values[name] = (
@@ -48,12 +51,18 @@ class Marks:
             )
         rest = comment[: found.start()] + comment[found.end() :]
         return cls(
-            **values, home=unquote(given.get("home", "")), note=found[2] or "", site_text=rest
+            **values,
+            home=unquote(given.get("home", "")),
+            note=found[2] or "",
+            site_text=rest,
+            unknown=tuple(item for item in items if item.partition("=")[0] not in _KEYS),
         )
 
     def __str__(self) -> str:
         items = [f"{name}={getattr(self, name)}" for name in _NUMBERS if getattr(self, name)]
         items += [word for name, word in _SWITCHES.items() if getattr(self, name)]
-        items += [f"home={quote(self.home)}"] * bool(self.home)
+        if self.home:
+            items.append(f"home={quote(self.home)}")
+        items += self.unknown
         note = f" (nvl: {self.note})" if self.note else ""
         return " ".join(filter(None, [self.site_text, f"nvl:{','.join(items)}{note}"]))

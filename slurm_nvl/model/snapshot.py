@@ -17,10 +17,14 @@ SPARES_LEASE = 365 * 86_400  # seconds: even Slurm's "infinite" is a year
 # A reservation needs an access list. For the spares, "everyone but root" is valid at every site.
 BARRED_USER = "root"
 PAUSE = "nvl-paused"
-TRIPPED = "the breaker has tripped"
-REASON_PREFIX = "nvl: "
+# Two tags that are stored in Slurm, so their wording must never change:
+TRIPPED = "the breaker has tripped"  # starts the comment of a pause that the breaker made
+REASON_PREFIX = "nvl: "  # starts the reason of a node that we drained
 UNREADABLE = "?"  # in place of a list of nodes that a job names
 
+QUEUED = ("PENDING", "REQUEUED")
+
+# Slurm's own words for states and reasons. The planners ask the properties below instead.
 _OUT_OF_SERVICE = {"down", "drain", "fail", "future", "error", "invalid_reg"}
 _UNRELIABLE = {"not_responding", "reboot_requested", "reboot_issued"}
 _UNHEALTHY = _OUT_OF_SERVICE | _UNRELIABLE
@@ -30,6 +34,9 @@ _WAITING_FOR_NODES = (
     *("No suitable topology", "Insufficient resources in topology", "Weight-based selection"),
     *("No available nodes in topology", "Required nodes lack"),
 )
+_LOST = "Not responding"
+_LAUNCH_FAULTS = ("Prolog error", "batch job complete failure", "SlurmdSpoolDir is full")
+_LAUNCH_HOLD = "launch failed requeued held"
 _PLAIN_CONSTRAINT = re.compile(r"[\w.&,-]*|[\w.|-]*")
 
 
@@ -57,8 +64,22 @@ class Node:
         return "down" in self.states or self.drained_by_us
 
     @property
+    def lost(self) -> bool:
+        """Slurm set it down for not answering. It may be answering again by now."""
+        return self.reason == _LOST
+
+    @property
+    def failed_to_launch(self) -> bool:
+        """Slurm drained it because it could not start a job."""
+        return self.reason.startswith(_LAUNCH_FAULTS)
+
+    @property
+    def silent(self) -> bool:
+        return "not_responding" in self.states
+
+    @property
     def unheard(self) -> bool:
-        """Every node is, for some seconds after the controller starts. It is no sign of a fault."""
+        """The controller has just started, and has yet to hear from it. This is not a fault."""
         return "unknown" in self.states
 
     @property
@@ -117,6 +138,20 @@ class Job:
     @property
     def on_nodes(self) -> bool:
         return self.state in ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "SIGNALING")
+
+    @property
+    def queued(self) -> bool:
+        return self.state in QUEUED
+
+    @property
+    def ended(self) -> bool:
+        """Or is ending. Slurm takes no reservation or start time for such a job."""
+        return not (self.on_nodes or self.queued)
+
+    @property
+    def held_on_purpose(self) -> bool:
+        """By its owner or an administrator, and not by Slurm after a launch that failed."""
+        return self.priority == 0 and self.reason.replace("_", " ") != _LAUNCH_HOLD
 
     @property
     def waits_for_nodes(self) -> bool:
@@ -185,6 +220,15 @@ class Reservations:
     @property
     def spare_nodes(self) -> frozenset[str]:
         return self.spares.nodes if self.spares else frozenset()
+
+    def fence_of(self, job_id: str) -> Fence | None:
+        """A job has at most one, for a recovery or for a move."""
+        return self.fences.get(job_id) or self.moves.get(job_id)
+
+    def home_of(self, job: Job) -> str:
+        """The site reservation that the job belongs to, if that still exists."""
+        name = job.marks.home or job.reservation
+        return name if name in self.foreign else ""
 
     def site_nodes(self, start: float, end: float, but: str = "") -> set[str]:
         """Nodes that the site has reserved at some time in this span."""

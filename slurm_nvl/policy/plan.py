@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from slurm_nvl.model.actions import Action, Assign, Plan
 from slurm_nvl.model.history import History
+from slurm_nvl.model.racks import Rack
 from slurm_nvl.model.reports import report_in
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Snapshot
-from slurm_nvl.policy.defrag.planner import first_steps, plan_moves
 from slurm_nvl.policy.defrag.proposal import propose
 from slurm_nvl.policy.drains.planner import plan_drains
 from slurm_nvl.policy.drains.returns import plan_returns
-from slurm_nvl.policy.recovery.planner import plan_recoveries
+from slurm_nvl.policy.incidents import fences_of, find_incidents, first_steps, plan_incidents
+from slurm_nvl.policy.recovery import refusals
+from slurm_nvl.policy.recovery.incidents import find_recoveries
 from slurm_nvl.policy.spares.lending import plan_lending
 from slurm_nvl.policy.spares.planner import choose_spares, plan_spares
 
 
 def make_plan(
-    snapshot: Snapshot, config: Config, history: History | None = None, defragment: bool = True
+    snapshot: Snapshot,
+    config: Config,
+    history: History | None = None,
+    defragment: bool = True,
+    *,
+    racks: Collection[Rack] | None = None,
 ) -> Plan:
     """What to do next, most urgent first. A spare is fenced before it stops being a spare.
 
     `history` has observed this snapshot. Without one, only what Slurm shows of the past counts.
     Without `defragment`, moves that have begun go on, and no new ones are looked for.
+    With `racks`, only those are searched for failed nodes and given new spares. That is for the
+    simulator, which knows where something has changed; the guardrails need to see every rack.
     """
     if history is None:
         history = History()
@@ -33,29 +44,38 @@ def make_plan(
             "Slurm has no blocks, so there is nothing to protect: run 'slurm-nvl init', and add "
             "the lines that it prints to slurm.conf"
         )
-    failed = plan_drains(snapshot, config, history, plan)
+    failed = plan_drains(snapshot, config, history, plan, racks)
     for name, since in history.out.items():
         plan.news[f"drain {name} {since}"] = f"{name} is drained ({snapshot.nodes[name].reason})"
-    if snapshot.reservations.pause is not None:
-        said = f"no step is taken until 'slurm-nvl resume': {snapshot.reservations.pause}"
-        if snapshot.reservations.tripped:
-            plan.alerts["breaker"] = said
-        else:
-            plan.notes.append(said)
-        plan.stop()
+    refusals.add_alerts(history, config, plan)
+    _heed_pause(snapshot, plan)
     if plan.stopped:
         return plan
-    fences = plan_recoveries(snapshot, config, failed, plan)
-    fences += plan_moves(snapshot, config, failed, fences, plan)
+    incidents = find_incidents(snapshot, config, failed, history)
+    plan_incidents(incidents, snapshot, config, plan)
     resumes = plan_returns(snapshot, config, history, plan)
     returning = {resume.node.name for resume in resumes}
-    spares = choose_spares(snapshot, config, failed, fences, returning, history.returned)
+    fences = fences_of(incidents)
+    spares = choose_spares(snapshot, config, failed, fences, returning, history.returned, racks)
     plan_lending(snapshot, config, spares - returning, plan)
     plan_spares(snapshot, spares, plan, *resumes)
     if defragment and config.defrag.enabled and not plan.sequences:
         proposal = propose(snapshot, config, history, config.defrag.min_wait)
         plan.add(*first_steps(proposal, snapshot, config))
+        if proposal.passed_over:
+            plan.run_again_at(snapshot.now + config.defrag.interval, snapshot.now)
     return plan
+
+
+def _heed_pause(snapshot: Snapshot, plan: Plan) -> None:
+    held = snapshot.reservations
+    if held.pause is not None:
+        said = f"no step is taken until 'slurm-nvl resume': {held.pause}"
+        if held.tripped:
+            plan.alerts["breaker"] = said
+        else:
+            plan.notes.append(said)
+        plan.stop()
 
 
 def plan_starts(snapshot: Snapshot, config: Config) -> list[Action] | None:
@@ -69,8 +89,10 @@ def plan_starts(snapshot: Snapshot, config: Config) -> list[Action] | None:
     if snapshot.reservations.pause is not None or any(report_in(n.comment) for n in nodes):
         return None
     failed = {node.name for node in nodes if node.failed}
-    if not failed or not plan_recoveries(snapshot, config, failed, plan) or plan.notes:
+    incidents = find_recoveries(snapshot, config, failed, History()) if failed else []
+    if not fences_of(incidents) or any(incident.short for incident in incidents):
         return None
+    plan_incidents(incidents, snapshot, config, plan)
     starts = (
         isinstance(step, Assign) and step.start_at and step.reservation for step in plan.actions
     )

@@ -6,25 +6,27 @@ from dataclasses import replace
 
 from slurm_nvl.model.actions import Action, SetFence
 from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job
 
-QUEUED = ("PENDING", "REQUEUED")
-
-_LAUNCH_HOLD = "launch failed requeued held"  # Slurm's own words
 _NUDGE_SECONDS = 5
 
 
 def keep(fence: Fence, old: Fence | None, now: int, config: Config) -> list[Action]:
-    """Make the fence so, and renew it once half of its lease is gone."""
-    lease = config.recovery.fence_lease
-    if fence == old and fence.until - now > lease / 2:
+    """The step that makes Slurm's fence, `old`, equal to this one, or that renews it when due."""
+    if fence == old and now < renewal_time(fence, config):
         return []
-    return [SetFence(replace(fence, until=now + int(lease)), new=old is None)]
+    return [SetFence(replace(fence, until=now + int(config.recovery.fence_lease)), new=old is None)]
+
+
+def renewal_time(fence: Fence, config: Config) -> float:
+    """When half of its lease is gone."""
+    return fence.until - config.recovery.fence_lease / 2
 
 
 def earliest(job: Job, now: int) -> int:
-    """A node refuses a launch in the same second as the requeue."""
+    """A start time for the job. A node refuses a launch in the same second as the requeue."""
     return max(now, job.submitted + 1)
 
 
@@ -32,20 +34,20 @@ def needs_nudge(job: Job, now: int) -> bool:
     """Slurm's scheduler runs only when an update wakes it, and its tick can come a moment before
     the job's start time. So the job is updated again: each second at first, and then less often.
     """
-    return now - job.marks.moved >= (1 if now - job.submitted < _NUDGE_SECONDS else _NUDGE_SECONDS)
+    return now >= nudge_time(job, now)
 
 
-def held_on_purpose(job: Job) -> bool:
-    return job.priority == 0 and job.reason.replace("_", " ") != _LAUNCH_HOLD
+def nudge_time(job: Job, now: int) -> int:
+    return job.marks.moved + (1 if now - job.submitted < _NUDGE_SECONDS else _NUDGE_SECONDS)
 
 
-def obstacle(job: Job, config: Config, uncounted: int = 0) -> str | None:
+def restart_obstacle(job: Job, config: Config, uncounted: int = 0) -> Reason | None:
     """Why a job that loses a node is not restarted, leaving so many restarts out of the count."""
     most = config.recovery.max_restarts
     if not job.batch:
-        return "it is interactive"
+        return Reason(ReasonCode.INTERACTIVE)
     if not job.requeue:
-        return "it may not be requeued"
+        return Reason(ReasonCode.NO_REQUEUE)
     if job.marks.restarts - uncounted >= most:
-        return f"it has reached the limit of {most} restarts"
+        return Reason(ReasonCode.RESTART_LIMIT, most)
     return None

@@ -1,33 +1,33 @@
-"""The daemon, in a simulation: it shows the world to the production planners and obeys them.
+"""The daemon, in a simulation: it shows the world to `make_plan`, and carries the plan out.
 
-A pass over 128 racks at every event would take hours, so each planner is asked only when something
-has happened that could change its answer, and is shown the part of the world that it decides on.
+A pass over 128 racks at every event would take hours. So a pass is made only when something has
+happened that could change the plan, and it is shown only the racks and jobs that matter then.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from slurm_nvl.model import actions
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.history import History
+from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.snapshot import SPARES, Job, Node, Reservation, Reservations, Snapshot
-from slurm_nvl.policy.defrag.planner import first_steps, plan_moves
-from slurm_nvl.policy.defrag.proposal import propose
-from slurm_nvl.policy.recovery.planner import plan_recoveries
-from slurm_nvl.policy.spares.lending import plan_lending
-from slurm_nvl.policy.spares.planner import choose_spares
+from slurm_nvl.policy.plan import make_plan
 from slurm_nvl.simulator.scheduler import Scheduler
 from slurm_nvl.simulator.world import PARTITION, Task, World
 
 _OFFERED_AT_ONCE = 16
-_DRAINED = frozenset({"idle", "drain"})
+_DOWN = frozenset({"down"})
+_NEVER = 2**62
 
 
 class SimulatedController:
     def __init__(self, world: World, scheduler: Scheduler) -> None:
-        self._world, self._scheduler, self._config = world, scheduler, world.config
+        self._world, self._scheduler = world, scheduler
+        self._config = replace(world.config, defrag=replace(world.config.defrag, enabled=True))
         partitions = frozenset({PARTITION})
         self._nodes = {name: Node(name, partitions=partitions) for name in world.rack_number}
         self._rack_of = {node: rack for rack in world.racks for node in rack.nodes}
@@ -35,27 +35,33 @@ class SimulatedController:
         self._jobs: dict[str, Job] = {}
         self._occupants: dict[str, list[Job]] = {}
         self._fences: dict[str, Fence] = {}
+        self._stopping: set[str] = set()  # fenced jobs that were requeued a moment ago
         self._history = History()
-        self._unsettled = set(range(len(world.racks)))  # racks whose spares may change
-        self._hit, self._next_look = False, (0.0, 0)
+        self._changed = set(range(len(world.racks)))  # racks that need a pass
+        self._awaiting_spares: set[int] = set()  # racks with a spare that a job has yet to leave
+        self._job_was_hit, self._next_run = False, math.inf
+        self._next_defrag = 0.0, 0  # when, and for which job
         world.on_change = self._show
 
     def node_changed(self, name: str) -> None:
-        down = name in self._world.down
-        self._nodes[name] = replace(self._nodes[name], states=_DRAINED if down else Node.states)
-        self._unsettled.add(self._world.rack_number[name])
-        self._hit = self._hit or (name in self._world.holder and self._world.policy.recovery)
+        world = self._world
+        states = _DOWN if name in world.down else Node.states
+        self._nodes[name] = replace(self._nodes[name], states=states)
+        self._changed.add(world.rack_number[name])
+        if name in world.holder and world.policy.recovery:
+            self._job_was_hit = True
 
     def recover_and_move(self) -> None:
-        """Until there is nothing to do but wait."""
-        world = self._world
-        while self._hit or self._fences:
-            self._hit, plan, snapshot = False, actions.Plan(), self._snapshot()
-            standing = plan_recoveries(snapshot, self._config, world.down, plan)
-            plan_moves(snapshot, self._config, world.down, standing, plan)
-            self._obey(plan.actions)
-            if not plan.actions or any(isinstance(a, actions.Requeue) for a in plan.actions):
+        """Before Slurm has noticed a fault. Passes follow each other until one has no step."""
+        while self._job_was_hit or self._fences:
+            self._job_was_hit = False
+            if not self._make_pass(self._jobs):
                 break
+
+    def choose_spares(self) -> None:
+        """After Slurm has requeued the jobs that no recovery did."""
+        if self._changed:
+            self._make_pass({number: self._jobs[number] for number in self._known_fenced_jobs()})
 
     def after_scheduling(self) -> None:
         if self._world.policy.lending and self._config.lending.enabled:
@@ -64,22 +70,32 @@ class SimulatedController:
         if self._world.policy.defrag and not self._fences and (head := self._scheduler.head):
             self._defragment(head)
 
-    def choose_spares(self) -> None:
-        world, again = self._world, set()
-        for number in self._unsettled:
-            rack = world.racks[number]
-            held = world.spares.intersection(rack.nodes)
-            jobs = {job.id: job for node in rack.nodes for job in self._occupants.get(node, ())}
-            nodes = {name: self._nodes[name] for name in rack.nodes}
-            part = Snapshot(world.now, (rack,), nodes, jobs, self._reservations(held))
-            chosen = choose_spares(part, self._config, world.down, self._fences.values())
-            world.spares ^= held ^ chosen
-            world.refresh(held ^ chosen)
-            if any(n in world.holder and not world.holder[n].work.borrow for n in chosen):
-                again.add(number)
-        self._unsettled = again
+    def _known_fenced_jobs(self) -> set[str]:
+        return self._fences.keys() & self._jobs.keys()
+
+    def _make_pass(self, jobs: Mapping[str, Job]) -> bool:
+        """Over the racks that have changed or that a fence touches. True if it took a step."""
+        world = self._world
+        fenced = {world.rack_number[n] for fence in self._fences.values() for n in fence.involved}
+        numbers, self._changed = sorted(self._changed | fenced), set()
+        snapshot = self._snapshot(jobs, world.spares, self._fences.values())
+        racks = [world.racks[number] for number in numbers]
+        plan = make_plan(snapshot, self._config, self._history, defragment=False, racks=racks)
+        for step in plan.actions:
+            self._take(step)
+        for number, rack in zip(numbers, racks, strict=True):
+            holders = map(world.holder.get, world.spares.intersection(rack.nodes))
+            if any(task and not task.work.borrow for task in holders):
+                self._awaiting_spares.add(number)
+            else:
+                self._awaiting_spares.discard(number)
+        if self._fences and not world.now < self._next_run <= plan.next_run:
+            self._next_run = plan.next_run
+            world.at(plan.next_run, lambda _: None)
+        return bool(plan.actions)
 
     def _lend(self) -> bool:
+        """An offer is taken up at once or not at all, so no job is put in a reservation."""
         world, scheduler, idle = self._world, self._scheduler, self._world.idle_spares
         if not idle.total:
             return False
@@ -89,47 +105,46 @@ class SimulatedController:
         tasks = {str(task.number): task for task in fitting[: min(idle.total, _OFFERED_AT_ONCE)]}
         if not tasks:
             return False
-        spares, plan = frozenset(idle.nodes()), actions.Plan()
-        jobs = {number: task.view() for number, task in tasks.items()}
-        plan_lending(self._snapshot(jobs, spares), self._config, spares, plan)
+        snapshot = self._snapshot({n: task.view() for n, task in tasks.items()}, idle.nodes())
+        plan = make_plan(snapshot, self._config, self._history, defragment=False, racks=())
         started = False
-        for offer in plan.actions:
-            task = tasks[offer.job.id] if isinstance(offer, actions.Assign) else None
-            if task and (nodes := idle.in_blocks(task.size, task.segment)):
-                scheduler.start(task, nodes)
-                started = True
+        for step in plan.actions:
+            if isinstance(step, actions.Assign) and step.code is ReasonCode.SPARES_OFFERED:
+                task = tasks[step.job.id]
+                if nodes := idle.in_blocks(task.size, task.segment):
+                    scheduler.start(task, nodes)
+                    started = True
         return started
 
     def _defragment(self, head: Task) -> None:
         world, settings = self._world, self._config.defrag
         if not head.queued or head.size > world.room.total:
             return
-        due, number = self._next_look
+        due, number = self._next_defrag
         if number != head.number:
-            self._next_look = due, number = head.submitted + settings.min_wait, head.number
+            self._next_defrag = due, number = head.submitted + settings.min_wait, head.number
             world.at(max(due, world.now), lambda _: None)
         if world.now < due:
             return
-        self._next_look = world.now + max(world.assumed.defrag_look, settings.interval), number
-        snapshot = self._snapshot(self._jobs | {str(number): head.view()})
-        proposal = propose(snapshot, self._config, self._history, settings.min_wait)
-        if proposal.job:
-            self._tasks[proposal.job.id], self._jobs[proposal.job.id] = head, proposal.job
-            self._obey(first_steps(proposal, snapshot, self._config))
+        self._next_defrag = world.now + max(world.assumed.defrag_look, settings.interval), number
+        waiting = head.view()
+        snapshot = self._snapshot(self._jobs | {waiting.id: waiting}, world.spares)
+        plan = make_plan(snapshot, self._config, self._history, defragment=True, racks=())
+        if any(step.incident for step in plan.actions):
+            self._tasks[waiting.id], self._jobs[waiting.id] = head, waiting
+            for step in plan.actions:
+                self._take(step)
             self.recover_and_move()
 
-    def _reservations(self, spares: Iterable[str]) -> Reservations:
-        held = Reservation(SPARES, frozenset(spares), 0, 2**62)
-        fences = {job: fence for job, fence in self._fences.items() if not fence.serves}
-        moves = {job: fence for job, fence in self._fences.items() if fence.serves}
-        return Reservations(held, fences, moves=moves)
-
     def _snapshot(
-        self, jobs: Mapping[str, Job] | None = None, spares: Iterable[str] | None = None
+        self, jobs: Mapping[str, Job], spares: Iterable[str], fences: Collection[Fence] = ()
     ) -> Snapshot:
-        world = self._world
-        held = self._reservations(world.spares if spares is None else spares)
-        snapshot = Snapshot(world.now, world.racks, self._nodes, jobs or self._jobs, held)
+        held = Reservations(
+            Reservation(SPARES, frozenset(spares), 0, _NEVER),
+            {fence.job: fence for fence in fences if not fence.serves},
+            moves={fence.job: fence for fence in fences if fence.serves},
+        )
+        snapshot = Snapshot(self._world.now, self._world.racks, self._nodes, jobs, held)
         vars(snapshot).update(rack_of=self._rack_of, occupants=self._occupants)  # its caches
         return snapshot
 
@@ -140,41 +155,64 @@ class SimulatedController:
             del self._tasks[number]
             for node in old.nodes:
                 del self._occupants[node]
-        if task.nodes or number in self._fences:
-            job = self._jobs[number] = task.view()
-            self._tasks[number] = task
+            self._rechoose_spares(old.nodes)
+        self._rechoose_spares(task.nodes)
+        has_ended = not task.nodes and task.left < 1e-3
+        if (task.nodes or number in self._fences) and not has_ended:
+            job = task.view()
+            if number in self._stopping and not task.nodes:
+                job = replace(job, state="COMPLETING")
+            self._jobs[number], self._tasks[number] = job, task
             self._occupants |= {node: [job] for node in task.nodes}
-            if not task.nodes and task.left < 1e-3:  # it has ended, and is no longer Slurm's
-                del self._jobs[number], self._tasks[number]
 
-    def _obey(self, steps: Iterable[actions.Action]) -> None:
-        world, config = self._world, self._config
-        for step in steps:
-            match step:
-                case actions.SetFence(fence, new):
-                    self._set_fence(fence.job, fence)
-                    if new:
-                        self._wake(config.recovery.give_up_after + 2 * config.defrag.grace + 2)
-                        self._wake(config.recovery.give_up_after + 1)
-                case actions.DropFence(fence):
-                    self._set_fence(fence.job, None)
-                    if task := self._tasks.get(fence.job):
-                        self._show(task)
-                case actions.Requeue(job):
-                    task, fence_of_job = self._tasks[job.id], self._fences.get(job.id)
-                    moving = bool(fence_of_job and fence_of_job.serves)
-                    world.tally.moves += moving
-                    world.tally.evictions += not moving and job.nodes.isdisjoint(world.down)
-                    self._scheduler.requeue(task, checkpoints=moving and task.work.movable)
-                    self._wake(world.assumed.recovery_time)
-                case actions.Assign():
-                    self._assign(step)
-                case actions.Warn():
-                    self._history.observe(replace(self._snapshot(), nodes={}), config.returns)
-                    self._wake(config.defrag.grace + 2)
+    def _rechoose_spares(self, nodes: Iterable[str]) -> None:
+        """A job has started or stopped there, so another node may now be free sooner."""
+        if self._awaiting_spares:
+            self._changed |= self._awaiting_spares.intersection(
+                map(self._world.rack_number.__getitem__, nodes)
+            )
 
-    def _wake(self, seconds: float) -> None:
-        self._world.at(self._world.now + seconds, lambda _: None)
+    def _take(self, step: actions.Action) -> None:
+        world = self._world
+        match step:
+            case actions.SetFence(fence):
+                self._set_fence(fence.job, fence)
+            case actions.DropFence(fence):
+                self._set_fence(fence.job, None)
+                if task := self._tasks.get(fence.job):
+                    self._show(task)
+            case actions.SetSpares(nodes):
+                changed, world.spares = world.spares ^ nodes, set(nodes)
+                world.refresh(changed)
+            case actions.Requeue():
+                self._requeue(step)
+            case actions.Assign():
+                self._assign(step)
+            case actions.Tell(job, message):
+                task = self._tasks[job.id]
+                task.marks = replace(task.marks, note=message)
+                self._show(task)
+            case actions.Warn():  # the hourly cap on moves is counted from the jobs' marks
+                snapshot = replace(self._snapshot(self._jobs, ()), nodes={})
+                self._history.observe(snapshot, self._config.returns)
+            case _:
+                raise TypeError(f"the simulator has no model of this step: {step}")
+
+    def _requeue(self, step: actions.Requeue) -> None:
+        world, task, number = self._world, self._tasks[step.job.id], step.job.id
+        moving = step.code is ReasonCode.MAKING_ROOM
+        if moving:
+            world.tally.moves += 1
+        elif step.code is ReasonCode.EVICTED:
+            world.tally.evictions += 1
+        if number in self._fences:
+            self._stopping.add(number)
+            world.at(world.now + world.assumed.recovery_time, self._has_stopped, task)
+        self._scheduler.requeue(task, checkpoints=moving and task.work.movable)
+
+    def _has_stopped(self, task: Task) -> None:
+        self._stopping.discard(str(task.number))
+        self._show(task)
 
     def _set_fence(self, job: str, fence: Fence | None) -> None:
         world, old = self._world, self._fences.pop(job, None)
@@ -183,8 +221,7 @@ class SimulatedController:
         world.fenced = {node for each in self._fences.values() for node in each.nodes}
         for each in filter(None, (old, fence)):
             world.refresh(each.nodes)
-            if not each.serves:
-                self._unsettled.update(map(world.rack_number.__getitem__, each.nodes | each.origin))
+            self._changed.update(map(world.rack_number.__getitem__, each.involved))
 
     def _assign(self, step: actions.Assign) -> None:
         world, task, fence = self._world, self._tasks[step.job.id], self._fences.get(step.job.id)

@@ -35,11 +35,13 @@ class Replay:
         self._scenario, self._arrivals = scenario, iter(scenario.jobs)
         self.world = World(scenario.racks, config, policy, scenario.assumed)
         self._scheduler = Scheduler(self.world, backlog)
-        self._steering = SimulatedController(self.world, self._scheduler) if policy.spares else None
+        self._controller = (
+            SimulatedController(self.world, self._scheduler) if policy.spares else None
+        )
         self._failed: list[str] = []
 
     def run(self, progress: Callable[[float], None] = lambda share: None) -> Figures:
-        world, scheduler, steering = self.world, self._scheduler, self._steering
+        world, scheduler, controller = self.world, self._scheduler, self._controller
         length = self._scenario.length
         for outage in merged(self._scenario.outages):
             world.at(START + outage.start, self._fail, outage.node)
@@ -48,16 +50,16 @@ class Replay:
             world.at(START + length * percent / 100, progress, percent / 100)
         self._await_arrival()
         while world.advance(START + length):
-            if steering:
-                steering.recover_and_move()
+            if controller:
+                controller.recover_and_move()
             while self._failed:  # what no recovery has requeued, Slurm does
                 if task := world.holder.get(self._failed.pop()):
                     scheduler.requeue(task)
-            if steering:
-                steering.choose_spares()
+            if controller:
+                controller.choose_spares()
             scheduler.schedule()
-            if steering:
-                steering.after_scheduling()
+            if controller:
+                controller.after_scheduling()
         for task in list(world.running):
             world.stop(task, checkpoints=True)
         for task in scheduler.queue:
@@ -84,5 +86,5 @@ class Replay:
 
     def _changed(self, node: str) -> None:
         self.world.refresh([node])
-        if self._steering:
-            self._steering.node_changed(node)
+        if self._controller:
+            self._controller.node_changed(node)

@@ -138,7 +138,8 @@ class World:
         kept = working if checkpoints else working - working % self.assumed.checkpoint_interval
         task.left -= kept * task.speed
         self.tally.kept += task.size * kept * task.speed
-        self.tally.backlog += task.size * kept * task.filler
+        if task.filler:
+            self.tally.backlog += task.size * kept
         self.tally.slowed += task.size * kept * (1 - task.speed)
         self.tally.redone += task.size * (elapsed - kept)
         nodes, task.nodes, task.submitted = task.nodes, frozenset(), self.now
@@ -159,7 +160,7 @@ class World:
             self.tally.finished += not task.filler
 
     def _overhead(self, task: Task) -> float:
-        return self.assumed.restart_time * (task.runs > 1)
+        return self.assumed.restart_time if task.runs > 1 else 0
 
     def _by_rack(self, nodes: Iterable[str]) -> Counter[int]:
         return Counter(map(self.rack_number.__getitem__, nodes))

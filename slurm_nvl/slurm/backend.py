@@ -1,7 +1,7 @@
 """All that slurm-nvl asks of Slurm, in its own terms.
 
-Every form of it is held to the same tests, in tests/contract. A call that Slurm refuses, or does
-not answer, raises SlurmError. The two refusals that callers act on have classes of their own.
+Every form of it is held to the same tests, in tests/contract. A call that fails raises
+SlurmError. The failures that callers act on have subclasses: NoAnswer, JobStarted and JobEnded.
 """
 
 from __future__ import annotations

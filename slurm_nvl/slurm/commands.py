@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection, Iterator
 from typing import TypeVar
 
-from slurm_nvl.model.errors import HostlistError, SlurmError
+from slurm_nvl.model.errors import HostlistError, NoAnswer, SlurmError
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.hostlist import expand, fold
 from slurm_nvl.model.racks import Rack, Topology, cut_to
@@ -19,7 +19,7 @@ from slurm_nvl.model.settings import Config, DaemonSettings
 from slurm_nvl.model.snapshot import Job, Node, Reservations, Snapshot
 from slurm_nvl.slurm import output
 from slurm_nvl.slurm.backend import Backend
-from slurm_nvl.slurm.scontrol import Scontrol, refusal
+from slurm_nvl.slurm.scontrol import Scontrol, error_for
 
 OLDEST = (24, 11)
 
@@ -166,14 +166,14 @@ class CommandBackend(Scontrol):
             )
         except subprocess.TimeoutExpired:
             problem = f"{command[0]} gave no answer in {self._timeout:g} s: is slurmctld up?"
-            raise SlurmError(problem) from None
+            raise NoAnswer(problem) from None
         except OSError as error:
             raise SlurmError(
                 f"cannot run {command[0]} ({error.strerror}): put Slurm's commands on PATH"
             ) from None
         if done.returncode:
             said = " ".join((done.stderr or done.stdout).split())[:300]
-            raise refusal(f"{command[0]} failed: {said or f'exit status {done.returncode}'}")
+            raise error_for(f"{command[0]} failed: {said or f'exit status {done.returncode}'}")
         return done.stdout
 
 

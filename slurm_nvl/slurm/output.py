@@ -1,4 +1,4 @@
-"""The output of Slurm's commands, as the core's types.
+"""The output of Slurm's commands, as the model's types.
 
 Fixed formats are read rather than JSON: they are a hundredth of the size, and the JSON of a
 reservation lacks its comment.
@@ -39,15 +39,7 @@ _UNSET = {"(null)": "", "N/A": ""}
 _marks = lru_cache(maxsize=4096)(Marks.parse)
 
 
-def rows(text: str, fields: tuple[str, ...], delimiter: str) -> list[Row]:
-    """Records whose every field ends with the delimiter. A field may hold line breaks."""
-    *cells, rest = text.split(delimiter)
-    if rest.strip() or len(cells) % len(fields):
-        raise ValueError(f"{len(cells)} values for {len(fields)} columns")
-    return [_row(cells[at : at + len(fields)], fields) for at in range(0, len(cells), len(fields))]
-
-
-def _row(cells: list[str], fields: tuple[str, ...]) -> Row:
+def row_of(cells: list[str], fields: tuple[str, ...]) -> Row:
     if len(cells) != len(fields):
         raise ValueError(f"{len(cells)} values for {len(fields)} columns")
     cells = list(map(str.strip, cells))
@@ -73,11 +65,7 @@ class RecordReader(Generic[_Item]):
         return list(self._known.values())
 
     def _item(self, record: str) -> _Item:
-        return self._parse(_row(record.split("\0"), self._fields))
-
-
-def nodes(found: Iterable[Row]) -> dict[str, Node]:
-    return by_name(map(node, found))
+        return self._parse(row_of(record.split("\0"), self._fields))
 
 
 def by_name(found: Iterable[Node]) -> dict[str, Node]:
@@ -100,10 +88,6 @@ def node(row: Row) -> Node:
         _leading_number(row["TimeStamp"]),
         frozenset(filter(None, row.get("features_act", "").split(","))),
     )
-
-
-def jobs(found: Iterable[Row]) -> dict[str, Job]:
-    return by_id(map(job, found))
 
 
 def by_id(found: Iterable[Job]) -> dict[str, Job]:

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any, cast
 
-from slurm_nvl.model.errors import JobEnded, JobStarted, SlurmError
+from slurm_nvl.model.errors import JobEnded, JobStarted, NoAnswer, SlurmError
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.marks import Marks
@@ -19,16 +19,20 @@ _FENCE_FLAGS = "IGNORE_JOBS,FLEX,NO_HOLD_JOBS_AFTER_END"
 # OVERLAP lets the site, and our fences, reserve nodes that are spares at the time.
 _SPARES_FLAGS = "IGNORE_JOBS,OVERLAP,NO_HOLD_JOBS_AFTER_END"
 
-_REFUSALS = {
+_ERRORS = {
     "no longer pending": JobStarted,
     "already finished": JobEnded,
     "already completing or completed": JobEnded,
+    "Unable to contact slurm controller": NoAnswer,
+    "Socket timed out": NoAnswer,
+    "Zero Bytes were transmitted or received": NoAnswer,
+    "in standby mode": NoAnswer,
 }
 
 
-def refusal(message: str) -> SlurmError:
+def error_for(message: str) -> SlurmError:
     """The error for what a failed command said. Slurm gives no code that would tell them apart."""
-    kind = next((kind for words, kind in _REFUSALS.items() if words in message), SlurmError)
+    kind = next((kind for words, kind in _ERRORS.items() if words in message), SlurmError)
     return kind(message)
 
 
@@ -149,7 +153,7 @@ class _StandIn(Scontrol):
         try:
             self._client.control(*words, **fields)
         except SlurmError as error:
-            raise refusal(str(error)) from None
+            raise error_for(str(error)) from None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)

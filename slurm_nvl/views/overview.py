@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
-from slurm_nvl.policy.restart import obstacle
+from slurm_nvl.policy.restart import restart_obstacle
 from slurm_nvl.policy.spares.lending import is_borrower
 
 USES = ("busy", "free", "spare", "lent", "fenced", "reserved", "drained")
@@ -85,5 +85,6 @@ def _exposure(job: Job, bare: set[str], snapshot: Snapshot, config: Config) -> s
     racks = {rack.name for node in job.nodes if (rack := snapshot.rack_of.get(node))}
     if not racks or is_borrower(job, config):
         return ""
-    lacking = f"no spare is left in {', '.join(sorted(racks & bare))}" if racks & bare else ""
-    return obstacle(job, config) or lacking
+    if obstacle := restart_obstacle(job, config):
+        return str(obstacle)
+    return f"no spare is left in {', '.join(sorted(racks & bare))}" if racks & bare else ""

@@ -11,8 +11,8 @@ from slurm_nvl.model.hostlist import brief
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import SPARES, Job, Snapshot
 from slurm_nvl.model.spans import span
+from slurm_nvl.policy.defrag.eligible_nodes import EligibleNodes
 from slurm_nvl.policy.defrag.proposal import agrees_to_move, propose
-from slurm_nvl.policy.eligibility import EligibleNodes
 from slurm_nvl.policy.spares.lending import is_borrower
 from slurm_nvl.views.overview import survey
 
@@ -31,7 +31,8 @@ _REASONS = {
 def explain(job: Job, snapshot: Snapshot, config: Config, history: History) -> list[str]:
     racks = Counter(rack.name for n in sorted(job.nodes) if (rack := snapshot.rack_of.get(n)))
     where = ", ".join(f"{count} in {rack}" for rack, count in racks.items())
-    said = [f"Job {job.handle} is {job.state}" + f", with nodes {where}" * bool(where) + "."]
+    state = f"Job {job.handle} is {job.state}"
+    said = [f"{state}, with nodes {where}." if where else f"{state}."]
     if not config.manages(job.partitions):
         return [*said, "slurm-nvl does not manage its partition."]
     said.append(_segment(job, config))
@@ -51,8 +52,10 @@ def _segment(job: Job, config: Config) -> str:
             "'nvl-sbatch --nvl-explain' with its options says more."
         )
     count = max(1, job.size // marks.segment)
-    said = f"It is cut into {count} segment{'s' * (count > 1)} of {marks.segment} nodes"
-    said += ", each inside one rack" if count > 1 else ", inside one rack"
+    if count > 1:
+        said = f"It is cut into {count} segments of {marks.segment} nodes, each inside one rack"
+    else:
+        said = f"It is cut into 1 segment of {marks.segment} nodes, inside one rack"
     if marks.group:
         said += f", so that its groups of {marks.group} GPUs stay on NVLink"
     if marks.full_rack:
@@ -81,23 +84,24 @@ def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Ite
 def _wait_for_nodes(
     job: Job, snapshot: Snapshot, config: Config, history: History
 ) -> Iterator[str]:
-    floor = EligibleNodes(job, snapshot, config)
+    eligible = EligibleNodes(job, snapshot, config)
     rivals = (other for other in snapshot.jobs.values() if other.waits_for_nodes)
     ahead = sum(
         o.rank < job.rank and not set(o.partitions).isdisjoint(job.partitions) for o in rivals
     )
     if ahead:
         yield f"{ahead:,} waiting job{'s are' if ahead > 1 else ' is'} ahead of it."
-    if floor.wait is None:
+    if eligible.wait is None:
         yield "Too few of the nodes that it may use are in service, and neither spare nor reserved."
-    elif floor.free_segments >= floor.segments:
+    elif eligible.free_segments >= eligible.segments:
         yield "Enough nodes are free, so it starts when Slurm's scheduler gives it its turn."
-    elif floor.free_nodes < job.size:
-        yield f"It needs {job.size} nodes, and {floor.free_nodes} are free, not counting spares."
+    elif eligible.free_nodes < job.size:
+        yield f"It needs {job.size} nodes, and {eligible.free_nodes} are free, not counting spares."
     else:
         yield (
-            f"{floor.free_nodes} nodes are free, but scattered: they make {floor.free_segments} of "
-            f"the {floor.segments} sets of {floor.segment} in one rack that it needs."
+            f"{eligible.free_nodes} nodes are free, but scattered: they make "
+            f"{eligible.free_segments} of the {eligible.segments} sets of {eligible.segment} in "
+            "one rack that it needs."
         )
         proposal = propose(snapshot, config, history)
         if proposal.job and proposal.job.handle == job.handle:
@@ -105,8 +109,8 @@ def _wait_for_nodes(
             yield f"Moving {len(proposal.moves)} of the running jobs would make room, as {who} do."
         elif why := proposal.passed_over.get(job.id) or proposal.obstacle:
             yield f"No job is moved for it: {why}."
-    if floor.wait and math.isfinite(floor.wait):
-        yield f"Time limits make room within {span(floor.wait)}."
+    if eligible.wait and math.isfinite(eligible.wait):
+        yield f"Time limits make room within {span(eligible.wait)}."
 
 
 def _restarts(job: Job, snapshot: Snapshot, config: Config) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """What is stored in Slurm and in the journal."""
 
 import sqlite3
+import sys
 
 import pytest
 
@@ -8,13 +9,14 @@ from slurm_nvl.daemon.executor import execute
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.files.state import StateFile
 from slurm_nvl.model.actions import Drain, Requeue
-from slurm_nvl.model.errors import JournalError, Outdated
+from slurm_nvl.model.errors import JournalError, Outdated, SlurmError
 from slurm_nvl.model.fence import read_fence
 from slurm_nvl.model.history import History
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.reports import report_in, with_report, without_report
 from slurm_nvl.model.snapshot import Node
 from slurm_nvl.slurm import output
+from slurm_nvl.slurm.commands import CommandBackend
 from snapshots import fence, job, snapshot
 
 
@@ -57,10 +59,27 @@ def test_report_leaves_the_sites_comment_whole(comment):
     assert (report_in(reported), without_report(reported)) == ("Xid 79", comment)
 
 
-def test_output_cut_short_is_an_error():
-    assert output.rows("a\nb|c|\n", ("x", "y"), "|") == [{"x": "a\nb", "y": "c"}]
-    with pytest.raises(ValueError, match="3 values"):
-        output.rows("a|b|\nc|", ("x", "y"), "|")
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [("its end", "last record is cut short"), ("a column", "1 values for 2 columns")],
+)
+def test_output_cut_short_is_an_error(tmp_path, monkeypatch, lost, message):
+    """A stand-in for sinfo prints two records in the format asked for, the second one damaged."""
+    (tmp_path / "sinfo").write_text(
+        f"""#!{sys.executable}
+import os, sys
+between, after = (column.split(":")[1] for column in sys.argv[-1].split(","))
+second = {{"its end": f"a02{{between}}2", "a column": f"a02{{after}}"}}.get(os.environ["LOST"], "")
+print(f"a01{{between}}1{{after}}\\n{{second}}")
+"""
+    )
+    (tmp_path / "sinfo").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("LOST", "nothing")
+    assert CommandBackend().weights() == {"a01": "1"}
+    monkeypatch.setenv("LOST", lost)
+    with pytest.raises(SlurmError, match=message):
+        CommandBackend().weights()
 
 
 def test_drain_reads_the_reason_again_before_it_writes():
@@ -94,7 +113,7 @@ def test_corrupt_journal_is_kept_aside(tmp_path):
 
 def test_journal_of_a_later_release_is_not_touched(tmp_path):
     journal = Journal(tmp_path)
-    sqlite3.connect(journal.path).execute("PRAGMA user_version = 2")
+    sqlite3.connect(journal.path).execute("PRAGMA user_version = 3")
     before = journal.path.read_bytes()
     with pytest.raises(JournalError, match="newer"):
         journal.resume()

@@ -97,7 +97,7 @@ def test_events_by_job(tmp_path):
 
 def test_a_node_list_that_cannot_be_read_costs_only_its_own_job():
     row = dict.fromkeys(output.JOB_FIELDS, "") | {"JobID": "1", "PriorityLong": "1"}
-    (found,) = output.jobs([row | {"ExcNodes": "block{a}", "ReqNodes": "n1*2"}]).values()
+    found = output.job(row | {"ExcNodes": "block{a}", "ReqNodes": "n1*2"})
     assert (bool(found.required), found.plainly_constrained) == (True, False)
 
 

@@ -1,4 +1,4 @@
-"""Which waiting job to gather free nodes for, and which jobs to move. moves.py carries it out."""
+"""Which waiting job to gather free nodes for, and which jobs to move."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from slurm_nvl.model.history import History
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.model.spans import HOUR
+from slurm_nvl.policy.defrag.eligible_nodes import EligibleNodes
 from slurm_nvl.policy.defrag.packing import Load, make_room
-from slurm_nvl.policy.eligibility import EligibleNodes
 from slurm_nvl.policy.spares.lending import is_borrower
 
 _DEPTH = 8  # waiting jobs looked at in each partition
@@ -77,16 +77,16 @@ def propose(
             passed_over[job.id] = "it could delay a job that is ahead of it"
             slack |= dict.fromkeys(job.partitions, 0)
             continue
-        floor = _Case(job, snapshot, config)
-        outcome = floor.unfit(min_wait) or floor.plan(budget, limit)
+        search = _RoomSearch(job, snapshot, config)
+        outcome = search.unfit(min_wait) or search.plan(budget, limit)
         if not isinstance(outcome, str):
-            return MoveProposal(job, *outcome, floor.wait or 0, passed_over)
+            return MoveProposal(job, *outcome, search.wait or 0, passed_over)
         passed_over[job.id] = outcome
-        if floor.wait is not None:
-            slack |= {name: min(slack.get(name, math.inf), floor.wait) for name in job.partitions}
-    return MoveProposal(
-        passed_over=passed_over, obstacle="no job waits for nodes" * (not passed_over)
-    )
+        if search.wait is not None:
+            slack |= {name: min(slack.get(name, math.inf), search.wait) for name in job.partitions}
+    if passed_over:
+        return MoveProposal(passed_over=passed_over)
+    return MoveProposal(obstacle="no job waits for nodes")
 
 
 def _heads_of_queues(snapshot: Snapshot, config: Config) -> list[Job]:
@@ -101,7 +101,7 @@ def _heads_of_queues(snapshot: Snapshot, config: Config) -> list[Job]:
     return sorted((j for q in managed for j in heapq.nsmallest(_DEPTH, q, key=order)), key=order)
 
 
-class _Case(EligibleNodes):
+class _RoomSearch(EligibleNodes):
     """One waiting job, and the moves that would make room for it."""
 
     def unfit(self, min_wait: float) -> str | None:
@@ -196,16 +196,11 @@ class _Case(EligibleNodes):
 
     def _barred_racks(self, job: Job) -> set[int]:
         """Those with any node that the job could not have."""
-        other = self.job
-        narrower = job.excluded or job.constraint not in ("", other.constraint)
-        if not (narrower or job.partitions != other.partitions or self.reserved(job)):
-            return set()
-        reserved, nodes = self.reserved(job), self.snapshot.nodes
-        return {
-            index
-            for index, rack in enumerate(self.racks)
-            if not all(job.suits(nodes[node]) and node not in reserved for node in rack)
-        }
+        waiting, eligibility = self.job, self.eligibility(job)
+        narrower = job.excluded or job.constraint not in ("", waiting.constraint)
+        if not (narrower or job.partitions != waiting.partitions or eligibility.reserved):
+            return set()  # it may use every node that the waiting job may
+        return {n for n, rack in enumerate(self.racks) if not all(map(eligibility.may_use, rack))}
 
     def _nodes(self, places: dict[Load, list[int]]) -> dict[Load, frozenset[str]]:
         """Counts into names. A job keeps its own nodes first, and then takes those free now."""

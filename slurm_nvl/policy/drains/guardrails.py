@@ -1,7 +1,8 @@
 """Which faults may be acted on.
 
-Past a cap none of the new faults is, rather than as many as fit. A node reports before it looks, so
-of any nodes that drain themselves at once the last sees all the others, and the caps still hold.
+If draining all new faults would exceed a cap, none of them is drained. That keeps the caps true for
+nodes that drain themselves: each reports its fault before it reads the cluster, so of several that
+do so at once, the last sees all the others.
 """
 
 from __future__ import annotations
@@ -10,42 +11,46 @@ from dataclasses import dataclass, field
 
 from slurm_nvl.model.history import History
 from slurm_nvl.model.hostlist import brief
-from slurm_nvl.model.reports import report_in
-from slurm_nvl.model.rules import SUSPECT, may_be_shared
+from slurm_nvl.model.reports import Fault, report_in
+from slurm_nvl.model.rules import SUSPECT
 from slurm_nvl.model.settings import GuardrailSettings
 from slurm_nvl.model.snapshot import Node
 
 
 @dataclass
 class Guardrails:
-    """Shown each rack in turn, and then asked about the cluster."""
+    """Call `admit` for each rack, and then `breach` for the whole cluster."""
 
     settings: GuardrailSettings
     history: History
     now: float
-    incidents: dict[str, str] = field(default_factory=dict)  # by rack
+    incidents: dict[str, str] = field(default_factory=dict)  # the alert of each rack incident
     settling: bool = False
     _nodes: int = 0
     _out: int = 0
     _new: int = 0
 
-    def admit(self, rack: str, nodes: list[Node], new: dict[Node, str]) -> set[Node]:
+    def admit(self, rack: str, nodes: list[Node], new: dict[Node, Fault]) -> set[Node]:
         """Those of a rack's new faults that blame their nodes."""
         cap, out = self.settings.drains_per_rack, sum(node.drained_by_us for node in nodes)
         self._nodes += len(nodes)
         self._out += out
         # One rack alone must not trip the breaker, and a node that is down is out already.
         self._new += min(sum("down" not in node.states for node in new), max(cap - out, 0))
+        causes = {node: fault.text for node, fault in new.items()}
         if new and out + len(new) > cap:
-            self._incident(rack, new, f"with {out} drained already, that is over the cap of {cap}")
+            self._rack_incident(
+                rack, causes, f"with {out} drained already, that is over the cap of {cap}"
+            )
             return set()
-        shared = {node: cause for node, cause in new.items() if may_be_shared(cause)}
+        shared = {node: fault.text for node, fault in new.items() if fault.shared}
         suspects = {n: cause for n in nodes if (cause := report_in(n.comment, SUSPECT))}
         if len(shared) > 1:
-            self._incident(rack, shared, "a fault of the fabric is the rack's")
+            self._rack_incident(rack, shared, "a fault of the fabric is the rack's")
             return new.keys() - shared.keys()
         if len(suspects) > cap:
-            self._incident(rack, suspects, "so many suspects point at the rack")
+            self._rack_incident(rack, suspects, "so many suspects point at the rack")
+        # One node's fault of the fabric is left to settle, to see whether its rack-mates follow.
         since = self.history.complaining
         young = {n for n in shared if self.now - since.get(n.name, 0) < self.settings.settle}
         self.settling = self.settling or bool(young)
@@ -53,18 +58,20 @@ class Guardrails:
 
     def breach(self) -> str | None:
         """Why the breaker must trip, if it must."""
+        if not self._new:
+            return None
         settings = self.settings
         cap = max(int(self._nodes * settings.percent_drained / 100), 2 * settings.drains_per_rack)
         recent = self.history.drains_within_the_hour(self.now)
-        if self._new and self._out + self._new > cap:
+        if self._out + self._new > cap:
             return f"more nodes have failed than the cap of {cap} drained in the cluster allows"
-        if self._new and recent + self._new > settings.drains_per_hour:
+        if recent + self._new > settings.drains_per_hour:
             return (
                 f"more nodes have failed than the cap of {settings.drains_per_hour} an hour allows"
             )
         return None
 
-    def _incident(self, rack: str, causes: dict[Node, str], why: str) -> None:
+    def _rack_incident(self, rack: str, causes: dict[Node, str], why: str) -> None:
         listed = "; ".join(sorted(set(causes.values()))[:3])
         names = brief(node.name for node in causes)
         self.incidents[rack] = f"incident in rack {rack}: not draining {names} ({listed}): {why}"

@@ -2,68 +2,112 @@
 
 from __future__ import annotations
 
-from slurm_nvl.model.actions import ClearReport, Drain, Plan, SetDown, Trip
+from collections.abc import Collection
+
+from slurm_nvl.model.actions import Action, ClearReport, Drain, Plan, SetDown, Trip
 from slurm_nvl.model.history import History
-from slurm_nvl.model.reports import report_in
+from slurm_nvl.model.racks import Rack
+from slurm_nvl.model.reasons import ReasonCode
+from slurm_nvl.model.reports import Fault, fault_in, report_in
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import REASON_PREFIX, Node, Snapshot
 from slurm_nvl.policy.drains.guardrails import Guardrails
 
-_LOST = "Not responding"  # Slurm's own words
 
-
-def plan_drains(snapshot: Snapshot, config: Config, history: History, plan: Plan) -> set[str]:
+def plan_drains(
+    snapshot: Snapshot,
+    config: Config,
+    history: History,
+    plan: Plan,
+    racks: Collection[Rack] | None = None,
+) -> set[str]:
     """Add drains to the plan, or else the breaker's trip.
 
-    Gives every node that counts as failed, drained just now or not.
+    Gives every node of `racks` (by default, all) that counts as failed, drained just now or not.
     """
-    fences = snapshot.reservations.fences.values()
-    fenced_for = {node: snapshot.now - fence.since for fence in fences for node in fence.origin}
-    overdue = {node for node, age in fenced_for.items() if age >= config.recovery.fault_grace}
-    guardrails = Guardrails(config.guardrails, history, snapshot.now)
-    failed: set[str] = set()
-    for rack in snapshot.racks:
-        nodes = [snapshot.nodes[name] for name in rack.nodes]
-        nodes = [node for node in nodes if config.manages(node.partitions)]
-        busy = {n.name for n in nodes if n.name in snapshot.occupants or n.name in fenced_for}
-        failed |= {node.name for node in nodes if node.failed}
-        faults = {n: fault for n in nodes if (fault := _fault(n, n.name in overdue, config))}
-        # Someone else's drain is new for as long as it would make us restart a job.
-        new = {
-            node: fault
-            for node, fault in faults.items()
-            if _may_drain(node) or (node.name in busy and node.name not in failed)
-        }
-        admitted = guardrails.admit(rack.name, nodes, new)
-        failed |= {node.name for node in faults if node in admitted or node not in new}
-        for node in nodes:
-            if _may_drain(node) and node in new:
-                plan.add(*[Drain(node, REASON_PREFIX + new[node])] * (node in admitted))
-            elif report_in(node.comment) and (node.drained_by_us or node.name not in busy):
-                plan.add(ClearReport(node))
-            elif node.name in failed and node.completing and node.name not in snapshot.occupants:
-                # One that answers gets time to end the old run, which could disturb the new one.
-                stuck = fenced_for.get(node.name, 0) >= config.recovery.stuck_after
-                if stuck or (node.name in overdue and "not_responding" in node.states):
-                    plan.add(SetDown(node))
+    drains = _Drains(snapshot, config, history, plan)
+    for rack in snapshot.racks if racks is None else racks:
+        drains.plan_rack(rack)
+    guardrails, now = drains.guardrails, snapshot.now
     plan.alerts |= {f"rack {rack}": text for rack, text in guardrails.incidents.items()}
     plan.waits = guardrails.settling
+    for since in history.complaining.values():
+        plan.run_again_at(since + config.guardrails.settle, now)
+    for fence in snapshot.reservations.fences.values():
+        plan.run_again_at(fence.since + config.recovery.fault_grace, now)
+        plan.run_again_at(fence.since + config.recovery.stuck_after, now)
     if breach := guardrails.breach():
-        plan.stop(Trip(breach))
-    return failed
+        plan.stop(Trip(breach, code=ReasonCode.CAP_EXCEEDED))
+    return drains.failed
+
+
+class _Drains:
+    def __init__(self, snapshot: Snapshot, config: Config, history: History, plan: Plan) -> None:
+        self.snapshot, self.config, self.plan = snapshot, config, plan
+        self.guardrails = Guardrails(config.guardrails, history, snapshot.now)
+        self.failed: set[str] = set()
+        fences = snapshot.reservations.fences.values()
+        # For each node of a run that is being recovered: for how long, in seconds.
+        self.recovering_for = {n: snapshot.now - f.since for f in fences for n in f.origin}
+
+    def plan_rack(self, rack: Rack) -> None:
+        nodes = [self.snapshot.nodes[name] for name in rack.nodes]
+        nodes = [node for node in nodes if self.config.manages(node.partitions)]
+        self.failed |= {node.name for node in nodes if node.failed}
+        faults = {node: fault for node in nodes if (fault := self._fault(node))}
+        new = {node: fault for node, fault in faults.items() if self._needs_admission(node)}
+        admitted = self.guardrails.admit(rack.name, nodes, new)
+        self.failed |= {node.name for node in faults if node in admitted or node not in new}
+        for node in nodes:
+            if node.name in self.failed or node.comment or node in faults:
+                self.plan.add(*self._steps(node, new.get(node), node in admitted))
+
+    def _needs_admission(self, node: Node) -> bool:
+        """Whether a node's fault counts against the guardrails.
+
+        It does if we would drain the node. It also does if someone else has drained it and it has
+        a job: we would restart that job, which a site's health check gone wrong must not make us
+        do all over the cluster.
+        """
+        return _may_drain(node) or (self._busy(node) and node.name not in self.failed)
+
+    def _steps(self, node: Node, new_fault: Fault | None, admitted: bool) -> list[Action]:
+        if new_fault and _may_drain(node):
+            if not admitted:
+                return []
+            return [Drain(node, REASON_PREFIX + new_fault.text, code=ReasonCode.NODE_FAILED)]
+        if report_in(node.comment) and (node.drained_by_us or not self._busy(node)):
+            return [ClearReport(node, code=ReasonCode.ALREADY_OUT)]
+        if node.name in self.failed and self._stuck(node):
+            return [SetDown(node, code=ReasonCode.NODE_STUCK)]
+        return []
+
+    def _busy(self, node: Node) -> bool:
+        return node.name in self.snapshot.occupants or node.name in self.recovering_for
+
+    def _stuck(self, node: Node) -> bool:
+        """One that answers gets more time to end the old run, which could disturb the new one."""
+        if not node.completing or node.name in self.snapshot.occupants:
+            return False
+        waited = self.recovering_for.get(node.name, 0)
+        return waited >= self.config.recovery.stuck_after or self._silent_past_grace(node)
+
+    def _silent_past_grace(self, node: Node) -> bool:
+        waited = self.recovering_for.get(node.name, 0)
+        return node.silent and waited >= self.config.recovery.fault_grace
+
+    def _fault(self, node: Node) -> Fault | None:
+        if node.silent:
+            # A down node that answers again is left to the site's ReturnToService.
+            if "down" in node.states and node.lost:
+                return Fault("lost by Slurm, not responding")
+            if node.completing and self._silent_past_grace(node):
+                return Fault("not responding since its job failed")
+        if "drain" in node.states and node.reason.startswith(self.config.health.fault_reasons):
+            return Fault(node.reason[:100])
+        return fault_in(node.comment) if node.comment else None
 
 
 def _may_drain(node: Node) -> bool:
     """False where a drain would overwrite a reason that someone else gave."""
-    return node.in_service or ("drain" not in node.states and node.reason == _LOST)
-
-
-def _fault(node: Node, overdue: bool, config: Config) -> str | None:
-    # A down node that answers again is left to the site's ReturnToService.
-    if node.states >= {"down", "not_responding"} and node.reason == _LOST:
-        return "lost by Slurm, not responding"
-    if overdue and node.completing and "not_responding" in node.states:
-        return "not responding since its job failed"
-    if "drain" in node.states and node.reason.startswith(config.health.fault_reasons):
-        return node.reason[:100]
-    return report_in(node.comment)
+    return node.in_service or ("drain" not in node.states and node.lost)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from slurm_nvl.model.actions import Plan, Repair, Resume
 from slurm_nvl.model.history import History
+from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.reports import clean_checks
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Snapshot
@@ -24,12 +25,16 @@ def plan_returns(snapshot: Snapshot, config: Config, history: History, plan: Pla
         elif name in snapshot.occupants or node.completing or name in blamed:
             continue
         elif settings.repair_command and name not in history.repaired:
-            plan.add(Repair(node, settings.repair_command))
+            plan.add(Repair(node, settings.repair_command, code=ReasonCode.REPAIR_DUE))
         elif (
             settings.enabled
             and node.reliable
             and clean_checks(node.comment) >= settings.clean_checks
-            and snapshot.now - since >= settings.wait * settings.backoff ** (strikes - 1)
         ):
-            resumes.append(Resume(node))
+            due = since + settings.wait * settings.backoff ** (strikes - 1)
+            plan.run_again_at(due, snapshot.now)
+            if snapshot.now >= due:
+                resumes.append(Resume(node, code=ReasonCode.CHECKS_CLEAN))
+    for since in history.returned.values():
+        plan.run_again_at(since + settings.probation, snapshot.now)
     return resumes

@@ -10,6 +10,7 @@ from slurm_nvl.model.reports import report_in
 from slurm_nvl.model.rules import SUSPECT
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
+from slurm_nvl.policy.eligibility import Eligibility
 from slurm_nvl.policy.spares.lending import is_borrower
 
 
@@ -43,28 +44,28 @@ class Pool:
 
     def survivors(self, job: Job, origin: frozenset[str]) -> frozenset[str]:
         """The job's own nodes that are still worth holding."""
-        barred = self._barred(job)
-        return frozenset(node for node in origin if self._open(node, job, origin, barred))
+        may_hold = self._eligibility(job, origin).may_hold
+        return frozenset(n for n in origin if may_hold(n) and self._unclaimed(n, job, origin))
 
     def place(
         self, job: Job, origin: frozenset[str], held: frozenset[str]
     ) -> frozenset[str] | None:
         """A full set of nodes: in the same racks if possible, else with whole segments moved."""
-        barred, chosen, homeless = self._barred(job), set[str](), list[int]()
+        may_use, chosen = self._eligibility(job, origin).may_use, set[str]()
+        homeless: list[int] = []  # the size of each segment that its own rack has no room for
 
         def offer(rack: Rack) -> list[str]:
             nodes = [
                 node
                 for node in rack.nodes
-                if node not in chosen
-                and self._snapshot.nodes[node].healthy
-                and self._open(node, job, origin, barred)
+                if node not in chosen and may_use(node) and self._unclaimed(node, job, origin)
             ]
             return sorted(nodes, key=lambda node: self._cost(node, job, origin, held))
 
         racks = Counter(self._snapshot.rack_of[node] for node in sorted(origin))
         for rack, count in racks.items():
-            size = job.marks.segment if count % (job.marks.segment or count + 1) == 0 else count
+            segment = job.marks.segment
+            size = segment if segment and count % segment == 0 else count
             nodes = offer(rack)
             kept = min(count, len(nodes) - len(nodes) % size)
             chosen.update(nodes[:kept])
@@ -83,19 +84,15 @@ class Pool:
     def _others(self, node: str, job: Job) -> list[Job]:
         return [other for other in self._snapshot.occupants.get(node, ()) if other.id != job.id]
 
-    def _barred(self, job: Job) -> set[str]:
-        now, home = self._snapshot.now, job.marks.home or job.reservation
-        end = now + max(job.time_limit, self._config.recovery.fence_lease)
-        return self._snapshot.reservations.site_nodes(now, end, but=home)
+    def _eligibility(self, job: Job, origin: frozenset[str]) -> Eligibility:
+        needed_for = max(job.time_limit, self._config.recovery.fence_lease)
+        return Eligibility(job, self._snapshot, needed_for, self._failed, own=origin)
 
-    def _open(self, name: str, job: Job, origin: frozenset[str], barred: set[str]) -> bool:
-        node = self._snapshot.nodes[name]
-        if name in self._failed or name in barred or self._claims.get(name, job.id) != job.id:
+    def _unclaimed(self, name: str, job: Job, origin: frozenset[str]) -> bool:
+        """No other recovery has it, and any job on it is a borrower or shared it with this one."""
+        if self._claims.get(name, job.id) != job.id:
             return False
-        unfit = name not in origin and report_in(node.comment)  # a guardrail keeps it in service
-        if unfit or not node.in_service or not job.suits(node):
-            return False
-        shared = name in origin and (job.on_nodes or "mixed" in node.states)
+        shared = name in origin and (job.on_nodes or "mixed" in self._snapshot.nodes[name].states)
         return shared or all(is_borrower(other, self._config) for other in self._others(name, job))
 
     def _cost(

@@ -10,8 +10,10 @@ from collections import Counter
 from dataclasses import replace
 
 from slurm_nvl.model.actions import Assign, Plan
+from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import BARRED_USER, SPARES, Job, Snapshot
+from slurm_nvl.policy.eligibility import Eligibility
 
 # A borrower that has not started this long after an offer has needs that we cannot see.
 _OFFER_SECONDS = 10
@@ -25,11 +27,10 @@ def is_borrower(job: Job, config: Config) -> bool:
 
 def plan_lending(snapshot: Snapshot, config: Config, spares: frozenset[str], plan: Plan) -> None:
     """Offer idle spares to waiting borrowers, and end the offers that are used or stale."""
-    reservations = snapshot.reservations
-    held = reservations.spare_nodes
+    reservations, now = snapshot.reservations, snapshot.now
     idle = {
         node
-        for node in (spares & held if config.lending.enabled else ())
+        for node in (spares & reservations.spare_nodes if config.lending.enabled else ())
         if node not in snapshot.occupants and not snapshot.nodes[node].completing
     }
     jobs = [
@@ -38,32 +39,38 @@ def plan_lending(snapshot: Snapshot, config: Config, spares: frozenset[str], pla
         if job.reservation == SPARES or (idle and job.state == "PENDING" and not job.reservation)
         if job.reservation or (is_borrower(job, config) and job.id not in reservations.moves)
     ]
+    # Jobs that already have an offer come first, so that their nodes are not offered twice.
     for job in sorted(jobs, key=lambda job: (not job.reservation, job.rank)):
-        if not (idle or job.reservation):
+        has_offer = bool(job.reservation)
+        if not (idle or has_offer):
             break
-        age = snapshot.now - job.marks.moved
-        due = age < _OFFER_SECONDS if job.reservation else age > _RETRY_SECONDS
-        eligible = is_borrower(job, config) and job.waits_for_nodes and job.user != BARRED_USER
-        nodes = _fit(job, idle, snapshot) if due and eligible else []
+        age = now - job.marks.moved
+        timely = age < _OFFER_SECONDS if has_offer else age > _RETRY_SECONDS
+        plan.run_again_at(
+            job.marks.moved + (_OFFER_SECONDS if has_offer else _RETRY_SECONDS + 1), now
+        )
+        wanting = is_borrower(job, config) and job.waits_for_nodes and job.user != BARRED_USER
+        nodes = _fit(job, idle, snapshot) if timely and wanting else []
         idle.difference_update(nodes)
-        if nodes and not job.reservation:
-            plan.add(Assign(job, SPARES, replace(job.marks, moved=int(snapshot.now))))
-        elif job.reservation and not nodes and (job.on_nodes or job.state == "PENDING"):
-            ignored = job.state == "PENDING" and not due
-            plan.add(Assign(job, "", replace(job.marks, moved=job.marks.moved * ignored)))
+        if nodes and not has_offer:
+            marks = replace(job.marks, moved=int(now))
+            plan.add(Assign(job, SPARES, marks, code=ReasonCode.SPARES_OFFERED))
+        elif has_offer and not nodes and (job.on_nodes or job.state == "PENDING"):
+            # A job that let its offer lapse keeps the offer's time, which delays its next one.
+            lapsed = job.state == "PENDING" and not timely
+            marks = job.marks if lapsed else replace(job.marks, moved=0)
+            plan.add(Assign(job, "", marks, code=ReasonCode.OFFER_OVER))
 
 
 def _fit(job: Job, idle: set[str], snapshot: Snapshot) -> list[str]:
     """Idle spares enough for the job, in whole segments, or none."""
     if not 0 < job.size <= len(idle):
         return []
+    eligibility = Eligibility(job, snapshot, job.time_limit)
     # Slurm picks among all the spares, and would not mind that the site needs one of them later.
-    reservations = snapshot.reservations
-    if reservations.spare_nodes & reservations.site_nodes(
-        snapshot.now, snapshot.now + job.time_limit
-    ):
+    if snapshot.reservations.spare_nodes & eligibility.reserved:
         return []
-    usable = [node for node in sorted(idle) if job.suits(snapshot.nodes[node])]
+    usable = [node for node in sorted(idle) if eligibility.may_use(node)]
     segment = job.marks.segment or job.size
     chosen: list[str] = []
     for rack, count in Counter(snapshot.rack_of[node] for node in usable).items():

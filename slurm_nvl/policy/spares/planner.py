@@ -8,10 +8,12 @@ from collections.abc import Collection
 from slurm_nvl.model.actions import Action, Plan, SetSpares
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.racks import Rack
+from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.reports import report_in
 from slurm_nvl.model.rules import SUSPECT
 from slurm_nvl.model.settings import Config, Shape
 from slurm_nvl.model.snapshot import SPARES_LEASE, Node, Snapshot
+from slurm_nvl.policy.eligibility import Eligibility
 from slurm_nvl.policy.spares.lending import is_borrower
 
 
@@ -22,21 +24,33 @@ def choose_spares(
     fences: Collection[Fence],
     returning: Collection[str] = (),
     on_probation: Collection[str] = (),
+    racks: Collection[Rack] | None = None,
 ) -> frozenset[str]:
-    """Nodes about to be resumed count as healthy. They and other doubtful ones are chosen first."""
-    nodes = snapshot.nodes.values()
+    """Nodes about to be resumed count as healthy. They and other doubtful ones are chosen first.
+
+    With `racks`, every other rack keeps the spares that it has.
+    """
+    chosen_for = snapshot.racks if racks is None else racks
+    nodes = [snapshot.nodes[name] for rack in chosen_for for name in rack.nodes]
     suspects = (node.name for node in nodes if node.comment and report_in(node.comment, SUSPECT))
     doubtful = {*returning, *on_probation, *suspects}
-    return _Chooser(snapshot, config, failed, fences, returning, doubtful).choose()
+    chosen = _Chooser(snapshot, config, failed, fences, returning, doubtful).choose(chosen_for)
+    if racks is None:
+        return chosen
+    return snapshot.reservations.spare_nodes.difference(node.name for node in nodes) | chosen
 
 
 def plan_spares(snapshot: Snapshot, spares: frozenset[str], plan: Plan, *then: Action) -> None:
-    held = snapshot.reservations.spares
-    ending = held and held.end - snapshot.now < SPARES_LEASE / 2
-    if spares != snapshot.reservations.spare_nodes or ending:
-        plan.add(SetSpares(spares, new=held is None), *then)
+    held, now = snapshot.reservations.spares, snapshot.now
+    renewal = held.end - SPARES_LEASE / 2 if held else math.inf
+    if spares != snapshot.reservations.spare_nodes or now >= renewal:
+        plan.add(SetSpares(spares, new=held is None, code=ReasonCode.SPARES_DUE), *then)
     else:
         plan.add(*then)
+    plan.run_again_at(renewal, now)
+    for other in snapshot.reservations.foreign.values():
+        plan.run_again_at(other.start, now)
+        plan.run_again_at(other.end, now)
 
 
 class _Chooser:
@@ -56,14 +70,9 @@ class _Chooser:
         self.involved = {node for fence in fences for node in fence.involved}
         self.reserved = snapshot.reservations.site_nodes(snapshot.now, snapshot.now)
 
-    def choose(self) -> frozenset[str]:
-        opened = self._opened_for_full_rack_job()
-        return frozenset(
-            node
-            for rack in self.snapshot.racks
-            if rack not in opened
-            for node in self._spares_of(rack)
-        )
+    def choose(self, racks: Collection[Rack]) -> frozenset[str]:
+        opened = self._opened_for_full_rack_job() if racks else []
+        return frozenset(n for rack in racks if rack not in opened for n in self._spares_of(rack))
 
     def _healthy(self, rack: Rack) -> list[str]:
         return [
@@ -101,7 +110,7 @@ class _Chooser:
         """Might a job here be about to need a spare? Then none is given up yet."""
         for name in rack.nodes:
             node = self.snapshot.nodes[name]
-            ailing = name in self.failed or "not_responding" in node.states
+            ailing = name in self.failed or node.silent
             ending = node.completing and node.in_service
             if name in self.involved or ending or (ailing and name in self.snapshot.occupants):
                 return True
@@ -126,19 +135,12 @@ class _Chooser:
         wanting = [job for job in wanting if job.id not in self.snapshot.reservations.moves]
         if not wanting or not self.config.submit.allow_full_rack:
             return []
-        nodes, occupants = self.snapshot.nodes, self.snapshot.occupants
+        occupants = self.snapshot.occupants
         for job in sorted(wanting, key=lambda job: job.rank):
-            barred = self.fenced | job.excluded
-            barred |= self.snapshot.reservations.site_nodes(
-                self.snapshot.now, self.snapshot.now, but=job.reservation
-            )
+            permits = Eligibility(job, self.snapshot, needed_for=0).permits
             lacking: dict[Rack, int] = {}
             for rack in self.snapshot.racks:
-                usable = [
-                    node
-                    for node in self._healthy(rack)
-                    if node not in barred and not nodes[node].partitions.isdisjoint(job.partitions)
-                ]
+                usable = [n for n in self._healthy(rack) if n not in self.fenced and permits(n)]
                 if len(usable) >= job.marks.segment:
                     idle = sum(node not in occupants for node in usable)
                     lacking[rack] = max(0, job.marks.segment - idle)

@@ -1,0 +1,77 @@
+"""An incident: one thing that befalls a job, and how far we have got with it.
+
+Incidents are not stored. Each pass derives them from the job and its fence as Slurm shows them
+(policy/incidents.py), so any run of the daemon can finish what another, or a hook, began.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.reasons import Reason
+from slurm_nvl.model.snapshot import Job
+
+
+class Cause(Enum):
+    NODE_FAULT = "node-fault"
+    JOB_FAILURE = "job-failure"  # the job ended badly, and no node is to blame so far
+    FRAGMENTATION = "fragmentation"  # it is moved for a waiting job, or it is that job
+
+
+class Phase(Enum):
+    """docs/recovery.md has a table of these. policy/phases.py has the handler of each."""
+
+    AWAITING_VERDICT = "awaiting-verdict"
+    REQUEUEING = "requeueing"
+    REQUEUEING_UNFENCED = "requeueing-unfenced"
+    PREPARING = "preparing"
+    SIGNALLING = "signalling"
+    CHECKPOINTING = "checkpointing"
+    LEAVING = "leaving"
+    STOPPING = "stopping"
+    AWAITING_NODES = "awaiting-nodes"
+    STARTING = "starting"
+    LAUNCHING = "launching"
+    CLOSING = "closing"
+
+
+class Eviction(NamedTuple):
+    borrower: Job
+    needed_by: Job
+
+
+@dataclass(frozen=True)
+class Incident:
+    id: str  # see `incident_id`
+    cause: Cause
+    phase: Phase
+    # When the phase is given up, in seconds since the epoch. It is infinite only while Slurm is
+    # ending or launching the job, which Slurm's own time-outs bound.
+    deadline: float
+    reason: Reason  # why it is in this phase
+    job_id: str
+    # The job, or all the components of a heterogeneous one. Empty if Slurm has not listed it.
+    jobs: tuple[Job, ...] = ()
+    failed: frozenset[str] = frozenset()  # the nodes to blame
+    fences: tuple[Fence, ...] = ()  # as they should stand, which may not be how Slurm has them
+    evictions: tuple[Eviction, ...] = ()
+    short: bool = False  # its fences have fewer nodes than the job needs
+    serves: str = ""  # in a move, the id of the job that room is made for
+    skip_delay: bool = False  # when it closes, lift what is left of Slurm's delay after a requeue
+
+    @property
+    def is_move(self) -> bool:
+        return self.cause is Cause.FRAGMENTATION
+
+    @property
+    def handle(self) -> str:
+        """The job's name in commands."""
+        return self.jobs[0].handle if self.jobs else self.job_id
+
+
+def incident_id(job_id: str, opened: int) -> str:
+    """Such as 1234-1798274588. All the jobs of one move share the id of the job that it serves."""
+    return f"{job_id}-{opened}"

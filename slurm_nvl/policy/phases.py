@@ -1,0 +1,209 @@
+"""The handler of each phase: the steps that are missing, in the order in which they must be taken.
+
+A handler remembers nothing. It compares what the incident wants with what Slurm has, so it asks for
+nothing once its work is done, and for the rest if a run was killed half way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from slurm_nvl.model.actions import Action, Assign, DropFence, Release, Requeue, Tell, Warn
+from slurm_nvl.model.fence import PREFIX, Fence
+from slurm_nvl.model.hostlist import fold
+from slurm_nvl.model.incident import Incident, Phase
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.reasons import Reason, ReasonCode
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Job, Snapshot
+from slurm_nvl.policy.restart import earliest, keep, needs_nudge
+
+Handler = Callable[[Incident, Snapshot, Config], list[Action]]
+
+# The ends of a recovery that leave the job without a restart, though a node has failed.
+_NOT_RESTARTED = (
+    ReasonCode.INTERACTIVE,
+    ReasonCode.NO_REQUEUE,
+    ReasonCode.RESTART_LIMIT,
+    ReasonCode.REQUEUE_REFUSED,
+)
+
+
+def steps_for(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    """Each carries the incident, and its reason code unless the step has one of its own."""
+    return [
+        replace(
+            step,
+            incident=incident,
+            code=incident.reason.code if step.code is ReasonCode.UNSTATED else step.code,
+        )
+        for step in HANDLERS[incident.phase](incident, snapshot, config)
+    ]
+
+
+def _hold(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    """Keep the fences as they should be, and clear borrowers out of them."""
+    return [*_fence_steps(incident.fences, snapshot, config), *_evictions(incident)]
+
+
+def _requeue(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    """The fence comes first, so that the job's nodes are never free for another to take."""
+    requeue = Requeue(incident.jobs[0], str(incident.reason))
+    return [*_fence_steps(incident.fences, snapshot, config), requeue, *_evictions(incident)]
+
+
+def _requeue_unfenced(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    return [Requeue(incident.jobs[0], str(incident.reason))]
+
+
+def _signal(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    (job,), (fence,), now = incident.jobs, incident.fences, int(snapshot.now)
+    steps: list[Action] = []
+    if job.marks.warned < fence.since:
+        # Marked first, so that a job that dies of the signal is known, whatever becomes of us.
+        note = f"told to checkpoint, to make room for job {incident.serves}"
+        marks = replace(job.marks, moves=job.marks.moves + 1, warned=now, note=note)
+        steps.append(Assign(job, "", marks))
+    steps.append(Warn(job, config.defrag.signal.upper(), config.defrag.signal_to))
+    return steps + _fence_steps((replace(fence, signalled=now + 1),), snapshot, config)
+
+
+def _leave(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    """A mover's fence already stands, so its requeue waits for nothing."""
+    (job,) = incident.jobs
+    requeue = Requeue(job, str(incident.reason))
+    if job.on_nodes:
+        return [requeue]
+    if incident.fences:
+        return [requeue, *_fence_steps(incident.fences, snapshot, config)]
+    lost = Reason(ReasonCode.NODES_LOST)
+    return [requeue, DropFence(snapshot.reservations.moves[job.id], job, str(lost), code=lost.code)]
+
+
+def _start(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    """Let the job into its fence, and lift Slurm's delay after a requeue."""
+    now, steps = int(snapshot.now), _fence_steps(incident.fences, snapshot, config)
+    for fence in incident.fences:
+        job = snapshot.jobs[fence.job]
+        inside, held = job.reservation == fence.name, job.priority == 0
+        if inside and not held and (incident.short or not needs_nudge(job, now)):
+            continue
+        marks, priority = replace(job.marks, moved=now, note=_start_note(incident, job)), 0
+        if not incident.is_move:
+            if not inside:
+                home = snapshot.reservations.home_of(job)
+                marks = replace(marks, restarts=marks.restarts + 1, home=home)
+            if priority := _priority_ahead_of_home(job, snapshot):
+                marks = replace(marks, priority=marks.priority or job.priority)
+        steps.append(Assign(job, fence.name, marks, earliest(job, now), priority))
+        if held:
+            steps.append(Release(job))
+    return steps
+
+
+def _start_note(incident: Incident, job: Job) -> str:
+    if not incident.is_move:
+        return f"restarted because {incident.reason}"
+    if job.id == incident.serves:
+        return job.marks.note
+    return f"moved to make room for job {incident.serves}"
+
+
+def _priority_ahead_of_home(job: Job, snapshot: Snapshot) -> int:
+    """A priority above every job that waits in its site reservation, or 0 if it needs none.
+
+    Slurm keeps all of a reservation's nodes for the first job in it that cannot start.
+    """
+    home = snapshot.reservations.home_of(job)
+    if not (home and job.priority):
+        return 0
+    rivals = (each for each in snapshot.jobs.values() if each.reservation == home and each != job)
+    top = max((rival.priority for rival in rivals if rival.state == "PENDING"), default=0)
+    return top + 1 if top >= job.priority else 0
+
+
+def _close(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    """Tell the owner if there is bad news, undo what we did to the job, and drop its fence."""
+    held, why = snapshot.reservations, str(incident.reason)
+    fences = held.moves if incident.is_move else held.fences
+    if not incident.jobs:
+        return [DropFence(fences[incident.job_id], None, why)]
+    steps: list[Action] = []
+    message = _bad_news(incident)
+    if message and message != incident.jobs[0].marks.note:
+        steps.append(Tell(incident.jobs[0], message))
+    for job in incident.jobs:
+        if not job.ended:
+            steps += _restore(job, incident, snapshot, message)
+        if job.id in fences:
+            steps.append(DropFence(fences[job.id], job, why))
+    return steps
+
+
+def _bad_news(incident: Incident) -> str:
+    if not incident.failed:
+        return ""
+    fault = Reason(ReasonCode.NODE_FAILED, fold(incident.failed))
+    if incident.reason.code in _NOT_RESTARTED:
+        return f"{fault}; slurm-nvl does not restart this job, as {incident.reason}"
+    if incident.reason.code is ReasonCode.RESTART_TIMED_OUT:
+        return f"{fault}, and {incident.reason}; it now queues as usual"
+    return ""
+
+
+def _restore(job: Job, incident: Incident, snapshot: Snapshot, message: str) -> list[Action]:
+    """Give the job back its own reservation and priority."""
+    start = earliest(job, int(snapshot.now)) if incident.skip_delay and job.queued else 0
+    inside, held = job.reservation == PREFIX + job.id, job.priority == 0
+    steps: list[Action] = [Release(job)] if start and held else []
+    if incident.is_move:
+        marks = _marks_after_move(job, incident, snapshot.reservations.moves[job.id])
+        if start or inside or marks != job.marks:
+            steps.append(Assign(job, "" if inside else job.reservation, marks, start))
+    elif start or inside or job.marks.home:
+        marks = replace(job.marks, home="", priority=0, note=message or job.marks.note)
+        priority = 0 if held else job.marks.priority  # setting a priority would end the hold
+        steps.append(Assign(job, snapshot.reservations.home_of(job), marks, start, priority))
+    return steps
+
+
+def _marks_after_move(job: Job, incident: Incident, fence: Fence) -> Marks:
+    marks, inside = job.marks, job.reservation == fence.name
+    if job.id == incident.serves and inside and incident.reason.code is ReasonCode.ROOM_UNUSED:
+        return replace(marks, balked=True)
+    signalled_in_vain = marks.warned >= fence.since and marks.warned > marks.moved
+    if marks.note and signalled_in_vain and not inside:
+        return replace(marks, note=f"its move for job {incident.serves} was called off")
+    return marks
+
+
+def _fence_steps(fences: tuple[Fence, ...], snapshot: Snapshot, config: Config) -> list[Action]:
+    held, now = snapshot.reservations, int(snapshot.now)
+    steps: list[Action] = []
+    for fence in fences:
+        steps += keep(fence, held.fence_of(fence.job), now, config)
+    return steps
+
+
+def _evictions(incident: Incident) -> list[Action]:
+    return [
+        Requeue(borrower, str(Reason(ReasonCode.EVICTED, job.handle)), code=ReasonCode.EVICTED)
+        for borrower, job in incident.evictions
+    ]
+
+
+HANDLERS: dict[Phase, Handler] = {
+    Phase.AWAITING_VERDICT: _hold,
+    Phase.REQUEUEING: _requeue,
+    Phase.REQUEUEING_UNFENCED: _requeue_unfenced,
+    Phase.PREPARING: _hold,
+    Phase.SIGNALLING: _signal,
+    Phase.CHECKPOINTING: _hold,
+    Phase.LEAVING: _leave,
+    Phase.STOPPING: _hold,
+    Phase.AWAITING_NODES: _hold,
+    Phase.STARTING: _start,
+    Phase.LAUNCHING: _hold,
+    Phase.CLOSING: _close,
+}

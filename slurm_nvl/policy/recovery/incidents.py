@@ -1,0 +1,285 @@
+"""Where each recovery stands, and which nodes its fence should hold."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from slurm_nvl.model.fence import PREFIX, Fence
+from slurm_nvl.model.history import History
+from slurm_nvl.model.hostlist import fold
+from slurm_nvl.model.incident import Cause, Eviction, Incident, Phase, incident_id
+from slurm_nvl.model.reasons import Reason, ReasonCode
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import QUEUED, Job, Snapshot
+from slurm_nvl.policy.recovery import refusals
+from slurm_nvl.policy.recovery.placement import Pool
+from slurm_nvl.policy.restart import keep, restart_obstacle
+from slurm_nvl.policy.spares.lending import is_borrower
+
+_FAILED = ("FAILED", "NODE_FAIL")
+_NOT_YET_REQUEUED = ("RUNNING", *_FAILED)
+
+
+def find_recoveries(
+    snapshot: Snapshot, config: Config, failed: set[str], history: History
+) -> list[Incident]:
+    """In the order in which their steps are to be taken."""
+    fences = snapshot.reservations.fences
+    orphans = [_orphan(fence) for fence in fences.values() if fence.job not in snapshot.jobs]
+    groups = _affected_jobs(snapshot, config, failed)
+    if not groups:
+        return orphans
+    pool = Pool(snapshot, config, failed)
+    # The most deserving job has the first choice of replacements.
+    found = [
+        _Recovery(jobs, snapshot, config, failed, pool, history).incident()
+        for jobs in sorted(groups, key=lambda jobs: jobs[0].rank)
+    ]
+
+    def gives_nodes_up(incident: Incident) -> bool:
+        kept = {node for fence in incident.fences for node in fence.nodes}
+        return any(fences[job.id].nodes - kept for job in incident.jobs if job.id in fences)
+
+    # Fences cannot overlap, so the one that gives a node up goes before the one that takes it.
+    return orphans + sorted(found, key=gives_nodes_up, reverse=True)
+
+
+def _orphan(fence: Fence) -> Incident:
+    return Incident(
+        incident_id(fence.job, fence.opened or fence.since),
+        Cause.NODE_FAULT if fence.cause else Cause.JOB_FAILURE,
+        Phase.CLOSING,
+        fence.until,
+        Reason(ReasonCode.JOB_UNKNOWN),
+        fence.job,
+        failed=fence.cause,
+    )
+
+
+def _affected_jobs(snapshot: Snapshot, config: Config, failed: set[str]) -> list[list[Job]]:
+    """Each is one job, or all the components of a heterogeneous one, which restart together."""
+    jobs, fences = snapshot.jobs.values(), snapshot.reservations.fences
+    hit = [job for node in failed for job in snapshot.occupants.get(node, ())]
+    hit = [job for job in hit if config.manages(job.partitions)]
+    # A job that is still out of its site reservation must be put back, even if its fence expired.
+    hit += [job for job in jobs if job.id in fences or (job.marks.home and not job.ended)]
+    groups: dict[str, list[Job]] = {job.het_leader or job.id: [] for job in hit}
+    for job in jobs if groups else ():
+        if (leader := job.het_leader or job.id) in groups:
+            groups[leader].append(job)
+    return [sorted(group, key=lambda job: int(job.id)) for group in groups.values()]
+
+
+class _Recovery:
+    def __init__(
+        self,
+        jobs: list[Job],
+        snapshot: Snapshot,
+        config: Config,
+        failed: set[str],
+        pool: Pool,
+        history: History,
+    ) -> None:
+        self.jobs, self.lead, self.pool = jobs, jobs[0], pool
+        self.snapshot, self.config, self.now = snapshot, config, int(snapshot.now)
+        self.held = snapshot.reservations
+        self.fences = {j.id: self.held.fences[j.id] for j in jobs if j.id in self.held.fences}
+        completing = any(job.state == "COMPLETING" for job in jobs)
+        self.state = "COMPLETING" if completing else self.lead.state
+        self.blamed = self._blamed(failed)
+        self.refused = refusals.of_this_run(self.lead, history, config)
+
+        fences, settings = self.fences.values(), config.recovery
+        self.since = min((fence.since for fence in fences), default=self.now)
+        opened = (fence.opened or fence.since for fence in fences)
+        self.opened = min(opened, default=self.refused.since or self.now)
+        # The clock for giving up must not run out before the job has been requeued.
+        late = self.now - self.since > settings.give_up_after / 2
+        if late and self.blamed and self.state in _NOT_YET_REQUEUED:
+            self.since = self.now
+        self.grace_ends = self.since + settings.fault_grace
+        self.gives_up_at = self.since + settings.give_up_after
+
+    def incident(self) -> Incident:
+        if self.state == "CONFIGURING":
+            return self._holding(Phase.LAUNCHING, math.inf)
+        if outcome := self._outcome():
+            return self._closing(outcome)
+        now, ending = self.snapshot.now, self.state == "COMPLETING"
+        # The nodes' epilogs wait to see the fence, so it stays while they may be looking.
+        epilogs_wait = ending and now < self.grace_ends
+        if obstacle := self._obstacle():
+            if epilogs_wait:
+                return self._holding(Phase.STOPPING, self.grace_ends)
+            return self._closing(obstacle)
+        if not self.blamed:
+            return self._with_no_node_to_blame()
+        if ending and (now > self.gives_up_at or self._gets_no_fence()):
+            if epilogs_wait:
+                return self._holding(Phase.STOPPING, self.grace_ends)
+            return self._holding_failed_nodes_only()
+        if now > self.gives_up_at:
+            limit = self.config.recovery.give_up_after
+            return self._closing(Reason(ReasonCode.RESTART_TIMED_OUT, limit), skip_delay=True)
+        return self._restarting()
+
+    def _outcome(self) -> Reason | None:
+        """Why there is nothing left to recover, if that is so."""
+        if self.lead.on_nodes and not (self.blamed and self.state == "RUNNING"):
+            return Reason(ReasonCode.RUNNING)
+        if self.state not in ("COMPLETING", *QUEUED, *_NOT_YET_REQUEUED):
+            return Reason(ReasonCode.JOB_STATE, self.state)
+        if self.state in QUEUED and any(job.held_on_purpose for job in self.jobs):
+            return Reason(ReasonCode.HELD)
+        return None
+
+    def _obstacle(self) -> Reason | None:
+        if self.refused.requeue_given_up and self.state in _NOT_YET_REQUEUED and self.blamed:
+            return Reason(ReasonCode.REQUEUE_REFUSED)
+        # A job that has been let into its fence already has this restart in its count.
+        let_in = self.state in QUEUED and self.lead.reservation == PREFIX + self.lead.id
+        return restart_obstacle(self.lead, self.config, uncounted=1 if let_in else 0)
+
+    def _with_no_node_to_blame(self) -> Incident:
+        deadline = self.gives_up_at if self.state == "COMPLETING" else self.grace_ends
+        evicted = self.state in QUEUED and is_borrower(self.lead, self.config)
+        if self.fences and self.snapshot.now < deadline and not evicted:
+            return self._holding(Phase.AWAITING_VERDICT, deadline)
+        return self._closing(Reason(ReasonCode.NO_FAULT))
+
+    def _restarting(self) -> Incident:
+        if self.state in _NOT_YET_REQUEUED and self.refused.fence_given_up:
+            unfenced = self._holding(Phase.REQUEUEING_UNFENCED, self._requeue_deadline())
+            return replace(unfenced, reason=Reason(ReasonCode.FENCE_REFUSED, fold(self.blamed)))
+        fences, short = self._place()
+        if self.state in _NOT_YET_REQUEUED:
+            phase, deadline = Phase.REQUEUEING, self._requeue_deadline()
+        elif self.state == "COMPLETING":
+            phase, deadline = Phase.STOPPING, self.gives_up_at
+            if not fences:
+                return self._holding(phase, deadline)
+        elif not fences:
+            return self._closing(Reason(ReasonCode.NOTHING_TO_KEEP), skip_delay=True)
+        else:
+            phase, deadline = Phase.AWAITING_NODES, self.gives_up_at
+        evictions = self._evictions(fences)
+        if phase is Phase.AWAITING_NODES and not evictions and self._may_start(fences, short):
+            phase = Phase.STARTING
+        short = short and bool(fences)
+        return self._in(phase, deadline, fences=fences, evictions=evictions, short=short)
+
+    def _requeue_deadline(self) -> float:
+        return self.refused.deadline or self.gives_up_at
+
+    def _place(self) -> tuple[tuple[Fence, ...], bool]:
+        """Claim nodes from the pool. Gives the fences, and whether they are too few."""
+        if self._gets_no_fence():
+            return (), False
+        fences, short = [], False
+        for job in self.jobs:
+            origin, old = self._origin(job), self.fences.get(job.id)
+            if not origin <= self.snapshot.rack_of.keys():
+                continue  # a component that ran outside the racks
+            placed = self.pool.place(job, origin, old.nodes if old else frozenset())
+            short = short or placed is None
+            nodes = placed or self.pool.survivors(job, origin)
+            self.pool.claim(job.id, nodes)
+            if nodes:
+                fences.append(self._fence(job, nodes))
+        return tuple(fences), short
+
+    def _fence(self, job: Job, nodes: frozenset[str]) -> Fence:
+        overlap = bool(self.held.home_of(job))
+        new = Fence(job.id, job.user, nodes, nodes, since=0, until=0, overlap=overlap)
+        return replace(
+            self.fences.get(job.id, new),
+            nodes=nodes,
+            origin=self._origin(job),
+            since=self.since,
+            cause=self.blamed,
+            opened=self.opened if self.opened < self.since else 0,
+        )
+
+    def _evictions(self, fences: tuple[Fence, ...]) -> tuple[Eviction, ...]:
+        found: dict[str, Eviction] = {}
+        for fence in fences:
+            job = self.snapshot.jobs[fence.job]
+            for borrower in self.pool.borrowers_on(fence.nodes - fence.origin, job):
+                found[borrower.id] = Eviction(borrower, job)
+        return tuple(found.values())
+
+    def _may_start(self, fences: tuple[Fence, ...], short: bool) -> bool:
+        """Whether Slurm's best choice, with the job let into its fence, is to start it there.
+
+        A job that lacks nodes is let in too, so that it is first in line for any that come free.
+        A job from a site reservation is not: its overlapping fence would open every other one.
+        """
+        if any(keep(fence, self.fences.get(fence.job), self.now, self.config) for fence in fences):
+            return False  # the fence is written first
+        nodes = {node for fence in fences for node in fence.nodes}
+        return not (
+            any(self.snapshot.nodes[node].passed_over for node in nodes)
+            or nodes & self.held.spare_nodes
+            or (short and any(map(self.held.home_of, self.jobs)))
+        )
+
+    def _origin(self, job: Job) -> frozenset[str]:
+        """The nodes of the run that this recovery is about."""
+        fence = self.fences.get(job.id)
+        if job.on_nodes:
+            return job.nodes
+        ran_since = fence and job.state in _FAILED and not job.nodes <= fence.origin
+        return fence.origin if fence and not ran_since else frozenset()
+
+    def _blamed(self, failed: set[str]) -> frozenset[str]:
+        origin = {node for job in self.jobs for node in self._origin(job)}
+        origin &= self.snapshot.rack_of.keys()
+        blamed = origin & failed
+        if not self.lead.on_nodes:
+            blamed |= {node for node in origin if self.snapshot.nodes[node].failed_to_launch}
+        if self.state in ("COMPLETING", *QUEUED):  # a quick repair does not undo the requeue
+            blamed = blamed.union(*(fence.cause for fence in self.fences.values()))
+        return frozenset(blamed)
+
+    def _gets_no_fence(self) -> bool:
+        """True for a borrower, inside a maintenance window, or if -w names the failed node."""
+        if any(job.required & self.blamed for job in self.jobs):
+            return True
+        homes = [self.held.foreign.get(self.held.home_of(job)) for job in self.jobs]
+        return is_borrower(self.lead, self.config) or any(h and h.maintenance for h in homes)
+
+    def _holding(self, phase: Phase, deadline: float) -> Incident:
+        return self._in(phase, deadline, fences=tuple(self.fences.values()))
+
+    def _holding_failed_nodes_only(self) -> Incident:
+        """The job may yet turn out FAILED, and then only its fence remembers why."""
+        fences = tuple(
+            replace(fence, nodes=fence.origin & self.blamed or fence.nodes, cause=self.blamed)
+            for fence in self.fences.values()
+        )
+        return self._in(Phase.STOPPING, math.inf, fences=fences)
+
+    def _closing(self, reason: Reason, skip_delay: bool = False) -> Incident:
+        """If Slurm refuses the steps, the fence is no longer renewed and ends by itself."""
+        expiry = max((fence.until for fence in self.fences.values()), default=self.now)
+        return replace(self._in(Phase.CLOSING, expiry, skip_delay=skip_delay), reason=reason)
+
+    def _in(self, phase: Phase, deadline: float, **fields: Any) -> Incident:
+        cause, reason = Cause.JOB_FAILURE, Reason(ReasonCode.JOB_FAILED)
+        if self.blamed:
+            cause, reason = Cause.NODE_FAULT, Reason(ReasonCode.NODE_FAILED, fold(self.blamed))
+        elif any(fence.cause for fence in self.fences.values()):
+            cause = Cause.NODE_FAULT  # it has left that node behind
+        return Incident(
+            incident_id(self.lead.id, self.opened),
+            cause,
+            phase,
+            deadline,
+            reason,
+            self.lead.id,
+            tuple(self.jobs),
+            self.blamed,
+            **fields,
+        )
