@@ -26,6 +26,8 @@ slurm = {SUCCESS = 0, ERROR = -1, NO_VAL = 4294967294, NO_VAL16 = 65534,
          log_user = into(said), log_error = into(errors), log_info = into(errors)}
 """
 SBATCH = tools.tool("sbatch")
+RANGE_NOTICE = "only sizes that suit segments of {} nodes are kept from the range"
+WHERE_FLAGS_GO = " (flags go to nvl-sbatch, or on a #NVL line of the script)"
 
 
 class Controller:
@@ -57,7 +59,7 @@ def controller_for(limits):
 
 
 def both_answers(limits, options, hints):
-    """Status, node count, segment and message, from Lua and from Python, for one script."""
+    """Status, node range, segment and message for one script: from Lua, and from Python alone."""
     text = "#!/bin/sh\n" + "".join(f"#SBATCH --{name}={value}\n" for name, value in options.items())
     text += "".join(f"#NVL --nvl-{name}={value}\n" for name, value in hints.items())
     renamed = {
@@ -77,12 +79,12 @@ def both_answers(limits, options, hints):
 
     controller = controller_for(limits)
     status, job = controller.submit(script=text, **fields)
-    said = "".join(controller.take("said")).removeprefix("slurm-nvl: ").partition(" (flags")[0]
+    said = "".join(controller.take("said")).removeprefix("slurm-nvl: ")
     assert controller.take("errors") == []
     chosen = job.segment_size and "segment" not in options
     lua = (
         status,
-        job.min_nodes if chosen else None,
+        (job.min_nodes, job.max_nodes) if chosen else None,
         job.segment_size if not status else None,
         said,
     )
@@ -93,12 +95,17 @@ def both_answers(limits, options, hints):
     try:
         (part,) = Submission(CommandLine(SBATCH, []), {}, written, Policy(limits, {}, None)).parts
     except Refused as refusal:
-        return lua, (-1, None, None, str(refusal)), []
+        ending = WHERE_FLAGS_GO if "add --nvl-" in str(refusal) else ""
+        return lua, (-1, None, None, f"{refusal}{ending}"), []
     sizes, segment, _, notice, _ = part.decision
-    nodes = sizes[0] if segment and "segment" not in options else None
-    if nodes:  # a plugin cannot give Slurm a list, so it may keep fewer of a range's sizes
-        assert set(range(job.min_nodes, job.max_nodes + 1, segment)) <= set(sizes)
-        notice = said if len(sizes) > 1 else notice
+    nodes = None
+    if segment and "segment" not in options:
+        # A plugin cannot give Slurm a list, so it must stop at the first gap in Python's sizes,
+        # and say so if that loses any.
+        most = next(size for size in sizes if size + segment not in sizes)
+        nodes = sizes[0], most
+        if most < sizes[-1]:
+            notice = RANGE_NOTICE.format(segment)
     return lua, (0, nodes, segment, notice or ""), sizes
 
 
@@ -107,6 +114,30 @@ def test_lua_and_python_agree_on_every_plain_size(limits):
     for nodes in range(1, 300):
         lua, python, _ = both_answers(limits, {"nodes": nodes}, {})
         assert lua == python, nodes
+
+
+@pytest.mark.parametrize("hints", [{}, {"ep": 16}, {"ep": 12}, {"full-rack": 1}])
+@pytest.mark.parametrize("limits", [Limits(), Limits(9, 8), Limits(18, 15, smallest=True)])
+def test_lua_and_python_agree_on_ranges(limits, hints):
+    for least in range(1, 50):
+        for width in (1, 7, 8, 16, 24, 48):
+            nodes = f"{least}-{least + width}"
+            lua, python, _ = both_answers(limits, {"nodes": nodes}, hints)
+            assert lua == python, nodes
+
+
+@pytest.mark.parametrize(
+    ("asked", "hints", "kept", "segment", "told"),
+    [
+        ("16-64", {}, (16, 64), 16, False),
+        ("16-70", {}, (16, 64), 16, True),
+        ("24-40", {}, (24, 24), 8, True),  # 40 would suit, but 32 needs segments of 16
+        ("24-48", {"ep": 16}, (24, 48), 12, False),
+    ],
+)
+def test_what_the_controller_keeps_of_a_range(asked, hints, kept, segment, told):
+    lua, _, _ = both_answers(Limits(), {"nodes": asked}, hints)
+    assert lua == (0, kept, segment, RANGE_NOTICE.format(segment) if told else "")
 
 
 def some(**choices):
