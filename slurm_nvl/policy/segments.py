@@ -1,7 +1,7 @@
-"""The rule that picks a job's segment size. submit/lua/rule.lua is its twin for plain sbatch.
+"""The rule that picks a job's segment size. submit/lua/rule.lua does the same for plain sbatch.
 
-The wrapper imports this at every submission, so it uses named tuples: dataclasses cost a whole
-Python start to import.
+A segment is a set of a job's nodes that Slurm keeps in one rack. The wrapper imports this at every
+submission, so it uses named tuples: importing dataclasses takes as long as starting Python.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from slurm_nvl.model.errors import Refused
 class Limits(NamedTuple):
     """What the rule knows of a partition."""
 
-    rack: int = 18
-    slice: int = 16
+    rack: int = 18  # nodes in a rack
+    slice: int = 16  # those of them that are not spares
     gpus_per_node: int = 4
     mode: str = "enforce"
     allow_full_rack: bool = True
@@ -81,6 +81,7 @@ class _Rule:
         self.limit = limits.rack if self.full_rack else limits.slice
         gpus = request.gpus_per_node or limits.gpus_per_node
         declared = request.group and not request.off
+        # The fewest nodes that hold the declared groups whole. A segment must be a multiple of it.
         self.declared = math.lcm(request.group or 1, gpus) // gpus if declared else None
 
     def decide(self) -> Decision:
@@ -95,10 +96,10 @@ class _Rule:
             return self._alone("one node needs no segment")
         if self.declared and self.declared > self.limit:
             fits = self.declared <= limits.rack and limits.allow_full_rack
+            or_full_rack = "add --nvl-full-rack, " if fits else ""
             raise Refused(
                 f"its groups need {self.declared} nodes together, and a rack offers {self.limit}: "
-                f"use smaller groups, {'add --nvl-full-rack, ' * fits}"
-                "or add --nvl-off to submit it untouched",
+                f"use smaller groups, {or_full_rack}or add --nvl-off to submit it untouched",
                 [["--nvl-full-rack"], ["--nvl-off"]],
             )
         if request.segment:
@@ -112,9 +113,10 @@ class _Rule:
         notice = (
             "without a node count it gets no segments, so groups may straddle racks: add --nodes"
         )
-        return self._alone("it gives no node count", notice * (request.tasks > limits.slice))
+        return self._alone("it gives no node count", notice if request.tasks > limits.slice else "")
 
     def _alone(self, reason: str, notice: str = "") -> Decision:
+        """The decision to leave the job as it is, with no segment."""
         return Decision(self.request.sizes, None, reason, notice or None)
 
     def _unit(self, nodes: int) -> int:
@@ -139,7 +141,7 @@ class _Rule:
         return [f"-N{other}" for side in found for other in side] or ["-N1"]
 
     def _segment_options(self, *others: str) -> list[list[str]]:
-        """The largest segment that would do, as a way out."""
+        """A fix to suggest: `others` and the largest --segment that suits the job, if any does."""
         nodes, unit = self.request.sizes[:1], self.declared or 1
         sizes = [
             size
@@ -172,10 +174,10 @@ class _Rule:
         if not shaped and sizes[-1] <= limits.slice and (sizes[1:] or self.request.names_nodes):
             return self._alone("Slurm keeps a job of this size in one rack")
         if self._wants_one_rack(nodes):
+            or_full_rack = ", add --nvl-full-rack" if limits.allow_full_rack else ""
             raise Refused(
                 f"{nodes} nodes in one rack leave it too few spares: use -N{self.limit}"
-                f"{', add --nvl-full-rack' * limits.allow_full_rack}, "
-                "or name a --segment to split the job",
+                f"{or_full_rack}, or name a --segment to split the job",
                 [[f"-N{self.limit}"], ["--nvl-full-rack"], *self._segment_options()],
             )
         if self.request.names_nodes and not shaped:
@@ -193,7 +195,8 @@ class _Rule:
         if valid == [1] and not (crowded and self.declared):
             notice = f"{nodes} nodes cannot be cut into equal segments, so groups may straddle "
             notice += f"racks: consider {' or '.join(nearest(nodes))}"
-            notice += ". It cannot start beside the spares without --segment=1" * crowded
+            if crowded:
+                notice += ". It cannot start beside the spares without --segment=1"
             return self._alone("only segments of one node would fit", notice)
         smallest = self.declared and limits.smallest
         segment = valid[0] if smallest else valid[-1]

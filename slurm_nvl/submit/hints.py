@@ -1,4 +1,4 @@
-"""What a researcher tells us, as flags, #NVL lines or variables. lua/hints.lua is its twin."""
+"""Hints: what users say of a job in flags, #NVL lines or variables. lua/hints.lua does the same."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def from_environment(environment: Mapping[str, str]) -> Hints:
 
 
 def misspelled_variables(environment: Mapping[str, str]) -> list[str]:
-    """A notice for each. They are no error, since the prefix is not ours alone."""
+    """A notice for each unknown NVL_ variable. Not an error: other programs use the prefix too."""
     odd = sorted(name for name in environment if name[:4] == "NVL_" and name not in _VARIABLES)
     return [f"{name!r} is not a hint, and is ignored: {suggest(name, _VARIABLES)}" for name in odd]
 

@@ -99,7 +99,7 @@ class CommandLine:
 
 
 def find_program(name: str, mode: int) -> str | None:
-    """Here, or on PATH."""
+    """The path of such a file in the current folder, or else on PATH."""
     folders = [""] if "/" in name else ["", *os.environ.get("PATH", "").split(":")]
     paths = (os.path.join(folder, name) for folder in folders)
     return next((path for path in paths if os.path.isfile(path) and os.access(path, mode)), None)

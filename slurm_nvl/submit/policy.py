@@ -1,7 +1,7 @@
-"""The site's settings as the three doors need them.
+"""The site's settings as the entry points need them: the wrappers and the two Lua plugins.
 
-Reading YAML takes several Python starts, so `init` stores the result beside the config. The stored
-copy is used only while the config's bytes are the ones that it was made from.
+Reading YAML takes several times as long as starting Python, so `init` stores the result beside the
+config. The stored copy is used only while the config's bytes are the ones that it was made from.
 """
 
 from __future__ import annotations
@@ -28,7 +28,10 @@ class Policy(NamedTuple):
     default_partition: str | None
 
     def limits(self, listed: str | None) -> Limits | None:
-        """The strictest among a job's partitions. None if that hangs on an unknown default."""
+        """The strictest limits among a job's partitions.
+
+        None if the job names no partition, the default one is not known, and partitions differ.
+        """
         names = (listed or self.default_partition or "").split(",")
         if names == [""] and self.partitions:
             return None

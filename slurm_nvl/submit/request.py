@@ -55,14 +55,17 @@ class Submission:
         return [*self._misspelled, *(decision.notice for decision in decisions if decision.notice)]
 
     def words(self) -> list[str]:
-        """Our options go last in each component, where they win."""
-        marked = self.notices or any(part.hints for part in self.parts)
+        """The real command's arguments. Ours go last in each component: Slurm takes the last."""
+        needs_handover = self.notices or any(part.hints for part in self.parts)
         words: list[str] = []
         for index, part in enumerate(self.parts):
-            words += [":"] * bool(index) + part.typed.words + _sizing(part)
-            if marked and "jobid" not in part.options:
-                words.append(_marks(part))
-            words += part.typed.command if self._tool.name == "srun" else []
+            if index > 0:
+                words.append(":")
+            words += part.typed.words + _sizing(part)
+            if needs_handover and "jobid" not in part.options:
+                words.append(_handover(part))
+            if self._tool.name == "srun":
+                words += part.typed.command
         if self._tool.name != "srun":
             words += [word for part in self.parts for word in part.typed.command]
         return words
@@ -99,19 +102,28 @@ class Submission:
 
 
 def _sizing(part: Part) -> list[str]:
+    """The --nodes and --segment options that carry out the decision."""
     counts, segment = part.decision.sizes, part.decision.segment
     if not segment or not counts:
         return []
     if "segment" in part.options:  # Slurm takes one only with the node count spelled out
-        return [f"--nodes={counts[0]}"] * ("nodes" not in part.options)
+        return [] if "nodes" in part.options else [f"--nodes={counts[0]}"]
     if len(counts) > 2 and counts == tuple(range(counts[0], counts[-1] + 1, segment)):
         nodes = f"{counts[0]}-{counts[-1]}:{segment}"
     else:
         nodes = ",".join(map(str, counts))
-    return [f"--nodes={nodes}"] * (nodes != part.options.get("nodes")) + [f"--segment={segment}"]
+    if nodes == part.options.get("nodes"):
+        return [f"--segment={segment}"]
+    return [f"--nodes={nodes}", f"--segment={segment}"]
 
 
-def _marks(part: Part) -> str:
-    """job_submit.lua takes these out of --extra again. "told": the user has had the notices."""
-    marks = ["wrapped", *["told"] * part.decided, *(f"{k}={v}" for k, v in part.hints.items())]
-    return "--extra=" + f"{part.options.get('extra', '')} nvl:{','.join(marks)}".lstrip()
+def _handover(part: Part) -> str:
+    """The user's --extra with the handover, a last word such as ``nvl:wrapped,told,tp=8``.
+
+    It passes the hints to job_submit.lua, which removes it again. lua/hints.lua lists its fields.
+    """
+    handover = ["wrapped"]
+    if part.decided:
+        handover.append("told")  # the user has seen the notices, so the controller omits them
+    handover += [f"{name}={value}" for name, value in part.hints.items()]
+    return "--extra=" + f"{part.options.get('extra', '')} nvl:{','.join(handover)}".lstrip()

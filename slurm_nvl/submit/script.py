@@ -13,7 +13,11 @@ MAX_BYTES = 64 * 2**20
 
 
 def load(command: list[str]) -> tuple[str, bytes]:
-    """The script's name and text. One that can be read only once is put back, from memory."""
+    """The script's name and text.
+
+    Reading a pipe uses it up, so sbatch is then given a copy in memory: as standard input, or as a
+    /dev/fd path that replaces the script's in `command`.
+    """
     at = int(command[:1] == ["--"])
     path = command[at] if command[at:] else None
     path = path and (find_program(path, os.R_OK) or path)

@@ -1,4 +1,4 @@
-"""How many nodes a job asks for, in all the ways of saying so. lua/sizes.lua is its twin."""
+"""How many nodes a job asks for, whichever options it uses. lua/sizes.lua does the same."""
 
 from __future__ import annotations
 
@@ -25,7 +25,10 @@ def gpus_per_node(options: Mapping[str, str]) -> int:
 
 
 def node_counts(options: Mapping[str, str], node_gpus: int) -> tuple[int, ...]:
-    """Rising. None where the count hangs on what we do not know, such as a node's CPUs."""
+    """The node counts that the job accepts, in rising order.
+
+    Empty if the count depends on something that is not known here, such as a node's CPUs.
+    """
     tasks, needed = number(options.get("ntasks", "")), _needed(options, node_gpus)
     if "nodes" in options:
         sizes = _listed(options["nodes"])
@@ -46,7 +49,8 @@ def _gpus_among(text: str) -> int:
     """The GPUs in a list such as ``gpu:gb200:4,nic:1`` or ``cpu=8,gres/gpu=1``."""
     items = [item.replace("=", ":").replace("/", ":") for item in text.split(",")]
     parts = [item.removeprefix("gres:").split(":") for item in items]
-    return sum(number(item[-1]) or item[-1] != "0" for item in parts if item[0] == "gpu")
+    counts = [item[-1] for item in parts if item[0] == "gpu"]
+    return sum(number(count) or 1 for count in counts if count != "0")  # no count means one GPU
 
 
 def _needed(options: Mapping[str, str], node_gpus: int) -> int:

@@ -1,4 +1,4 @@
-"""What we must know of the options of sbatch, salloc and srun to find our way through them."""
+"""The options of sbatch, salloc and srun, in just enough detail to parse a command line."""
 
 from __future__ import annotations
 

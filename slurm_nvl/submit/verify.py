@@ -66,7 +66,10 @@ def layout(
 
 
 def _step_tasks(environment: Mapping[str, str]) -> list[str]:
-    """Every task of a step runs this, so none may start a step of its own to look."""
+    """The node of each task of this step, from the environment.
+
+    Every task of the step runs this, so it must not start another step to ask Slurm.
+    """
     counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])
     each = [int(count) for count, times in counts for _ in range(int(times or 1))]
     nodes = expand(environment["SLURM_STEP_NODELIST"])

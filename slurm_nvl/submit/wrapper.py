@@ -1,6 +1,6 @@
 """nvl-sbatch, nvl-salloc and nvl-srun: Slurm's own, with the job cut into segments.
 
-Each ends by becoming the real command, so output, exit status and signals are that command's.
+Each ends with an exec of the real command, so output, exit status and signals are that command's.
 Whatever is slow to import is imported only where it is needed.
 """
 
@@ -83,7 +83,7 @@ class _Wrapper:
             self._written = script.directives(self._tool, *self._script)
 
     def _ways_out(self, refusal: Refused) -> str:
-        """The user's command with each fix, where that is then accepted."""
+        """The user's command with each suggested fix, leaving out those that are still refused."""
         from slurm_nvl.submit.explain import shown
 
         at = len(self._words) - len(CommandLine(self._tool, self._words).components[-1].command)
@@ -95,7 +95,7 @@ class _Wrapper:
             except NvlError:
                 continue
             found.append(f"\n  {shown([f'nvl-{self._tool.name}', *words])}")
-        return "\nThese would work:" * bool(found) + "".join(found)
+        return "\nThese would work:" + "".join(found) if found else ""
 
     def _help(self, first: Component) -> None:
         if "version" not in first.options and os.path.basename(sys.argv[0]) != self._tool.name:
@@ -124,7 +124,7 @@ class _Wrapper:
 
 
 def _is_piped() -> bool:
-    """An explanation needs no script, so it does not wait long for one."""
+    """Whether a script is arriving on standard input. --nvl-explain waits only briefly for one."""
     import select
 
     try:

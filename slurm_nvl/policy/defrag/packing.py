@@ -1,8 +1,8 @@
 """The cheapest jobs to move so that one more fits, in counts of nodes alone.
 
-This is bin packing, so it is searched and not solved: a beam search over sets of moved jobs. Each
-step packs the waiting job and the moved ones, largest segment first, and for the first segment that
-has no room tries the cheapest ways of making some. That may be a moved job's own segment.
+This is bin packing, which is too slow to solve exactly, so a beam search tries sets of jobs to
+move. Each step packs the waiting job and the moved ones, largest segment first. For the first
+segment that has no room, which may be a moved job's, it tries the cheapest ways of making some.
 """
 
 from __future__ import annotations
@@ -36,8 +36,8 @@ class _Packed(NamedTuple):
     racks: dict[Load, list[int]]
     short: int  # nodes that the segments without room lack
     wanted: int  # the size of the first such segment
-    free: list[int]  # at that point
-    barred: Collection[int]  # to it
+    free: list[int]  # each rack's free nodes when that segment's turn came
+    barred: Collection[int]  # the racks that this segment may not use
 
 
 def make_room(
@@ -99,14 +99,18 @@ class _Search:
         return None if best is None else self.pack(self.pruned(best)).racks
 
     def pruned(self, moved: _Moved) -> _Moved:
-        """A later step can make an earlier one needless."""
+        """Drop the moves that later ones have made unnecessary, the dearest first."""
         for load in sorted(moved, key=lambda load: (-load.cost, load.id)):
             if not self.pack(moved - {load}).short:
                 moved -= {load}
         return moved
 
     def pack(self, moved: _Moved) -> _Packed:
-        """Each segment into the tightest rack. One with no room takes up the roomiest."""
+        """Put each segment into the rack with the fewest free nodes that holds it.
+
+        A segment that fits nowhere uses up the rack with the most, and the nodes that it still
+        lacks are added to `short`.
+        """
         free = list(self.free)
         for load in moved:
             for rack, count in load.frees.items():

@@ -1,6 +1,6 @@
--- Living with the site's own plugin.
+-- Slurm loads only one Lua plugin of each kind, so ours calls the one that the site had before.
 
--- Runs it, if `slurm-nvl init` found one, and gives its functions.
+-- Loads the site's plugin, if `slurm-nvl init` found one, and returns the named functions of it.
 local function site_functions(...)
   local found = {}
   if settings.site_plugin then dofile(settings.site_plugin) end
@@ -10,7 +10,7 @@ local function site_functions(...)
   return (table.unpack or unpack)(found)
 end
 
--- The site's function, then ours. An error of ours is logged, and the job goes through.
+-- Calls the site's function, then ours. An error in ours is logged, and the job is accepted.
 local function chained(sites, ours)
   return function(...)
     local status = sites(...)

@@ -1,5 +1,6 @@
--- In sbatch, salloc and srun. It passes on the hints that Slurm would not show to job_submit.lua,
--- and sets the segment on a Slurm where that plugin cannot. The controller has the last word.
+-- Runs in sbatch, salloc and srun. It hands over the hints that Slurm would not show to
+-- job_submit.lua, and sets the segment on a Slurm where that plugin cannot. Whether the job is
+-- accepted is still decided by job_submit.lua.
 
 local function say(message)
   io.stderr:write("slurm-nvl: ", message, "\n")
@@ -51,11 +52,11 @@ local function read_job(options)
   }
 end
 
--- Gives the hints and the marks that carry them, or nil after telling the user of a mistake.
-local function read_hints(options, component, marks)
+-- Returns the hints and the fields to add to the handover, or nil after reporting a user's mistake.
+local function read_hints(options, component, handover)
   local hints, added = {}, {}
-  if marks.wrapped then
-    take_marked(hints, marks)
+  if handover.wrapped then
+    take_handed_over(hints, handover)
     return hints, added
   end
   if component == 0 then warn_of_misspelled_variables() end
@@ -68,7 +69,9 @@ local function read_hints(options, component, marks)
   return hints, added
 end
 
-local written, typed  -- --extra carries over to later components, which must not get our marks
+-- Slurm carries --extra over to a job's later components, which must not inherit an earlier one's
+-- handover. So the value that we last wrote is remembered, beside the one that the user typed.
+local written, typed
 
 local function pre_submit(options, component)
   if options["type"] == "srun" and (os.getenv("SLURM_JOB_ID") or number(options["jobid"])) then
@@ -76,8 +79,8 @@ local function pre_submit(options, component)
   end
   local current = options["extra"]
   if current ~= written then typed = current end
-  local marks, text = split_marks(typed)
-  local hints, added = read_hints(options, component, marks)
+  local handover, text = split_handover(typed)
+  local hints, added = read_hints(options, component, handover)
   if not hints then return slurm.ERROR end
   local limits = not settings.sets_segment and limits_of(options["partition"])
   local job = not settings.sets_segment and read_job(options)

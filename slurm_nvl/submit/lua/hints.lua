@@ -1,5 +1,6 @@
--- Hints, as #NVL lines, variables, and marks in --extra: the twin of submit/hints.py.
--- Each reader fills in a table, and gives a message if the user has made a mistake.
+-- Reads hints from #NVL lines, from variables and from the handover in --extra. submit/hints.py
+-- does the same in Python. Each reader fills in a table, and returns a message if the user has
+-- made a mistake.
 
 local IS_NUMBER = { tp = true, cp = true, ep = true, etp = true,
   ["full-rack"] = false, borrow = false, movable = false, off = false }
@@ -52,7 +53,7 @@ local function read_line(hints, text)
   end
 end
 
--- Reads the hints of one component. The second result says whether a later one has any.
+-- Reads the hints of one component of a job. The second result says whether a later one has any.
 local function read_script(hints, script, component)
   local last, at = nil, script:find("#NVL", 1, true)
   while at do last, at = at, script:find("#NVL", at + 4, true) end
@@ -78,20 +79,34 @@ local function read_script(hints, script, component)
   return nil, later
 end
 
--- The wrapper and the filter reach the controller through a last word of --extra: "nvl:a,b=1".
--- Gives the marks, and the user's own text if there were any.
-local function split_marks(extra)
-  local marks, at = {}, (" " .. (extra or "")):match("^.*() ")
-  local listed = extra and extra:match("^nvl:(.*)", at)
-  for item in items(listed) do
-    marks[item:match("^[^=]*")] = tonumber(item:match("=(%d%d?%d?%d?%d?)$") or "") or 1
+-- A list such as "a,b=2" as a table. A name without a number gets 1.
+local function read_fields(list)
+  local fields = {}
+  for item in items(list) do
+    fields[item:match("^[^=]*")] = tonumber(item:match("=(%d%d?%d?%d?%d?)$") or "") or 1
   end
-  return marks, listed and extra:sub(1, math.max(0, at - 2))
+  return fields
 end
 
-local function take_marked(hints, marks)
+-- The handover is how nvl-sbatch and cli_filter.lua pass what they know to job_submit.lua: a last
+-- word of --extra, such as "nvl:wrapped,tp=8". Users can write one too, so it is only a request.
+-- Beside the hints it may hold:
+--   wrapped  the wrapper has read the script and the environment, so its hints are final
+--   told     the wrapper has already shown the user the notices
+--   script   the filter has read the #NVL lines of the later components
+--   own=N    the user gave --segment=N
+--   set=N    the filter chose --segment=N
+-- Returns its fields and, if there is a handover, the user's own text before it.
+local function split_handover(extra)
+  local at = (" " .. (extra or "")):match("^.*() ")
+  local listed = extra and extra:match("^nvl:(.*)", at)
+  return read_fields(listed), listed and extra:sub(1, math.max(0, at - 2))
+end
+
+-- Copies the valid hints of a handover into `hints`.
+local function take_handed_over(hints, handover)
   for name, is_number in pairs(IS_NUMBER) do
-    local value = marks[name]
+    local value = handover[name]
     if value and value <= MAX_GPUS and (value > 0 or not is_number) then hints[name] = value end
   end
 end

@@ -1,5 +1,6 @@
--- In the controller: refuses, sets the segment where Slurm allows that, and records the marks.
--- It runs inside the controller's lock, so it does no I/O. It changes a job only at its very end.
+-- Runs in slurmctld. It refuses unsafe jobs, sets the segment where Slurm allows that, and records
+-- the job's marks in its AdminComment. It runs inside the controller's lock, so it does no I/O.
+-- A job is changed only after every check, so that an error here leaves it as it was submitted.
 
 local SPARES, RUNNING = "nvl-spares", 1
 local USE_WRAPPER = ": submit it with nvl-sbatch, nvl-salloc or nvl-srun"
@@ -13,27 +14,29 @@ local function tell(message)
   slurm.log_user("slurm-nvl: %s", message)
 end
 
-local function refuse(why)
-  local flags = why:find("add --nvl-", 1, true)
-  tell(flags and why .. " (flags go to nvl-sbatch, or on a #NVL line of the script)" or why)
+-- Plain sbatch rejects our flags, so a refusal that suggests one also says where it goes.
+local function refuse(why, suggests_flag)
+  if suggests_flag then why = why .. " (flags go to nvl-sbatch, or on a #NVL line of the script)" end
+  tell(why)
   return slurm.ERROR
 end
 
+-- Whether a list of reservations names the spares, or a fence (which holds nodes for one job).
 local function is_ours(reservations)
   local list = "," .. (reservations or "") .. ","
   return list:find(",nvl-fence-", 1, true) or list:find("," .. SPARES .. ",", 1, true)
 end
 
 local function default_partition(partitions)
-  if not next(settings.partitions) then return nil end  -- they are all alike
+  if not next(settings.partitions) then return nil end  -- every partition has the same limits
   for name, partition in pairs(partitions) do
     if partition.flag_default == 1 then return name end
   end
 end
 
-local function read_job(desc, marks)
-  local own = marks.own
-  if settings.sets_segment and not marks.set then own = given(desc.segment_size, slurm.NO_VAL16) end
+local function read_job(desc, handover)
+  local own = handover.own
+  if settings.sets_segment and not handover.set then own = given(desc.segment_size, slurm.NO_VAL16) end
   return {
     least = given(desc.min_nodes),
     most = given(desc.min_nodes) and given(desc.max_nodes),
@@ -50,28 +53,29 @@ local function read_job(desc, marks)
 end
 
 -- Slurm shows the script and the environment only for the first component of a batch job.
-local function read_hints(desc, script, marks)
+local function read_hints(desc, script, handover)
   local hints, mistake, later = {}
-  if script and not marks.wrapped then
+  if script and not handover.wrapped then
     local environment = desc.environment
     mistake, later = read_script(hints, script, 0)
     mistake = mistake or read_variables(hints, function(name) return environment[name] end)
-    if later and not marks.script then
+    if later and not handover.script then
       mistake = mistake or "the #NVL lines of a later component cannot be read here" .. USE_WRAPPER
     end
   end
-  take_marked(hints, marks)
+  take_handed_over(hints, handover)
   return hints, mistake
 end
 
--- Where only the client can set a segment: what to do if it did not set the right one.
-local function without_segment(desc, result, hints, marks)
+-- Before Slurm 25.11.2 only the client can set a segment. If it did not set the right one, a job
+-- with hints is refused, and any other is accepted with a notice.
+local function without_segment(desc, result, hints, handover)
   if group_size(hints) or hints["full-rack"] == 1 or hints.off == 1 then
     return refusal("this Slurm cannot honour the hints as they were given%s", USE_WRAPPER)
   end
   slurm.log_info("slurm-nvl: a job of uid %s went through unsegmented, past cli_filter.lua",
     tostring(desc.user_id))
-  return { segment = given(marks.set), notice = result.segment and string.format(
+  return { segment = given(handover.set), notice = result.segment and string.format(
     "this job did not get segments of %d nodes, so groups may straddle racks: add --segment=%d",
     result.segment, result.segment) }
 end
@@ -126,12 +130,12 @@ local function admin_comment(desc, result, hints)
 end
 
 local function submit(desc, partitions)
-  local marks, extra = split_marks(desc.extra)
+  local handover, extra = split_handover(desc.extra)
   local script, on_spares = desc.script, desc.reservation == SPARES
-  local hints, mistake = read_hints(desc, script, marks)
+  local hints, mistake = read_hints(desc, script, handover)
   if mistake then return refuse(mistake) end
   if on_spares then
-    hints.borrow = 1  -- the daemon lends them, when they are idle
+    hints.borrow = 1  -- only the daemon puts jobs on the spares, so this one queues as a borrower
   elseif is_ours(desc.reservation) then
     return refuse("that reservation is not for submitting to: leave --reservation out")
   end
@@ -140,12 +144,12 @@ local function submit(desc, partitions)
       .. "drop --nvl-borrow")
   end
   local limits = limits_of(desc.partition or default_partition(partitions)) or settings.others
-  local job = read_job(desc, marks)
+  local job = read_job(desc, handover)
   local result = decide(job, hints, limits)
-  if not (settings.sets_segment or result.refusal) and result.segment ~= (marks.own or marks.set) then
-    result = without_segment(desc, result, hints, marks)
+  if not (settings.sets_segment or result.refusal) and result.segment ~= (handover.own or handover.set) then
+    result = without_segment(desc, result, hints, handover)
   end
-  if result.refusal then return refuse(result.refusal) end
+  if result.refusal then return refuse(result.refusal, result.suggests_flag) end
   local comment = admin_comment(desc, result, hints)
   local as_asked = settings.sets_segment or limits.mode ~= "enforce"
   local changes = as_asked and {} or gpus_by_node(desc, job, result.segment, limits)
@@ -157,7 +161,7 @@ local function submit(desc, partitions)
   if on_spares then desc.reservation = "" end
   if hints.borrow == 1 then desc.requeue = 1 end
   if comment then desc.admin_comment = comment end
-  if result.notice and not marks.told then tell(result.notice) end
+  if result.notice and not handover.told then tell(result.notice) end
 end
 
 -- No update changes a job's segment, so a new size must suit the one that it has.
@@ -184,7 +188,7 @@ local function check_size(desc, job, marks)
 end
 
 local function modify(desc, job, _, uid)
-  local marks = split_marks((" " .. (job.admin_comment or "")):match(" (nvl:%S*)"))
+  local marks = read_fields((" " .. (job.admin_comment or "")):match(" nvl:(%S*)"))
   local status = check_size(desc, job, marks)
   if status or uid == 0 or uid == settings.slurm_uid then return status end
   if is_ours(desc.reservation) then

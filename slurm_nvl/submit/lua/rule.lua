@@ -1,8 +1,10 @@
--- The segment rule: the twin of core/segments.py. `settings` is defined at the top of the file.
+-- The rule that picks a job's segment size. policy/segments.py does the same in Python.
+-- `settings` is defined at the top of the generated file.
 
 local STRICTNESS = { enforce = 1, advise = 2, off = 3 }
 
--- The strictest limits among the job's partitions, or nil if that hangs on an unknown default.
+-- The strictest limits among the job's partitions. Nil if it names none, the default partition is
+-- not known, and partitions differ.
 local function limits_of(partitions)
   partitions = partitions or settings.default_partition
   if not partitions then return not next(settings.partitions) and settings.others or nil end
@@ -79,8 +81,11 @@ local function choose(case, nodes, most, names_nodes)
   local limits, shaped = case.limits, case.declared or case.full_rack
   if not shaped and most <= limits.slice and (nodes < most or names_nodes) then return {} end
   if wants_one_rack(case, nodes) then
-    return refusal("%d nodes in one rack leave it too few spares: use -N%d%s, or name a --segment "
-      .. "to split the job", nodes, case.limit, limits.allow_full_rack and ", add --nvl-full-rack" or "")
+    local result = refusal("%d nodes in one rack leave it too few spares: use -N%d%s, or name a "
+      .. "--segment to split the job",
+      nodes, case.limit, limits.allow_full_rack and ", add --nvl-full-rack" or "")
+    result.suggests_flag = limits.allow_full_rack
+    return result
   end
   if names_nodes and not shaped then
     return { notice = "a job that names its nodes gets no segments, so groups may straddle racks" }
@@ -119,9 +124,11 @@ local function enforce(job, hints, limits)
   if most == 1 and not job.segment then return {} end
   if case.declared and case.declared > case.limit then
     local fits = case.declared <= limits.rack and limits.allow_full_rack
-    return refusal("its groups need %.0f nodes together, and a rack offers %d: use smaller groups, "
-      .. "%sor add --nvl-off to submit it untouched",
+    local result = refusal("its groups need %.0f nodes together, and a rack offers %d: use smaller "
+      .. "groups, %sor add --nvl-off to submit it untouched",
       case.declared, case.limit, fits and "add --nvl-full-rack, " or "")
+    result.suggests_flag = true
+    return result
   end
   if job.segment then
     local result = check_own(case, job.segment, asked_full_rack)
@@ -138,7 +145,8 @@ local function enforce(job, hints, limits)
     "without a node count it gets no segments, so groups may straddle racks: add --nodes" or nil }
 end
 
--- Gives any of: refusal, notice, segment, full_rack, and a new node range `least` to `most`.
+-- Returns a table with any of: refusal, suggests_flag (the refusal suggests adding an --nvl- flag),
+-- notice, segment, full_rack, and a new node range `least` to `most`.
 local function decide(job, hints, limits)
   if limits.mode == "off" then
     return { segment = job.segment, notice = (group_size(hints) or hints["full-rack"] == 1)

@@ -1,4 +1,4 @@
--- How many nodes a job asks for: the twin of submit/sizes.py.
+-- How many nodes a job asks for. submit/sizes.py does the same in Python.
 
 local function count(text)
   local digits, suffix = (text or ""):lower():match("^(%d+)([km]?)$")
