@@ -62,7 +62,8 @@ def read_gpus(text: str, expected: int | None) -> Gpus:
         if found.in_rack and not (domain or faults):
             faults = [Signal("fabric-absent", f"fabric has no domain for {name}")]
         found.signals += faults
-        domains |= {domain} if domain else set()
+        if domain:
+            domains.add(domain)
     if len(domains) > 1:
         found.signals.append(Signal("fabric-split", "fabric has the GPUs in different domains"))
     found.domain = domains.pop() if len(domains) == 1 else None

@@ -66,7 +66,7 @@ class KernelLog:
         while True:
             try:
                 record = os.read(device, _LONGEST_LINE)
-            except BrokenPipeError:  # the kernel's ring overtook us, and reading goes on
+            except BrokenPipeError:  # unread records were overwritten; go on with the next
                 continue
             except BlockingIOError:
                 return
@@ -74,7 +74,8 @@ class KernelLog:
                 return
             if int(head[2]) > last:
                 self.position = head[2].decode()
-                # From 8 up, a program wrote it. Other messages than these may quote a user's text.
+                # A priority of 8 or more means that a program wrote the record, not the kernel.
+                # Only the driver's and the boot's lines are read: others may quote a user's text.
                 ours = record.partition(b";")[2].startswith((b"NVRM:", b"Linux version"))
                 yield record if ours and int(head[1]) < 8 else b""
 
@@ -89,7 +90,11 @@ class KernelLog:
             yield from chunks
 
     def _appended(self) -> Iterator[bytes]:
-        """The position is an offset and the bytes before it, which tell a new file from the old."""
+        """What was added to a plain file since `position`.
+
+        That is an offset and the bytes just before it. If those bytes have changed, the file was
+        rotated or truncated, and is read from its start.
+        """
         found = re.fullmatch(r"([0-9]{1,18}):((?:[0-9a-f]{2})*)", self.position)
         offset, tail = (int(found[1]), bytes.fromhex(found[2])) if found else (0, b"")
         with open(self.path, "rb", buffering=0) as file:

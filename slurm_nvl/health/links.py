@@ -9,7 +9,7 @@ from slurm_nvl.model.rules import Signal
 
 _RACK_LINKS = 18
 _RISES_REMEMBERED = 2 * 86_400  # seconds
-_FEW_LINKS = 2  # more at once is the work of a switch or a peer
+_FEW_LINKS = 2  # if more links recover at once, the cause is a switch or a peer, not this node
 
 _GPU = re.compile(r"^GPU (\d+):", re.M)
 _RECOVERIES = re.compile(r"Link (\d+): (?:Total link recovery events|Recovery Errors): *(\d{1,20})")
@@ -21,7 +21,7 @@ def _by_gpu(text: str) -> dict[str, str]:
 
 
 def nvlink_state(text: str) -> Iterator[Signal]:
-    """``nvidia-smi nvlink -s`` on a rack's board. Others leave links inactive by design."""
+    """``nvidia-smi nvlink -s``, for GB200 and GB300 only: other boards have idle links."""
     gpus = _by_gpu(text)
     if not gpus:
         yield Signal("unreadable-nvlink", "nvidia-smi lists no NVLinks")
@@ -31,7 +31,10 @@ def nvlink_state(text: str) -> Iterator[Signal]:
 
 
 def nvlink_recoveries(text: str, links: dict[str, list[int]], now: int) -> Iterator[Signal]:
-    """``nvidia-smi nvlink -e``. `links` keeps each link's count and when it last rose, twice."""
+    """``nvidia-smi nvlink -e``. A link is reported once its count of recoveries has risen twice.
+
+    `links` is updated: for each link, its count and then the times of its last two rises.
+    """
     counts = {
         f"link {link} of GPU {gpu}": int(count)
         for gpu, lines in _by_gpu(text).items()
@@ -41,7 +44,9 @@ def nvlink_recoveries(text: str, links: dict[str, list[int]], now: int) -> Itera
         yield Signal("unreadable-nvlink", "nvidia-smi gives no NVLink recovery counts")
     risen = [link for link, count in counts.items() if count > (links.get(link) or [count])[0]]
     for link, count in counts.items():
-        rises = [*links.get(link, [])[1:], *[now] * (link in risen and len(risen) <= _FEW_LINKS)]
+        rises = links.get(link, [])[1:]
+        if link in risen and len(risen) <= _FEW_LINKS:
+            rises.append(now)
         rises = rises[-2:] if rises and now - rises[-1] < _RISES_REMEMBERED else []
         links[link] = [count, *rises]
         if len(rises) == 2:

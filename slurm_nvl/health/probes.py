@@ -37,7 +37,8 @@ def run_probes(node: str, settings: HealthSettings) -> dict[str, Result]:
         "nvlink-errors": ["nvidia-smi", "nvlink", "-e"],
     }
     for name, command in (("imex", ["nvidia-imex-ctl", "-N"]), ("dcgm", ["dcgmi", "health", "-c"])):
-        commands |= {name: command} if shutil.which(command[0]) else {}
+        if shutil.which(command[0]):
+            commands[name] = command
     if ports := sorted(map(str, INFINIBAND.glob("*/ports/*/state"))):
         commands["ib"] = ["grep", "-H", ".", *ports]  # a sick card can block whoever reads these
     commands |= {_SCRIPT + name: shlex.split(line) for name, line in settings.scripts.items()}
@@ -52,7 +53,7 @@ def signals_in(
     gpu_count: int | None,
     busy: bool,
 ) -> Iterator[Signal]:
-    """Brings the baseline up to date too."""
+    """The signals in the probes' results. This also updates `baseline`."""
     printed = {}
     for name, result in sorted(results.items()):
         if result.status is None:

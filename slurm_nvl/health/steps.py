@@ -1,8 +1,8 @@
-"""Sparing a job the minute that its steps spend waiting for a dead node.
+"""Keeps a job from staying COMPLETING for a minute after one of its nodes has died.
 
-A step's daemons report their end up a tree, and each waits 60 s or more for its children. When a
-child's node is down, its ancestors keep the job COMPLETING for that long. So we give the parent
-the report that the dead child never will.
+A step's slurmstepd processes report their end up a tree, and each waits 60 s or more for its
+children. When a child's node is down, its ancestors keep the job COMPLETING for that long. So the
+watcher on the parent's node sends the parent that report on the dead child's behalf.
 """
 
 from __future__ import annotations

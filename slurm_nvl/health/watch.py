@@ -21,22 +21,28 @@ _RETRY = 1.0
 _log = logging.getLogger(__name__)
 
 
-def watch(nodes: Sequence[str], config: Config, slurm: Backend) -> None:
-    """Follow each node's kernel log for ever. A report is sent again until Slurm has it."""
+def watch(
+    nodes: Sequence[str], config: Config, slurm: Backend, ready: Callable[[], None] = lambda: None
+) -> None:
+    """Follow each node's kernel log for ever. A report is sent again until Slurm has it.
+
+    `ready` is called once, when every log is being followed.
+    """
     checkers = [Checker(node, config, slurm) for node in nodes]
     logs = {checker: KernelLog(checker.log_path) for checker in checkers}
     for log in logs.values():
-        log.read()  # what is there already is for the checker, which knows how far it has got
+        log.read()  # skip the old lines: the checker reads those, from its own saved position
     unsent = _unsent({checker: [] for checker in checkers})
     if config.recovery.release_steps:
         _in_background(release_steps_forever, nodes, slurm)
     for checker in checkers if config.health.interval else ():
         _in_background(_check_forever, checker, config.health.interval)
     _log.info("watching %s", ", ".join(str(log.path) for log in logs.values()))
+    ready()
     while True:
         time.sleep(_RETRY if unsent else _POLL)
         for checker, log in logs.items():
-            with contextlib.suppress(FileError):  # between a rotation's two steps
+            with contextlib.suppress(FileError):  # the file is briefly missing during a rotation
                 signals = log.read().signals.values()
                 if events := [s for s in signals if s.verdict(config.health.rules) != HEALTHY]:
                     unsent[checker] = list({*unsent.get(checker, ()), *events})
@@ -54,7 +60,7 @@ def _unsent(events: dict[Checker, list[Signal]]) -> dict[Checker, list[Signal]]:
 
 
 def _check_forever(checker: Checker, interval: float) -> None:
-    """By the clock, so that a rack's nodes all look at once."""
+    """Probe at whole multiples of the interval, so that a rack's nodes all probe together."""
     while True:
         time.sleep(interval - time.time() % interval)
         try:

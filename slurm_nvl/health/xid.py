@@ -10,7 +10,8 @@ _LINK_EVENTS = range(144, 151)
 _ECHO_SUBCODES = {38, 40}  # of Xid 149: the far end of the link went away
 _RECOVERY_ACTION = 154
 
-# The address is too long for a process's name, with which the kernel starts some of its lines.
+# The kernel starts some lines with a process's name, which a user chooses. Requiring the whole PCI
+# address makes this pattern too long for such a name to imitate.
 _EVENT = re.compile(
     r"NVRM: Xid \((?:PCI: ?)?[0-9a-fA-F]+:[0-9a-fA-F:.]{4,}[^)\[]*\): *(\d{1,4})\b(.*)"
 )
@@ -21,7 +22,7 @@ _ACTION = re.compile(r"\bto 0x[0-9a-fA-F]+ \((GPU Reset|Node Reboot|None)", re.I
 
 
 def about_a_process(text: str) -> bool:
-    """As in "a.out[42]: segfault at 0 in FILE", where a user has chosen both names."""
+    """Whether it is like "a.out[42]: segfault at 0 in FILE", where a user has chosen both names."""
     return bool(_PROCESS.search(text))
 
 

@@ -101,13 +101,14 @@ def _install_package() -> None:
 
 
 def _set_site_up(spec: layout.Spec) -> list[str]:
-    """As an administrator would. Gives its lines for slurm.conf."""
+    """Run `slurm-nvl init` as an administrator would. Returns its lines for slurm.conf."""
     _folder(Config().daemon.state_dir, "slurm", 0o700)
     inventory = layout.SLURM_DIR / "inventory.csv"
     rows = [f"{node},{rack.name}\n" for rack in spec.inventory.racks for node in rack.nodes]
     write_text(inventory, "".join(["node,rack\n", *rows]))
     config = shipped("nvl.yaml") + _CONFIG.format(inventory, layout.kernel_log("{node}"))
-    config += f"daemon: {{poll_interval: {spec.poll_interval}}}\n" * bool(spec.poll_interval)
+    if spec.poll_interval:
+        config += f"daemon: {{poll_interval: {spec.poll_interval}}}\n"
     write_text(layout.SLURM_DIR / "nvl.yaml", config)
     done = subprocess.run(["slurm-nvl", "init"], capture_output=True, text=True)
     if done.returncode:
@@ -170,7 +171,7 @@ def _boot(spec: layout.Spec) -> None:
     _start(spec.nodes, lambda: _output(*states).split() == idle)
     if not spec.stock:
         _say("Starting the health watcher and the daemon")
-        _start(["watcher"], lambda: "watching" in services.output_file("watcher").read_text())
+        _start(["watcher"], layout.WATCHER_READY_FILE.exists)
         _start(["daemon"], lambda: "nvl-spares" in _output("scontrol", "show", "reservation"))
 
 

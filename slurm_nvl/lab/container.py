@@ -129,4 +129,5 @@ def remove(name: str) -> None:
 def command_line(name: str, terminal: bool = False) -> list[str]:
     if not (program := shutil.which("docker")):
         raise LabError("this needs the docker command on PATH: install Docker")
-    return [program, "exec", "--interactive", *["--tty"] * terminal, name]
+    options = ["--interactive", "--tty"] if terminal else ["--interactive"]
+    return [program, "exec", *options, name]

@@ -26,9 +26,10 @@ def fail(node: str, how: str) -> None:
 
 
 def reboot(node: str) -> None:
-    """With a new kernel log, and its GPUs well again."""
+    """Restart a node with a new kernel log and healthy GPUs."""
     if _state(node) in ("allocated", "mixed"):
-        # A real reboot is seen by its boot time. These nodes share the machine's.
+        # Slurm notices a real reboot by the node's boot time. Lab nodes all have the host's, so
+        # the node is set down here to end its jobs.
         _scontrol("update", f"NodeName={node}", "State=DOWN", "Reason=lab repair")
     services.power_off(node)
     layout.kernel_log(node).write_text(f"Linux version {os.uname().release} ({time.time()})\n")
@@ -84,7 +85,8 @@ def watch() -> None:
         health = replace(config.health, kernel_log=str(layout.kernel_log("{node}")))
         config = replace(config, health=health)
     start_logging(config.daemon.log_format)
-    watch_nodes(layout.Spec.load(layout.SPEC_FILE).nodes, config, connect(config))
+    nodes = layout.Spec.load(layout.SPEC_FILE).nodes
+    watch_nodes(nodes, config, connect(config), ready=layout.WATCHER_READY_FILE.touch)
 
 
 if __name__ == "__main__":

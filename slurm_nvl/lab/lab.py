@@ -41,7 +41,7 @@ class Lab:
 
     @property
     def _container(self) -> str | None:
-        """Its name, if the lab is in one."""
+        """The name of the lab's container, if it runs in one."""
         record = self._folder / "container"
         return record.read_text() if os.path.exists(record) else None
 
@@ -152,7 +152,7 @@ class Lab:
         self.run("env", code, "python3", "-m", "slurm_nvl.lab.inside", *arguments, root=True)
 
     def _exclusive(self) -> contextlib.AbstractContextManager[None]:
-        # Names share a few lock files, so that none is left behind for each lab there ever was.
+        # Labs share 64 lock files. With one for each name, they would pile up for ever.
         return host.locked(host.home() / "locks" / f"{sum(self.name.encode()) % 64}")
 
     def _process(self, role: str) -> Process | None:
@@ -170,7 +170,7 @@ class Lab:
         command += [host.program("unshare"), *host.NAMESPACES, "--kill-child", sys.executable]
         command += ["-m", "slurm_nvl.lab.enter", str(root), str(self._folder)]
         errors = self._folder / "boot.log"
-        # Held back until the process is on record, so that an interrupt cannot lose track of it.
+        # Signals are blocked until the child's id is recorded, so that Ctrl-C cannot orphan it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
         try:
             with open(errors, "w") as log:

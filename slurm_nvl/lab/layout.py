@@ -21,6 +21,7 @@ SLURM_DIR = Path("/etc/slurm")
 CODE_DIR = Path("/opt/slurm-nvl")
 RUN_DIR = Path("/run/lab")
 SPEC_FILE = RUN_DIR / "spec.json"
+WATCHER_READY_FILE = RUN_DIR / "watcher.ready"  # made once the watcher follows every node's log
 LOG_DIR = Path("/var/log/slurm")
 CONTROLLER_PID_FILE = Path("/var/spool/slurmctld/pid")
 BOOT = ["tini", "--", "python3", "-m", "slurm_nvl.lab.boot"]
@@ -47,7 +48,7 @@ class Spec:
 
     @property
     def nodes(self) -> list[str]:
-        """Those that have a slurmd."""
+        """The nodes that have a slurmd."""
         return [node for rack in self.inventory.racks[: self.racks] for node in rack.nodes]
 
     def save(self, path: Path) -> None:

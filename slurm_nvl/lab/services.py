@@ -42,7 +42,7 @@ def running(name: str) -> Process | None:
 
 
 def _controller() -> Process | None:
-    """It gets a new id at each reconfigure, and records that itself."""
+    """slurmctld gets a new process id at each reconfigure, so it is found by its own pid file."""
     with contextlib.suppress(OSError, ValueError):
         process = Process.of(int(layout.CONTROLLER_PID_FILE.read_text().split("\n")[0]))
         if process and process.alive:

@@ -46,7 +46,8 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 GresTypes=gpu
 """
-# Nodes that are powered down are not pinged, and these are for ever about to be powered up.
+# For paper racks, whose nodes have no slurmd. Slurm does not ping a node that is powered down or
+# powering up, and with these settings such a node never finishes powering up.
 _PAPER = """\
 SuspendProgram=/bin/true
 ResumeProgram=/bin/true
@@ -76,7 +77,11 @@ def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
     nodes = [f"NodeName={fold(spec.nodes)} NodeAddr=127.0.0.1 Port={ports} {size}"]
     if paper := [node for rack in spec.inventory.racks[spec.racks :] for node in rack.nodes]:
         nodes.append(f"NodeName={fold(paper)} State=CLOUD {size}")
-    base = _BASE + _PAPER * bool(paper) + _ACCOUNTING * spec.accounting
+    base = _BASE
+    if paper:
+        base += _PAPER
+    if spec.accounting:
+        base += _ACCOUNTING
     partition = "PartitionName=gpu Nodes=ALL Default=YES OverSubscribe=EXCLUSIVE"
     return {
         "slurm.conf": base + "\n".join([*extra_lines, *nodes, partition, ""]),

@@ -21,7 +21,7 @@ import yaml
 from ClusterShell.NodeSet import NodeSet
 
 from slurm_nvl.lab.lab import Lab
-from slurm_nvl.lab.layout import Spec
+from slurm_nvl.lab.layout import WATCHER_READY_FILE, Spec
 from slurm_nvl.model.errors import LabError
 
 TRAINING = """#!/bin/bash
@@ -96,12 +96,11 @@ class Cluster:
         self.run("slurm-nvl", "init", "--inventory", "/etc/slurm/inventory.csv", root=True)
         self.lab.service("daemon", "restart")
         if "health" in added:
-            starts = self.read("/var/log/slurm/watcher.out").count("watching")
-            self.lab.service("watcher", "restart")
-            wait(
-                "the watcher",
-                lambda: self.read("/var/log/slurm/watcher.out").count("watching") > starts,
-            )
+            ready = str(WATCHER_READY_FILE)
+            self.lab.service("watcher", "stop")
+            self.run("rm", "-f", ready, root=True)
+            self.lab.service("watcher", "start")
+            wait("the watcher", lambda: self.attempt("test", "-e", ready).returncode == 0)
 
     def add_to_slurm_conf(self, *lines: str) -> None:
         self.write("/etc/slurm/slurm.conf", self.read("/etc/slurm/slurm.conf") + "\n".join(lines))
@@ -163,7 +162,8 @@ class Cluster:
         return found
 
     def job(self, job: str) -> JobView:
-        return self.jobs(*[f"--jobs={job}"] * job.isdigit())[job]
+        options = [f"--jobs={job}"] if job.isdigit() else []
+        return self.jobs(*options)[job]
 
     def tasks(self) -> set[str]:
         """The nodes on which a training task is really running."""
@@ -196,7 +196,7 @@ class Cluster:
         return {name: nodes for name, nodes in self.reservations().items() if "nvl-fence" in name}
 
     def logs(self) -> str:
-        """For the reader of a failure."""
+        """The queue, the nodes and the ends of the logs, to print when a test fails."""
         script = "squeue -t all; sinfo; scontrol -o show reservation; cd /var/log/slurm; "
         script += "tail -n 40 daemon.out watcher.out slurmctld.log /var/lib/slurm-nvl/hook.log"
         with contextlib.suppress(LabError):

@@ -38,7 +38,7 @@ def scattered(
         if len(roomy) < count or left - segment * count < free:
             continue
         taken = frozenset(n.pop() for n in chance.sample(roomy, count) for _ in range(segment))
-        marks = Marks(segment=segment * (len(taken) > 1), movable=chance.random() < movable)
+        marks = Marks(segment=segment if len(taken) > 1 else 0, movable=chance.random() < movable)
         number, started = str(len(jobs) + 1), NOW - chance.randrange(5400)
         jobs[number] = Job(
             number, "RUNNING", "ada", ("gpu",), taken, len(taken), marks=marks, started=started
@@ -97,6 +97,8 @@ def quality(cases: int) -> Quality:
         snapshot = scattered(seed, chance.randint(3, 6), (segment, count), free)
         if least := least_cost(snapshot):
             proposal = propose(snapshot, UNCAPPED, History())
-            ratios += [proposal.cost / least] * bool(proposal.job)
-            missed += not proposal.job
+            if proposal.job:
+                ratios.append(proposal.cost / least)
+            else:
+                missed += 1
     return Quality(ratios, missed)

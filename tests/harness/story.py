@@ -33,7 +33,9 @@ class Outcome:
 class Story:
     def __init__(self, cluster: Cluster, *options: str, nodes: int = 32) -> None:
         self.cluster, self.stock = cluster, cluster.lab.spec.stock
-        self._options = [f"-N{nodes}", *["--segment=16"] * self.stock]
+        self._options = [f"-N{nodes}"]
+        if self.stock:
+            self._options.append("--segment=16")
         self.job = cluster.start("-J", "training", *self._options, *options)
         self.nodes = cluster.job(self.job).nodes
         self.rival, self._restarts = "", 0
@@ -46,7 +48,7 @@ class Story:
         return cls(cluster, nodes=4)
 
     def add_rival(self) -> None:
-        """It is short, so that a job that loses its racks to it does not wait for it as well."""
+        """Queue a job that wants the same racks. It is short, so that a lost race ends soon."""
         self.rival = self.cluster.submit("-J", "rival", *self._options, script=_SHORT_JOB)
         wait("the rival to queue", lambda: self.cluster.job(self.rival).reason != "None")
 
@@ -59,8 +61,9 @@ class Story:
     ) -> Outcome:
         """Break one node, and wait for the job to run again.
 
-        Stock Slurm is given a perfect health check, which sets the node down at once. Under cron
-        a run is due only for a fault that leaves the job running; otherwise the hooks are alone.
+        Stock Slurm is given a perfect health check, which sets the node down at once. With `cron`,
+        the daemon is run once only if the fault leaves the job running. In the other orders the
+        epilog hooks must restart the job without it.
         """
         cluster, victim = self.cluster, sorted(self.nodes)[rank]
         if order == "job":
