@@ -32,11 +32,10 @@ def _asking(dry_run: bool, yes: bool) -> Callable[[list[Change], list[str]], boo
     def approve(changes: list[Change], warnings: list[str]) -> bool:
         lines = [*warnings, "The changes:" if changes else "No file needs a change."]
         for change in changes:
-            more = ["..."] * (len(change.diff) > _DIFF_LINES)
-            lines += [
-                f"  {change.summary}",
-                *(f"    {x}" for x in [*change.diff[:_DIFF_LINES], *more]),
-            ]
+            lines.append(f"  {change.summary}")
+            lines += [f"    {line}" for line in change.diff[:_DIFF_LINES]]
+            if len(change.diff) > _DIFF_LINES:
+                lines.append("    ...")
         for line in lines:
             common.say(printable(line))
         asks = changes and not (dry_run or yes) and sys.stdin.isatty() and sys.stderr.isatty()
@@ -82,7 +81,7 @@ def init(
         approve=_asking(dry_run, yes),
     )
     for message in done.messages:
-        if not message.startswith("warning: "):  # those came before the question
+        if message not in done.warnings:  # those were shown with the list of changes
             common.say(message)
     if done.observing and not dry_run:
         common.say("slurm-nvl only observes. nvl.yaml says how to let it act.")

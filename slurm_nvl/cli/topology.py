@@ -149,7 +149,7 @@ def discover(
 
 
 def _to_discover(sources: Sources, nodes: str | None, folder: Path) -> tuple[Inventory, set[str]]:
-    """What is expected, and whom to ask."""
+    """The inventory to compare the answers with, and the nodes to ask."""
     try:
         asked = set(expand(nodes or ""))
     except HostlistError as error:
@@ -166,7 +166,8 @@ def _to_discover(sources: Sources, nodes: str | None, folder: Path) -> tuple[Inv
     if not asked:
         asked = {*homes(expected.racks), *expected.unplaced}
         for node in cluster.nodes.values() if cluster else ():
-            asked |= {node.name} if sources.config.shapes_of(node.partitions) else set()
+            if sources.config.shapes_of(node.partitions):
+                asked.add(node.name)
     return expected, asked
 
 
@@ -199,8 +200,10 @@ def diff(sources: Sources, as_json: bool, slurm_dir: Path) -> int:
         _section(f"To match the inventory, {file.path} must:", in_file)
         _section(f"To match {file.path}, the controller must:", in_live)
         _jobs(jobs)
+    elif sources.paths:
+        click.echo("The inventory, the file and the controller agree.")
     else:
-        click.echo(f"The {'inventory, the ' * bool(sources.paths)}file and the controller agree.")
+        click.echo("The file and the controller agree.")
     return int(drift)
 
 

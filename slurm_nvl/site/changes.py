@@ -20,7 +20,7 @@ class Change:
 
 
 def writing(path: Path, data: bytes, mode: int = 0o644) -> list[Change]:
-    """None, if the file is so already."""
+    """The change that gives a file this content, or an empty list if it has it already."""
 
     def make() -> list[str]:
         with file_errors(path.parent, "make"):

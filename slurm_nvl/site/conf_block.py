@@ -1,7 +1,8 @@
 """Our lines in slurm.conf, added so that taking them out leaves the file as it was, to the byte.
 
-They go in a marked block at the end. A line of the site's that one of them replaces is made a
-marked comment. One in an included file is left: Slurm takes the last value, and says so.
+They go at the end, between two comments. A line of the site's that one of them replaces is
+commented out with a prefix of ours. Such a line in an included file is left alone: Slurm takes the
+last value, and logs that the key is repeated.
 """
 
 from __future__ import annotations
@@ -25,7 +26,10 @@ _KEYS = (*_LISTS, "topologyplugin", "jobfileappend")
 
 
 def _without(path: Path) -> str:
-    """Latin-1 keeps every byte. Lines that the site has put inside the block are kept."""
+    """The file's text without our lines, decoded as Latin-1 so that every byte survives.
+
+    Lines that the site has put inside our block are kept.
+    """
 
     def foreign(block: re.Match[str]) -> str:
         lines = block[1].splitlines(keepends=True)
@@ -33,7 +37,7 @@ def _without(path: Path) -> str:
         kept = "".join(line for line in lines if not ours.match(line))
         # The block's first line break may be the only one between its neighbours.
         joins = block.end() < len(block.string) and not block.string[: block.start()].endswith("\n")
-        return "\n" * bool(kept or joins) + kept
+        return f"\n{kept}" if kept or joins else ""
 
     text = _BLOCK.sub(foreign, content(path).decode("latin-1"))
     return re.sub(f"^{_WAS}", "", text, flags=re.M)
@@ -59,17 +63,18 @@ def adding(folder: Path, lines: list[str]) -> list[Change]:
     for key, _, value in (line.partition("=") for line in lines):
         old = [given for name, given in present if name == key.lower()]
         if key in hooks.HOOKS:
-            added += [f"{key}={value}"] * (value not in old)
+            if value not in old:
+                added.append(f"{key}={value}")
         elif (merged := _merged(key, value, old[-1] if old else "")) not in old[-1:]:
             alone = rf"^(?=[ \t]*{key}[ \t]*=[ \t]*[^\s\\#]*[ \t]*(#.*)?\r?$)"
             text = re.sub(alone, _WAS, text, flags=re.M | re.I)
             added.append(f"{key}={merged}")
-    block = "".join([_BEGIN, *(f"{line}\n" for line in added), _END]) * bool(added)
+    block = "".join([_BEGIN, *(f"{line}\n" for line in added), _END]) if added else ""
     return writing(path, text.encode("latin-1") + block.encode())
 
 
 def _merged(key: str, value: str, old: str) -> str:
-    """In a list, the site's own value of an option stands."""
+    """The value to write. Ours is added to a site's list, unless that already has the option."""
     if key.lower() not in _LISTS or not old:
         return value
     names = [item.partition("=")[0].rpartition("/")[2].lower() for item in old.split(",")]

@@ -28,7 +28,7 @@ from slurm_nvl.topology import store
 OK, WARNING, FAILURE = "ok", "warning", "failure"
 IMEX_CONFIG = Path("/etc/nvidia-imex/config.cfg")
 
-_QUIET_SECONDS = 150  # cron's period, and room to spare
+_QUIET_SECONDS = 150  # the longest gap between two passes: cron's period, plus a margin
 _AND_RECONFIGURE = "in slurm.conf, and run 'scontrol reconfigure'"
 
 
@@ -139,7 +139,9 @@ class _Doctor:
         stale = generated.changes(
             self.folder, self.config, self.config_path, self.conf, self.version
         )
-        found = "; ".join(change.summary for change in stale[:3]) + "; ..." * (len(stale) > 3)
+        found = "; ".join(change.summary for change in stale[:3])
+        if len(stale) > 3:
+            found += "; ..."
         fix = "run 'slurm-nvl init' again, copy the files to every node, and reconfigure"
         yield _check("files", not stale, f"init would {found}" if stale else "up to date", fix)
         scripts = [generated.script(self.folder, name) for name in generated.SCRIPTS]
@@ -182,8 +184,10 @@ class _Doctor:
         short, long = [], []
         for rack in snapshot.racks:
             for shape in config.shapes_of(snapshot.partitions_of(rack.nodes)):
-                short += [rack.name] * (len(rack.nodes) <= shape.slice < shape.nodes)
-                long += [rack.name] * (len(rack.nodes) > shape.nodes)
+                if len(rack.nodes) <= shape.slice < shape.nodes:
+                    short.append(rack.name)
+                if len(rack.nodes) > shape.nodes:
+                    long.append(rack.name)
         found = f"too large: {brief(long)}" if long else f"no room for spares: {brief(short)}"
         fix = "check the inventory, and rack.nodes in nvl.yaml"
         good = not (short or long)
@@ -200,14 +204,14 @@ class _Doctor:
             found = "it has never run" if age is None else f"its last pass was {age:.0f} s ago"
             fix = f"start {generated.SERVICES}/slurm-nvl.service, or add the cron entry"
             yield _check("daemon", age is not None and age < _QUIET_SECONDS, found, fix)
-        pause = self.snapshot.reservations.pause
-        found = pause or ("observing only" if self.config.daemon.observe_only else "active")
+        pause, observing = self.snapshot.reservations.pause, self.config.daemon.observe_only
+        found = pause or ("observing only" if observing else "active")
         fix = "run 'slurm-nvl resume'" if pause else "when ready, remove observe_only from nvl.yaml"
-        yield _check("mode", found == "active", found, fix, WARNING)
+        yield _check("mode", not (pause or observing), found, fix, WARNING)
 
 
 def _exposed(info: os.stat_result, owners: tuple[int, int]) -> bool:
-    """In a sticky folder, such as /tmp, others cannot replace a file."""
+    """Whether others can change it. They cannot replace a file in a sticky folder, such as /tmp."""
     writable = info.st_mode & (0o022 if info.st_gid not in owners else 0o002)
     return info.st_uid not in owners or bool(writable and not info.st_mode & stat.S_ISVTX)
 

@@ -50,7 +50,7 @@ def is_ours(plugin: Path) -> bool:
 def changes(
     folder: Path, config: Config, config_path: Path, conf: SlurmConf, version: tuple[int, ...]
 ) -> list[Change]:
-    """None, if every file is up to date."""
+    """The changes that bring the generated files up to date. Empty if they all are."""
     user, policy = slurm_user(conf), policy_of(config, conf.default_partition)
     found: list[Change] = []
     for name in plugins.PLUGINS.values():

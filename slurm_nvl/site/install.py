@@ -35,6 +35,7 @@ class Installation:
     conf_lines: list[str] = field(default_factory=list)
     messages: list[str] = field(default_factory=list)
     observing: bool = False
+    warnings: list[str] = field(default_factory=list)  # the messages that `approve` was given
 
 
 def install(
@@ -51,8 +52,9 @@ def install(
 ) -> Installation:
     """All input is read and checked before the first write. No file of the site's is lost.
 
-    `overrides` replace the config's topology settings. `observe` shapes a config that is new.
-    Nothing is written unless `approve` says so.
+    `overrides` replace the config's topology settings. With `observe`, a config that has to be
+    created gets daemon.observe_only and submit.mode: advise. Nothing is written unless `approve`,
+    which is given the changes and the warnings, returns true.
     """
     require_supported(version)
     if not folder.is_dir():
@@ -63,8 +65,9 @@ def install(
     if config_path.exists():
         config = load_config(config_path)
     else:
-        text = (hooks.shipped(DEFAULT_PATH.name) + _OBSERVING * observe).encode()
+        text = hooks.shipped(DEFAULT_PATH.name).encode()
         if observe:
+            text += _OBSERVING.encode()
             daemon = replace(config.daemon, observe_only=True)
             config = Config(daemon=daemon, submit=replace(config.submit, mode="advise"))
     settings = replace(config.topology, **(overrides or {}))
@@ -80,7 +83,9 @@ def install(
         changes += writing(config_path.with_name(config_path.name + STORED_SUFFIX), stored)
         changes += generated.changes(folder, config, config_path, conf, version)
         changes += _state_folder(Path(config.daemon.state_dir), generated.slurm_user(conf))
-        changes += conf_block.adding(folder, done.conf_lines) if edit_conf else []
+        if edit_conf:
+            changes += conf_block.adding(folder, done.conf_lines)
+        done.warnings = warnings
         done.messages += warnings
         if approve(changes, warnings):
             done.messages += [message for change in changes for message in change.make()]
@@ -103,8 +108,9 @@ def _topology(
         inventory, config, version, installed, known, conf.ranks_by_block
     )
     warnings = lint.enforce(findings, force)
-    # slurm.conf is about to be edited, so these may yet be added.
-    warnings += [each.text for each in lint.unknown_nodes(wanted, known, version)] if known else []
+    if known:
+        # Only a warning here: slurm.conf is about to be edited, and may get the missing nodes then.
+        warnings += [each.text for each in lint.unknown_nodes(wanted, known, version)]
     warnings = [f"warning: {text}" for text in warnings]
     if wanted == installed:
         return [], warnings
@@ -113,9 +119,8 @@ def _topology(
     def make() -> list[str]:
         file.begin(data)
         backup = file.commit()
-        return [f"kept the old {file.path.name} as {backup}"] * bool(backup) + [
-            f"wrote {file.path}"
-        ]
+        kept = [f"kept the old {file.path.name} as {backup}"] if backup else []
+        return [*kept, f"wrote {file.path}"]
 
     return [replace(change, make=make) for change in writing(file.path, data)], warnings
 

@@ -49,7 +49,7 @@ class Removal:
     def run(
         self, purge: bool, approve: Callable[[list[Change], list[str]], bool]
     ) -> tuple[list[str], bool]:
-        """The next round. Gives what to tell the administrator, and whether it was the last."""
+        """Run whichever round is due. Returns its messages, and whether it was the last."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(sole_writer(self._folder, lambda _: None))
             turn = time.monotonic() + 3
@@ -151,10 +151,13 @@ class Removal:
         for name in (store.CONF, store.YAML):
             copies = [*self._backups(name), folder / f"{name}.undone"]
             paths += [path for path in copies if _generated(path) or not store.content(path)]
-            paths += [folder / name] * (_generated(folder / name) and not in_use)
+            if _generated(folder / name) and not in_use:
+                paths.append(folder / name)
         if not purge:
             changes = [removing(path) for path in paths if path.exists()]
-            return changes + [_putting_away(config, self._state)] * config.exists()
+            if config.exists():
+                changes.append(_putting_away(config, self._state))
+            return changes
         state = sorted(self._state.iterdir()) if self._state.exists() else []
         paths += [
             config,

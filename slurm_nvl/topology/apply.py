@@ -1,4 +1,4 @@
-"""Changing a running cluster's topology: write, reconfigure, read back, and undo on any doubt."""
+"""Changing a running cluster's topology: write, reconfigure, read back, and undo on failure."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ class Installer:
             yield
 
     def _settle(self, file: TopologyFile) -> None:
-        """After a run that was killed: its file stays only if the controller has taken it."""
+        """Clean up after a killed run: keep its file if the controller has loaded it, else undo."""
         try:
             taken = not diff.changes(self._cluster.slurm.topology(), file.topology())
         except (SlurmError, FileError):
@@ -121,7 +121,7 @@ class Installer:
     def _change(
         self, file: TopologyFile, data: bytes, wanted: Topology, findings: list[lint.Finding]
     ) -> Outcome:
-        """A file that this writes is left for the caller to commit."""
+        """Write the file and have the controller load it. The caller then commits the file."""
         for text in lint.enforce(findings, self._force):
             self._say(f"warning: {text}")
         live = self._cluster.live
@@ -132,7 +132,8 @@ class Installer:
             return outcome
         try:
             if outcome.writes:
-                # A controller would not start with no file, so a lost one is rebuilt from it.
+                # slurmctld does not start without a topology file. If the file is missing, the
+                # copy to undo to is made from the blocks that the controller is running with.
                 lost = live.blocks and not file.is_yaml
                 file.begin(data, render.render_conf(live).encode() if lost else b"")
             if outcome.reconfigures:
@@ -162,7 +163,7 @@ class Installer:
         try:
             self._cluster.slurm.reconfigure()
             failure = None
-        except SlurmError as error:  # it may only have been slow, so what it now has decides
+        except SlurmError as error:  # perhaps only a timeout: the blocks read back decide
             failure = f"the controller did not reconfigure ({error}): slurmctld's log says why"
         if left := diff.changes(self._read_back(), wanted):
             disagreement = (

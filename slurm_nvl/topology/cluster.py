@@ -49,7 +49,7 @@ class Cluster:
 
     @property
     def installed(self) -> Topology:
-        """That of the file, unless it is missing or broken."""
+        """The file's topology, or the controller's if the file is missing or broken."""
         with contextlib.suppress(FileError):
             if (filed := store.in_use(self.folder, self.version).topology()).blocks:
                 return filed
@@ -62,7 +62,7 @@ class Cluster:
         return layout.Proposal(topology, [*findings, *self.findings(topology)])
 
     def findings(self, topology: Topology) -> list[lint.Finding]:
-        """What stands against loading it here."""
+        """The problems that loading this topology would cause on this cluster."""
         staying = {name: node for name, node in self.nodes.items() if name in self.known}
         return [
             *lint.unknown_nodes(topology, self.known, self.version),

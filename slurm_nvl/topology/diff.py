@@ -10,7 +10,7 @@ from slurm_nvl.model.snapshot import Job
 
 
 def changes(old: Topology, new: Topology) -> list[str]:
-    """What turns the one into the other, a line each. Empty if Slurm would treat them alike."""
+    """The changes from `old` to `new`, a line each. Empty if Slurm would treat them alike."""
     before, after = ({block.name: set(block.nodes) for block in t.blocks} for t in (old, new))
     lines = []
     for name in {**before, **after}:
@@ -20,8 +20,10 @@ def changes(old: Topology, new: Topology) -> list[str]:
         elif name not in after:
             lines.append(f"remove block {name}: {fold(had) or 'empty'}")
         else:
-            lines += [f"add to {name}: {fold(has - had)}"] * bool(has - had)
-            lines += [f"remove from {name}: {fold(had - has)}"] * bool(had - has)
+            if added := has - had:
+                lines.append(f"add to {name}: {fold(added)}")
+            if removed := had - has:
+                lines.append(f"remove from {name}: {fold(removed)}")
     if [name for name in before if name in after] != [name for name in after if name in before]:
         lines.append("reorder the blocks")
     if before and after and sizes_in_use(old) != sizes_in_use(new):

@@ -1,4 +1,4 @@
-"""Asking the nodes which NVLink domain they are in, and holding that against the inventory."""
+"""Asking the nodes which NVLink domain they are in, and comparing that with the inventory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From an inventory to blocks: their names, order and sizes. What is installed stays put."""
+"""From an inventory to blocks: names, order and sizes. Installed blocks keep name and order."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _shapes(config: Config) -> list[Shape]:
 
 
 def _with_installed_names(racks: tuple[Rack, ...], installed: Topology) -> list[Rack]:
-    """A rack whose source has no name for it is the block that has most of its nodes."""
+    """A rack that its source does not name takes that of the block that has most of its nodes."""
     taken = {rack.name for rack in racks if rack.named}
     free = {node: name for node, name in installed.homes.items() if name not in taken}
     paired = match_racks({rack.name: rack.nodes for rack in racks if not rack.named}, free)
@@ -111,7 +111,11 @@ def _unplaced(inventory: Inventory, kept: dict[str, str]) -> Iterator[lint.Findi
 
 
 def _in_order(racks: list[Rack], installed: Topology, multiples: list[int]) -> list[Rack]:
-    """Slurm makes a larger block out of a run of blocks. Empty ones keep the runs in step."""
+    """The blocks in their installed order, then the new ones, with each group of racks together.
+
+    Slurm makes a larger block out of consecutive blocks, so a short group is padded with empty ones
+    to keep the next group aligned.
+    """
     new = {rack.name: rack for rack in racks}
     blocks = [new.pop(old.name, Rack(old.name, ())) for old in installed.blocks]
     blocks += new.values()

@@ -35,12 +35,14 @@ def warning(text: str) -> Finding:
 
 
 def enforce(findings: Iterable[Finding], force: bool) -> list[str]:
-    """The findings that only need saying. Any other is an error."""
+    """Raise on any error, and on any risk unless `force`. Otherwise return the findings' texts."""
     findings = list(findings)
     barring = {Level.ERROR} if force else {Level.ERROR, Level.RISK}
     if refused := [finding for finding in findings if finding.level in barring]:
         forcible = all(finding.level is Level.RISK for finding in refused)
-        head = "nothing was changed" + "; --force goes on regardless" * forcible
+        head = "nothing was changed"
+        if forcible:
+            head += "; --force goes on regardless"
         raise TopologyError("\n  ".join([f"{head}:", *(finding.text for finding in refused)]))
     return [finding.text for finding in findings]
 
@@ -80,7 +82,10 @@ def rank_order(topology: Topology) -> Iterator[Finding]:
 
 
 def loss(installed: Topology, wanted: Topology, known: Collection[str] | None) -> Iterator[Finding]:
-    """Nodes that have left Slurm too were taken out on purpose."""
+    """A risk if a whole block, or many nodes, would drop out of the topology.
+
+    Nodes that Slurm no longer has do not count, since they were removed on purpose.
+    """
     before = installed.homes
     lost = {node for node in before.keys() - wanted.homes.keys() if known is None or node in known}
     whole = any(block.nodes and lost.issuperset(block.nodes) for block in installed.blocks)
@@ -104,7 +109,7 @@ def unknown_nodes(
 
 
 def missing_nodes(topology: Topology, nodes: Mapping[str, Node]) -> Iterator[Finding]:
-    """Nodes in no block are fine in partitions of their own."""
+    """Warn of nodes that are in no block but share a partition with nodes that are in one."""
     homes = topology.homes
     shared = {name for node in nodes.values() if node.name in homes for name in node.partitions}
     if left := [n.name for n in nodes.values() if n.name not in homes and n.partitions & shared]:

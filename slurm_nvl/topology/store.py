@@ -62,7 +62,7 @@ class TopologyFile:
         self._write(data)
 
     def commit(self) -> Path | None:
-        """Gives the backup, if there was anything to back up."""
+        """Keep the new content. Returns the old one's backup, if there was anything to back up."""
         old = content(self.pending)
         if old == content(self.path) or not (old or self.is_yaml):
             _remove(self.pending)
@@ -73,7 +73,7 @@ class TopologyFile:
             return self.pending.rename(folder / f"{self.path.name}.{number}.bak")
 
     def commit_rollback(self, backup: Path) -> Path:
-        """Gives the copy of what was undone."""
+        """Keep the restored content and delete its backup. Returns the copy of what was undone."""
         with file_errors(self.pending, "rename"):
             undone = self.pending.rename(self.pending.with_suffix(".undone"))
         _remove(backup)
