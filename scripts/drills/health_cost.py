@@ -82,7 +82,9 @@ def main(releases: tuple[str, ...]) -> None:
             for size in (0, 100):
                 if size:  # without --report, every run reads all of it again
                     lab.run("python3", "-c", _FILLER, _LOG, str(size), root=True)
-                seconds, megabytes = _cost(lab, int(size > 0), *_CHECK, *["--report"] * (not size))
+                    seconds, megabytes = _cost(lab, 1, *_CHECK)
+                else:
+                    seconds, megabytes = _cost(lab, 0, *_CHECK, "--report")
                 click.echo(
                     f"  a check with {size} MB of new log: {seconds - tools:.3f} s of CPU beyond "
                     f"the tools, {(seconds - tools) / bare:.1f}x a bare Python start; "

@@ -33,7 +33,9 @@ print(*(statistics.median(found) * 1000 for found in times.values()))
 
 def _ours(release: str, run: int, borrowers: bool = False, pgid: bool = False) -> Outcome:
     with cluster(Spec(3, release)) as lab:
-        if pgid:  # it kills srun with the script, and the steps spend seconds calling it
+        if pgid:
+            # proctrack/pgid kills srun along with the batch script. Each slurmstepd then spends
+            # some seconds trying to reach that srun, which keeps the job COMPLETING.
             lab.add_to_slurm_conf("ProctrackType=proctrack/pgid")
         story = Story(lab)
         if borrowers:
@@ -42,7 +44,8 @@ def _ours(release: str, run: int, borrowers: bool = False, pgid: bool = False) -
         story.add_rival()
         time.sleep(random.Random(run).uniform(1, 2))  # out of step with Slurm's one-second tick
         outcome = story.fail(run * 5 % 32)
-    say(f"{release} slurm-nvl{' with borrowers' * borrowers}: {outcome.seconds:.2f} s")
+    variant = "slurm-nvl with borrowers" if borrowers else "slurm-nvl"
+    say(f"{release} {variant}: {outcome.seconds:.2f} s")
     return outcome
 
 

@@ -99,7 +99,7 @@ def _scheduler(lab: Cluster, cycles: int = 3) -> tuple[float, float]:
     lab.run("sdiag", "--reset", root=True)
 
     def figures() -> list[int] | None:
-        lab.admin("update", f"JobId={JOBS}", f"Comment={time.time()}")  # or neither would run
+        lab.admin("update", f"JobId={JOBS}", f"Comment={time.time()}")  # wakes both schedulers
         time.sleep(1)
         main, _, backfill = lab.run("sdiag").partition("Backfilling stats")
         wanted = [(main, "Mean cycle"), *((backfill, n) for n in ("Mean cycle", "Depth Mean"))]

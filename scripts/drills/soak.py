@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
+from enum import Enum
 from typing import TextIO
 
 import click
@@ -28,6 +29,16 @@ echo "$SLURM_JOB_ID $SLURM_JOB_NODELIST" >>placements
 srun sh -c 'until [ -e "finish-$SLURM_JOB_ID" ]; do sleep 2; done' || exit
 echo "$SLURM_JOB_ID" >>completions
 """
+
+
+class _Fault(Enum):
+    """The values are the names in the summary."""
+
+    XID = "xid"
+    XID_AND_JOB_DIES = "job dies too"
+    SET_DOWN = "set down"
+    CRASH = "crash"
+    XID_ON_ANY_NODE = "any node"
 
 
 @dataclass(frozen=True)
@@ -51,10 +62,11 @@ class Soak:
     def run(self, faults: int, deadline: float) -> None:
         self.lab.configure(
             "recovery: {max_restarts: 1000, give_up_after: 20}\n"
-            # Months of faults come in minutes, and the drill does its own repairs.
+            # Months of faults come in minutes, so the caps are lifted. The drill resumes nodes.
             "guardrails: {drains_per_hour: 100000, drains_per_rack: 9}\nreturns: {enabled: false}"
         )
-        # Jobs stay on record, and one that lost its fence does not idle for two minutes.
+        # MinJobAge keeps finished jobs for the audit. cred_expire shortens the two minutes that
+        # Slurm makes a requeued job wait, which a job that lost its fence would spend idle.
         self.lab.add_to_slurm_conf("MinJobAge=86400", "AuthInfo=cred_expire=20")
         while self.counts["faults"] < faults:
             if time.monotonic() > deadline:
@@ -97,35 +109,35 @@ class Soak:
         for _ in range(_QUEUE - sum(view.state != "COMPLETED" for view in jobs.values())):
             borrower = self.random.random() < 0.35
             size = self.random.choice([1, 2] if borrower else list(_SEGMENTS))
-            using = ["--nvl-borrow"] * borrower
+            using = ["--nvl-borrow"] if borrower else []
             program = "nvl-sbatch" if borrower else "sbatch"
             job = self.lab.submit(*using, f"-N{size}", script=_JOB, using=program)
             self.jobs[job] = _Submitted(size, borrower)
 
     def _fault(self, view: JobView, job: str) -> None:
-        kinds = ["xid", "job dies too", "set down", "crash", "any node"]
-        (kind,) = self.random.choices(kinds, [50, 20, 15, 3, 12])
-        nodes = self.lab.lab.spec.nodes if kind == "any node" else sorted(view.nodes)
+        (kind,) = self.random.choices(list(_Fault), [50, 20, 15, 3, 12])
+        nodes = self.lab.lab.spec.nodes if kind is _Fault.XID_ON_ANY_NODE else sorted(view.nodes)
         node = self.random.choice(nodes)
-        if node in self.broken or (self.jobs[job].size == 1 and kind in ("job dies too", "crash")):
+        kills_job = kind in (_Fault.XID_AND_JOB_DIES, _Fault.CRASH)
+        if node in self.broken or (self.jobs[job].size == 1 and kills_job):
             return
         self.broken.append(node)
         self.counts["faults"] += 1
-        self.counts[f"({kind})"] += 1
-        if kind == "set down":
+        self.counts[f"({kind.value})"] += 1
+        if kind is _Fault.SET_DOWN:
             self.lab.admin("update", f"NodeName={node}", "State=DOWN", "Reason=soak")
             return
         now = self.lab.job(job)
-        if kind == "job dies too" and now.state == "RUNNING" and node in now.nodes:
+        if kind is _Fault.XID_AND_JOB_DIES and now.state == "RUNNING" and node in now.nodes:
             self.lab.attempt("scancel", "--signal=USR1", job)
-        self.lab.lab.fail(node, "crash" if kind == "crash" else "xid")
+        self.lab.lab.fail(node, "crash" if kind is _Fault.CRASH else "xid")
 
     def _finish(self, job: str) -> None:
         self.finishing.add(job)
         self.lab.run("touch", f"finish-{job}")
 
     def _repair(self, node: str) -> None:
-        """Only once it is out of service and its jobs have been dealt with, as on a real floor."""
+        """Repair a node as a technician would: once it is drained and its jobs are dealt with."""
 
         def ready() -> bool:
             states = self.lab.node_states()[node]

@@ -38,7 +38,7 @@ slurm_dir_option = click.option(
 
 
 def release(text: str) -> tuple[int, ...]:
-    """An option's type."""
+    """Parse an option that names a release of Slurm, such as 26.05."""
     if not re.fullmatch(r"[0-9]{2}(\.[0-9]{1,2}){1,2}", text):
         raise ValueError(f"{text!r} is not a release of Slurm, such as 26.05")
     return tuple(map(int, text.split(".")))
@@ -68,7 +68,7 @@ def config() -> Config:
 
 
 def say(message: str) -> None:
-    """Its line breaks are kept, and no other control code."""
+    """Print to standard error, without any control code but line breaks."""
     click.echo("\n".join(map(logs.printable, message.split("\n"))), err=True)
 
 
@@ -109,7 +109,10 @@ def counter(what: str, total: int) -> Iterator[Callable[[int], None]]:
 
 @contextlib.contextmanager
 def percent(what: str) -> Iterator[Callable[[float], None]]:
-    """Takes the share that is done. Where there is no bar, a long run gets a line now and then."""
+    """Yields a function to call with the share that is done, from 0 to 1.
+
+    A terminal shows a bar. Anything else gets a line every few seconds.
+    """
     next_line = time.monotonic() + _QUIET_SECONDS
 
     def advance(done: float) -> None:

@@ -1,4 +1,4 @@
-"""completion."""
+"""The completion command."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""defrag."""
+"""The defrag command."""
 
 from __future__ import annotations
 
@@ -71,7 +71,8 @@ def _draw(proposal: MoveProposal, snapshot: Snapshot, config: Config) -> None:
     for job, why in proposal.passed_over.items():
         picture.show(f"No move for job {snapshot.jobs[job].handle}: {why}.")
     if not proposal.job:
-        picture.show(f"Nothing to do{': ' * bool(proposal.obstacle)}{proposal.obstacle}.")
+        obstacle = f": {proposal.obstacle}" if proposal.obstacle else ""
+        picture.show(f"Nothing to do{obstacle}.")
         return
     wait = span(proposal.wait) if math.isfinite(proposal.wait) else "without end"
     click.echo(f"Job {proposal.job.handle} would wait {wait}, going by time limits.\n")

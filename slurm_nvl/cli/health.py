@@ -81,7 +81,7 @@ def check(
     if checked.unsent:
         common.say(f"slurm-nvl: the verdict was not reported: {checked.unsent}")
     elif drain and checked.verdict == FAILED:
-        from slurm_nvl.daemon.self_drain import drain_self  # a healthy check does not pay for it
+        from slurm_nvl.daemon.self_drain import drain_self  # slow to import, and rarely needed
 
         common.say(printable(drain_self(node, config, connect(config))))
     return int(checked.verdict != HEALTHY or bool(checked.unsent))

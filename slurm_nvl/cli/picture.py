@@ -8,7 +8,7 @@ import click
 
 from slurm_nvl.files.logs import printable
 
-_MARKS = {
+_LETTERS = {  # by a node's use: its letter and colour
     "busy": ("#", "green"),
     "free": (".", None),
     "spare": ("s", "cyan"),
@@ -22,7 +22,7 @@ _MARKS = {
 
 
 def letters(uses: Iterable[str]) -> str:
-    return "".join(click.style(_MARKS[use][0], fg=_MARKS[use][1]) for use in uses)
+    return "".join(click.style(_LETTERS[use][0], fg=_LETTERS[use][1]) for use in uses)
 
 
 def legend(uses: Iterable[str]) -> str:

@@ -25,7 +25,7 @@ from slurm_nvl.simulator.study import MAX_EVENTS, Study, run_study
 
 _DEFAULT_DAYS = 30
 _HEIGHT = 12
-_MARKS = "#o+x*"
+_CURVE_SYMBOLS = "#o+x*"
 
 
 def _say(lines: Iterable[str], bullet: str = "") -> None:
@@ -39,15 +39,18 @@ def _say(lines: Iterable[str], bullet: str = "") -> None:
 def _curves(model: Capacity) -> list[str]:
     (rates, curves), top = model.curves, model.racks * model.rack
     grid = [[" "] * len(rates) for _ in range(_HEIGHT + 1)]
-    marks = dict(zip(curves, _MARKS, strict=False))
+    symbols = dict(zip(curves, _CURVE_SYMBOLS, strict=False))
     for size in reversed(curves):
         for column, nodes in enumerate(curves[size]):
-            grid[_HEIGHT - round(_HEIGHT * nodes / top)][column] = marks[size]
-    labels = [f"{top * (1 - row / _HEIGHT):,.0f}" * (row % 3 == 0) for row in range(_HEIGHT + 1)]
+            grid[_HEIGHT - round(_HEIGHT * nodes / top)][column] = symbols[size]
+    labels = [
+        f"{top * (1 - row / _HEIGHT):,.0f}" if row % 3 == 0 else "" for row in range(_HEIGHT + 1)
+    ]
+    legend = "  ".join(f"{size} {symbol}" for size, symbol in symbols.items())
     axis = ["-"] * len(rates)
     axis[round((len(rates) - 1) * model.unavailable / rates[-1])] = "^"
     return [
-        "usable nodes, in slices of " + "  ".join(f"{size} {mark}" for size, mark in marks.items()),
+        f"usable nodes, in slices of {legend}",
         *(f"{label:>8} |{''.join(row)}".rstrip() for label, row in zip(labels, grid, strict=True)),
         f"{'':8} +{''.join(axis)}",
         f"{'':10}{'0%':10}{'unavailable (^ is this cluster)':^41}{rates[-1]:>10.0%}",
@@ -130,20 +133,20 @@ def simulate(**options: Any) -> None:
     common.unwind_on_termination()
     with common.percent(f"Replaying {len(study.policies) * len(study.seeds)} runs") as advance:
         findings = Findings(run_study(study, workers, advance))
-    words = study.in_words()
+    inputs, assumptions = study.inputs_in_words(), study.assumptions_in_words()
     if given.as_json:
-        record = {"inputs": words[:3], "assumptions": words[3:], "seeds": list(study.seeds)}
+        record = {"inputs": inputs, "assumptions": assumptions, "seeds": list(study.seeds)}
         click.echo(json.dumps(findings.record() | record, indent=2))
     else:
-        _say([*words[:3], f"Means of {len(study.seeds)} seeds, ± their 95% interval."])
+        _say([*inputs, f"Means of {len(study.seeds)} seeds, ± their 95% interval."])
         for title, names in TABLES.items():
             click.echo("\n".join(["", title, *picture.table(report.study_rows(findings, names))]))
         losses = findings.losses or ["nowhere that these seeds show clearly"]
-        for title, lines in (("Assumptions", words[3:]), ("Where slurm-nvl loses", losses)):
+        for title, lines in (("Assumptions", assumptions), ("Where slurm-nvl loses", losses)):
             click.echo(f"\n{title}")
             _say(lines, "- ")
         _say(["", findings.advice])
-    given.save(findings.rows(), findings, words)
+    given.save(findings.rows(), findings, study.in_words())
 
 
 def _study(

@@ -33,7 +33,7 @@ _DEFAULT_RACKS, _MAX_RACKS = 128, 10_240
 
 
 def share(text: str | float) -> float:
-    """An option's type."""
+    """Parse an option that is a share, such as 0.02 or 2%."""
     number = str(text).strip()
     try:
         value = float(number.removesuffix("%")) / (100 if number.endswith("%") else 1)
@@ -45,7 +45,7 @@ def share(text: str | float) -> float:
 
 
 def time(text: str) -> float:
-    """An option's type."""
+    """Parse an option that is a length of time, such as 20h, into seconds."""
     if not (seconds := read_span(text)):
         raise ValueError(f"{text!r} is no time at all: give a longer one")
     return seconds
@@ -109,7 +109,7 @@ class Given:
     as_json: bool
 
     def __post_init__(self) -> None:
-        """Mistakes are found before a long run, not after it."""
+        """Check the options now, so that a mistake is not found only after a long run."""
         rates = [value for value in (self.unavailable, self.mtbf, self.mttr) if value is not None]
         if len(rates) > (0 if self.faults else 2):
             raise UsageError("give --faults, or up to two of --unavailable, --mtbf and --mttr")
@@ -153,7 +153,9 @@ class Given:
         if log := self.fault_log:
             fleet = self.fleet or sum(len(rack.nodes) for rack in self.blocks)
             seen = f"{len(log.outages):,} outages of {fleet:,} nodes in {span(log.length)}"
-            return *log.rates(fleet), f"measured: {seen}{', in ' * bool(log.credit)}{log.credit}"
+            if log.credit:
+                seen += f", in {log.credit}"
+            return *log.rates(fleet), f"measured: {seen}"
         share, mtbf, mttr = self.unavailable, self.mtbf or capacity.DEFAULT_MTBF, self.mttr
         if share is None and mttr:
             return mttr / (mtbf + mttr), mtbf, f"from repairs of {span(mttr)}"
@@ -164,7 +166,11 @@ class Given:
         return share, mtbf, "as given"
 
     def _groups(self) -> list[int]:
-        """In nodes. Of a log's, those that weigh the most, as far as a rack can hold them all."""
+        """The sizes, in nodes, of the groups that a slice must hold whole.
+
+        From a job log, sizes are taken in order of the node-hours that used them. One is skipped if
+        no slice that fits a rack could hold it as well as those already taken.
+        """
         shape, gpus = self.config.rack, self.config.rack.gpus_per_node
         if self.group_gpus or not self.job_log:
             given = self.group_gpus or [math.gcd(capacity.DEFAULT_GROUP_GPUS, gpus * 2)]
@@ -176,7 +182,8 @@ class Given:
             )
         kept: list[int] = []
         for group, _ in weights.most_common():
-            kept += [group] * (math.lcm(group, *kept) <= shape.nodes)
+            if math.lcm(group, *kept) <= shape.nodes:
+                kept.append(group)
         return kept
 
     def save(self, rows: list[dict[str, object]], *study: Any) -> None:

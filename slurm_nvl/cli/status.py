@@ -1,4 +1,4 @@
-"""status."""
+"""The status command."""
 
 from __future__ import annotations
 
@@ -46,8 +46,10 @@ def _grid(overview: Overview, width: int) -> list[str]:
 
 
 def _section(title: str, items: list[str], width: int) -> list[str]:
-    more = [f"and {len(items) - _LISTED} more: see --json"] * (len(items) > _LISTED)
-    lines = (printable(f"  {item}") for item in [*items[:_LISTED], *more])
+    listed = items[:_LISTED]
+    if len(items) > _LISTED:
+        listed.append(f"and {len(items) - _LISTED} more: see --json")
+    lines = (printable(f"  {item}") for item in listed)
     cut = [line if len(line) <= width else line[: width - 3] + "..." for line in lines]
     return ["", f"{title} ({len(items)})", *cut] if items else []
 

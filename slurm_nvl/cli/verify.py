@@ -1,4 +1,4 @@
-"""verify."""
+"""The verify command."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Usable nodes by slice size, where each node is unavailable by itself with one probability."""
+"""Usable nodes by slice size, if nodes are unavailable independently and equally often."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ HIGHEST_RATE = 0.2  # the curves end here
 def healthy_chances(rack: int, unavailable: float) -> list[float]:
     """The chance of each number of healthy nodes in a rack."""
     if not 0 < unavailable < 1:
-        return [float(healthy == rack * (not unavailable)) for healthy in range(rack + 1)]
+        certain = rack if unavailable == 0 else 0
+        return [1.0 if healthy == certain else 0.0 for healthy in range(rack + 1)]
     up, down, log = math.log1p(-unavailable), math.log(unavailable), math.lgamma
     return [  # in logarithms, since the binomial coefficient of a large rack is no float
         math.exp(log(rack + 1) - log(h + 1) - log(rack - h + 1) + h * up + (rack - h) * down)
@@ -99,10 +100,12 @@ class Capacity:
     @property
     def advice(self) -> str:
         best, whole = self.best, self.usable[self.rack]
-        gain = f", {self.usable[best] / whole - 1:.0%} more than whole racks" if whole >= 1 else ""
+        gain = ""
+        if best != self.rack and whole >= 1:
+            gain = f", {self.usable[best] / whole - 1:.0%} more than whole racks"
         return (
             f"Use slices of {best} nodes (rack.spares: {self.rack - best}): "
-            f"{self.usable[best]:,.0f} usable nodes{gain * (best != self.rack)}."
+            f"{self.usable[best]:,.0f} usable nodes{gain}."
         )
 
     @property

@@ -56,7 +56,10 @@ class FaultLog:
         return down / (fleet * self.length), (fleet * self.length - down) / len(self.outages)
 
     def repeated(self, length: float, origin: float) -> list[Outage]:
-        """With times that count from `origin`, and the log over again where it does not reach."""
+        """The outages in the `length` seconds from `origin`, with times that count from there.
+
+        The log is repeated as often as it takes to cover that period.
+        """
         first = (self.start - origin) % self.length - self.length
         rounds = range(math.ceil((length - first) / self.length))
         shifts = [first + n * self.length - self.start for n in rounds]
@@ -68,9 +71,10 @@ class FaultLog:
         ]
 
     def laid_over(self, nodes: Sequence[str], fleet: int, length: float, seed: int) -> list[Outage]:
-        """Each node lives the life of a random one of the fleet, which keeps bursts and repeats.
+        """Give each node the outages of a random node of the logged fleet.
 
-        A larger cluster takes several copies of the fleet, each from a random moment.
+        That keeps the log's bursts and repeated failures. A cluster that is larger than the fleet
+        takes several copies of the log, each starting at a random moment.
         """
         chance, result = random.Random(f"faults {seed}"), list[Outage]()
         order = chance.sample(nodes, len(nodes))

@@ -14,12 +14,12 @@ from slurm_nvl.simulator.tally import METRICS, Figures
 # Student's t at 97.5%, by degrees of freedom. The last one that is not above them is used.
 _T = {1: 12.71, 2: 4.3, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 9: 2.26, 14: 2.14, 29: 2.05}
 
+WAIT_METRICS = tuple(name for name in METRICS if name.startswith("wait_"))
+UNUSED_NODE_METRICS = ("slowed_nodes", "redone_nodes", "idle_spare_nodes", "idle_other_nodes")
 TABLES = {
     "Outcome": ("goodput_nodes", "occupancy", "groups_cut", "recovered_in_place"),
-    "Mean wait in hours, by nodes": tuple(n for n in METRICS if n.startswith("wait_")),
-    "Where the other healthy nodes go": (
-        *("slowed_nodes", "redone_nodes", "idle_spare_nodes", "idle_other_nodes"),
-    ),
+    "Mean wait in hours, by nodes": WAIT_METRICS,
+    "Where the other healthy nodes go": UNUSED_NODE_METRICS,
     "Nodes and restarts": ("healthy_nodes", "busy_nodes", "interruptions", "evictions", "moves"),
 }
 
@@ -38,7 +38,7 @@ class Estimate(NamedTuple):
 
     @property
     def clear(self) -> bool:
-        """Its interval leaves out zero."""
+        """Whether the 95% interval excludes zero."""
         return abs(self.mean) > (self.margin or 0)
 
     def text(self, form: str) -> str:
@@ -64,7 +64,7 @@ class Findings:
         return found.text(METRICS[metric].form) if found else "-"
 
     def difference(self, policy: str, other: str, metric: str) -> Estimate | None:
-        """Seed by seed, since the two saw the same jobs and faults."""
+        """`policy` minus `other`, paired by seed: a seed gives both the same jobs and faults."""
         pairs = zip(self.figures[policy], self.figures[other], strict=True)
         values = ((ours[metric], theirs[metric]) for ours, theirs in pairs)
         return Estimate.of(a - b for a, b in values if a is not None and b is not None)

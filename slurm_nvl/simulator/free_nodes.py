@@ -25,8 +25,10 @@ class FreeNodeIndex:
         self._having[0] = (1 << len(racks)) - 1
 
     def mark(self, node: str, rack: int, free: bool) -> None:
+        """Record whether a node is free."""
         number = self._number[node]
-        if change := free - self._flags[number]:
+        if free != self._flags[number]:
+            change = 1 if free else -1
             self._flags[number] = free
             count, bit = self._counts[rack], 1 << rack
             self._having[count] ^= bit
@@ -44,7 +46,11 @@ class FreeNodeIndex:
         return roomy and self.in_blocks(size, segment) is not None
 
     def in_blocks(self, size: int, segment: int, racks: int = EVERY_RACK) -> list[str] | None:
-        """As topology/block does: the tightest rack for each segment, and the last of equals."""
+        """The nodes that topology/block would give a job, or None.
+
+        Each segment goes to the rack with the fewest free nodes that holds it, and of several such
+        racks to the last.
+        """
         if size > self.total:
             return None
         if size == 1 and not self._packs_singles:
@@ -74,7 +80,7 @@ class FreeNodeIndex:
         return None
 
     def anywhere(self, size: int) -> list[str] | None:
-        """With no topology: the shortest run of neighbours that will do, else the longest."""
+        """With no topology: the shortest run of free nodes that will do, else the longest runs."""
         if size > self.total:
             return None
         runs = sorted((run.end() - run.start(), run.start()) for run in _RUN.finditer(self._flags))

@@ -42,7 +42,11 @@ class JobLog:
 
 
 def usual_count(workload: str, node_seconds: float, size: int, load: float) -> int:
-    """Jobs of one slice take three days, and 128 racks see 100,000 mixed ones a year."""
+    """The default number of jobs.
+
+    It assumes that a job of one slice takes three days, and that 128 racks run 100,000 mixed jobs
+    a year.
+    """
     each = size * 3 * DAY / load if workload == "slices" else YEAR / _JOBS_PER_NODE_YEAR
     return max(1, round(node_seconds / each))
 
@@ -68,7 +72,7 @@ def synthetic_jobs(
         return Work(submit, nodes, runtime, runtime * chance.uniform(1.1, 3), group)
 
     jobs, room = [], min(load, 1) * nodes
-    # Jobs are met in progress in proportion to their run times.
+    # The jobs that are running at the start. A longer job is more likely to be among them.
     for index in chance.choices(range(count), times, k=nodes):
         if (room := room - sizes[index]) < 0:
             break
@@ -82,8 +86,10 @@ def with_habits(jobs: Sequence[Work], borrow: float, movable: float, seed: int) 
     chance = random.Random(f"habits {seed}")
     groups = chance.choices(list(_GROUPS), list(_GROUPS.values()), k=len(jobs))
     # Where a log has any such job, the site's users have chosen for themselves.
-    borrow *= not any(job.borrow for job in jobs)
-    movable *= not any(job.movable for job in jobs)
+    if any(job.borrow for job in jobs):
+        borrow = 0
+    if any(job.movable for job in jobs):
+        movable = 0
     return [
         replace(
             job,

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from slurm_nvl.simulator.capacity import Capacity
-from slurm_nvl.simulator.findings import TABLES, Findings
+from slurm_nvl.simulator.findings import UNUSED_NODE_METRICS, WAIT_METRICS, Findings
 from slurm_nvl.simulator.tally import METRICS
 
 # Okabe and Ito's colours, which people who are colour-blind can tell apart.
@@ -48,7 +48,7 @@ def capacity_curves(model: Capacity) -> str:
 def node_use(findings: Findings) -> str:
     axes, policies = _axes(), list(findings.figures)
     left = [0.0] * len(policies)
-    names = ("goodput_nodes", *TABLES["Where the other healthy nodes go"])
+    names = ("goodput_nodes", *UNUSED_NODE_METRICS)
     for name, colour in zip(names, _COLOURS, strict=False):
         widths = [findings.mean(policy, name) for policy in policies]
         bars = axes.barh(policies, widths, left=left, color=colour, label=METRICS[name].label)
@@ -63,7 +63,7 @@ def node_use(findings: Findings) -> str:
 
 def waits(findings: Findings) -> str:
     axes, policies = _axes(), list(findings.figures)
-    names = TABLES["Mean wait in hours, by nodes"]
+    names = WAIT_METRICS
     width = 0.8 / len(policies)
     for number, policy in enumerate(policies):
         found = [findings.estimate(policy, name) for name in names]

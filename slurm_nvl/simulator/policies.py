@@ -57,7 +57,7 @@ class Assumptions:
     requeue_delay: float = 147  # this and the next are the lab's figures
     recovery_time: float = 3
     backfill_depth: int = 100
-    defrag_look: float = 600
+    defrag_look: float = 600  # after a search for moves has found none, the wait until the next
     release: str = RELEASES[0]
 
     @property
@@ -66,10 +66,10 @@ class Assumptions:
         return self.release == "24.11"
 
     def in_words(self, config: Config) -> list[str]:
+        singles = "" if self.packs_single_nodes else " and a one-node job to the first free node"
         return [
             f"Slurm {self.release} is modelled: jobs have whole nodes and start in order of "
-            "submission, a segment goes to the tightest rack"
-            f"{' and a one-node job to the first free node' * (not self.packs_single_nodes)}, and "
+            f"submission, a segment goes to the tightest rack{singles}, and "
             "the first job that waits has nodes kept for it. Up to "
             f"{self.backfill_depth} others are backfilled by their time limits. There is no fair "
             "share, limit or preemption.",

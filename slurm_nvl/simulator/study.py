@@ -89,11 +89,16 @@ class Study:
 
     def in_words(self) -> list[str]:
         """The inputs, and then each assumption."""
+        return [*self.inputs_in_words(), *self.assumptions_in_words()]
+
+    def inputs_in_words(self) -> list[str]:
+        """A line each on the racks, the jobs and the faults."""
         if self.job_log:
             work = f"{len(self.job_log.jobs):,} jobs from a log, which arrive as they did"
             work += f" ({self.job_log.skipped:,} that never ran, or ran elsewhere, are left out)"
         else:
             work = f"synthetic, '{self.workload}', asking for {self.load:.0%} of all the nodes"
+        backlog = " Behind them is a backlog of one-node borrowers." if self.backlog else ""
         rates = f"{self.unavailable:.1%} unavailable, {span(self.mtbf)} between a node's faults"
         if not self.fault_log:
             faults = f"synthetic and independent, {rates}"
@@ -103,8 +108,12 @@ class Study:
         return [
             f"{len(self.racks):,} racks of {self.config.rack.nodes} for {span(self.length)}, "
             f"with {self.config.rack.spares} spares a rack where a policy keeps any.",
-            f"Jobs: {work}.{' Behind them is a backlog of one-node borrowers.' * self.backlog}",
+            f"Jobs: {work}.{backlog}",
             f"Faults: {faults}.",
+        ]
+
+    def assumptions_in_words(self) -> list[str]:
+        return [
             f"Unless a log marks some, {self.borrow_share:.0%} of jobs of up to 2 nodes borrow, "
             f"and {self.movable_share:.0%} of those of up to {jobs.SMALL} are movable.",
             *self.assumed.in_words(self.config),

@@ -52,8 +52,9 @@ Figures = dict[str, float | None]  # None where there was nothing to measure
 
 @dataclass
 class Tally:
-    """The first seven are in node-seconds."""
+    """The running totals of one replay."""
 
+    # In node-seconds:
     healthy: float = 0
     busy: float = 0
     idle_spares: float = 0
@@ -61,6 +62,7 @@ class Tally:
     backlog: float = 0
     slowed: float = 0
     redone: float = 0
+    # Counts:
     groups: int = 0
     groups_cut: int = 0
     interruptions: int = 0
