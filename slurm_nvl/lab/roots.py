@@ -18,7 +18,8 @@ MIRROR_VARIABLE = "SLURM_NVL_MIRROR"
 _PACKAGES = (
     "slurmctld,slurmd,slurm-client,slurm-wlm-basic-plugins,munge,procps,iproute2,tini,"
     "python3,python3-click,python3-rich,python3-yaml,python3-clustershell,"
-    "python3-prometheus-client"
+    "python3-prometheus-client,python3-charset-normalizer,python3-dateutil,python3-jinja2,"
+    "python3-msgspec,python3-urllib3"
 )
 _FOR_ACCOUNTING = ",slurmdbd,mariadb-server"
 # How the host reaches and trusts its mirror. Other Acquire:: settings are about its own indexes.
@@ -26,7 +27,9 @@ _PASSED_ON = re.compile(r'Acquire::(Check-[\w-]+|Retries|Force\w+|https?::\S+) "
 
 
 def packages(accounting: bool = False) -> str:
-    return _PACKAGES + _FOR_ACCOUNTING * accounting
+    if accounting:
+        return _PACKAGES + _FOR_ACCOUNTING
+    return _PACKAGES
 
 
 def _path(release: str, accounting: bool) -> Path:
