@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import os
 import re
@@ -14,12 +13,14 @@ from slurm_nvl.model.errors import FileError
 
 MAX_BYTES = 8 * 2**20
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# The encodings that a file may be in, by where its first two bytes have a zero (-1: nowhere).
+# Offered all of them at once, charset-normalizer takes some cp1252 files for UTF-16 that has no
+# byte-order mark, and mixes up the two byte orders.
+_ENCODINGS = {
+    -1: ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"],
+    0: ["utf_32", "utf_16_be"],
+    1: ["utf_16_le"],
+}
 
 
 @contextlib.contextmanager
@@ -32,26 +33,22 @@ def file_errors(path: Path, verb: str) -> Iterator[None]:
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     """The file's text, with ``\\n`` line ends and no byte-order mark."""
+    from charset_normalizer import from_bytes  # here, since many callers of this module only write
+
     with file_errors(path, "read"), open(path, "rb") as file:
         too_large = os.fstat(file.fileno()).st_size > max_bytes
         data = b"" if too_large else file.read(max_bytes + 1)
     if too_large or len(data) > max_bytes:
         raise FileError(path, f"it is over the limit of {max_bytes // 2**20} MiB: split it")
-    text = _decode(data)
-    if text is None:
+    # Host lists and tables do not look like prose, so the library gets no sample to judge them by
+    # (chunk_size), and takes an encoding in which the whole file is valid.
+    encodings = _ENCODINGS[data.find(b"\0", 0, 2)]
+    match = from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in (text := str(match)):
         raise FileError(path, "this is not a text file: save it as UTF-8 text")
     return re.sub(r"\r+\n|\r", "\n", text.removesuffix("\x1a").replace("\ufeff", ""))
-
-
-def _decode(data: bytes) -> str | None:
-    encodings = [name for mark, name in _MARKS if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data[:2]:
-        encodings = ["utf-16-be" if data[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8", "cp1252", "latin-1"]:
-        with contextlib.suppress(UnicodeDecodeError):
-            text = data.decode(encoding)
-            return None if "\0" in text else text
-    return None
 
 
 def write_text(path: Path, text: str, mode: int = 0o644) -> None:
