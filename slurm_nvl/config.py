@@ -84,6 +84,9 @@ def _section(value: Value, where: str, base: _Section) -> _Section:
 
 
 def _setting(value: Value, where: str, spec: dataclasses.Field[Any]) -> object:
+    """One setting, read as the type of its default and checked against its field's metadata."""
+    # msgspec, which types the state files, refuses spellings that sites use here: yes, off, 010
+    # and .5. Its errors also have no line number.
     default = spec.default
     if spec.default_factory is dict:
         entries = value.fields(where).items()

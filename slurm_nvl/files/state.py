@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import time
-import types
 import typing
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -47,9 +46,7 @@ class StateFile(Generic[_State]):
         if fields.pop("format") > _FORMAT:
             raise FileError(self.path, "it is from a newer slurm-nvl: upgrade, or move it away")
         hints = typing.get_type_hints(self._kind)
-        if wrong := [key for key in fields if key not in hints or not _is(fields[key], hints[key])]:
-            raise ValueError(f"its {wrong[0]!r} makes no sense")
-        return self._kind(**fields)
+        return self._kind(**{key: _typed(key, value, hints) for key, value in fields.items()})
 
     def save(self, state: Any) -> None:
         text = json.dumps({"format": _FORMAT, **dataclasses.asdict(state)}, sort_keys=True)
@@ -79,11 +76,11 @@ def give_to_folder_owner(path: Path) -> None:
         os.chown(path, folder.st_uid, folder.st_gid, follow_symlinks=False)
 
 
-def _is(value: Any, kind: Any) -> bool:
-    outer, inner = typing.get_origin(kind), typing.get_args(kind)
-    if outer is types.UnionType:
-        return any(_is(value, each) for each in inner)
-    if not isinstance(value, outer or kind):
-        return False
-    members = value.values() if outer is dict else value if outer is list else ()
-    return all(_is(member, inner[-1]) for member in members)
+def _typed(key: str, value: Any, hints: dict[str, Any]) -> Any:
+    """The stored value as the type that the dataclass declares for that field."""
+    import msgspec  # here, so that a run which finds no state file does not pay for it
+
+    try:
+        return msgspec.convert(value, hints[key])
+    except (KeyError, msgspec.ValidationError):
+        raise ValueError(f"its {key!r} makes no sense") from None
