@@ -8,8 +8,17 @@ import re
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 YEAR = 365 * DAY
 
-_UNITS = {"s": 1, "m": MINUTE, "min": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY, "y": YEAR}
-_UNITS |= {"second": 1, "minute": MINUTE, "hour": HOUR, "day": DAY, "week": 7 * DAY, "year": YEAR}
+# No duration library fits: humanfriendly's year has 364 days, and pytimeparse knows neither years
+# nor milliseconds.
+_UNITS: dict[str, float] = {
+    **dict.fromkeys(("ms", "millisecond"), 0.001),
+    **dict.fromkeys(("s", "second"), 1),
+    **dict.fromkeys(("m", "min", "minute"), MINUTE),
+    **dict.fromkeys(("h", "hour"), HOUR),
+    **dict.fromkeys(("d", "day"), DAY),
+    **dict.fromkeys(("w", "week"), 7 * DAY),
+    **dict.fromkeys(("y", "year"), YEAR),
+}
 
 
 def span(seconds: float) -> str:
@@ -23,7 +32,7 @@ def span(seconds: float) -> str:
 
 def read_span(text: str) -> float:
     """Seconds. Anything but a number with a unit is a ValueError that says what to write."""
-    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *([a-z]+?)s?", text.strip().lower())
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *(ms|[a-z]+?)s?", text.strip().lower())
     if not found or found[2] not in _UNITS:
         raise ValueError(f"{text[:40]!r} is not a length of time: write 90s, 30m, 20h or 490d")
     return float(found[1]) * _UNITS[found[2]]

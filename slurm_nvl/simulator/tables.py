@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
+from dateutil import parser
+
 from slurm_nvl.inventory.table import Table, find_table
 from slurm_nvl.model.errors import FileError
 from slurm_nvl.model.spans import read_clock, read_span
@@ -19,10 +21,10 @@ UNSET = ("", "unknown", "none", "n/a", "null", "(null)")
 
 _RULER = re.compile(r"^ *-{2,}(?: +-+)+ *$", re.M)
 _NUMBER = re.compile(r"[0-9]{1,12}(?:[.,][0-9]+)?")
-_STAMP = re.compile(
-    r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[T ]+(\d\d?):(\d\d)(?::(\d\d)(?:[.,]\d+)?)?)?"
-    r" *(Z|UTC|[+-]\d\d:?\d\d)?"
-)
+_SLURM_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d")
+_YEAR_FIRST = re.compile(r"(\d{4}[-/.]\d\d?[-/.]\d\d?)[T ]*(.*)")
+# Two dates that differ in every part, to show up a part that the text leaves out.
+_ONE_DEFAULT, _OTHER_DEFAULT = datetime(2000, 1, 1), datetime(2004, 3, 20)
 
 
 def table_in(path: Path, text: str, *needed: tuple[str, ...]) -> Table | None:
@@ -30,8 +32,9 @@ def table_in(path: Path, text: str, *needed: tuple[str, ...]) -> Table | None:
     text = re.sub("^```.*", "", text, flags=re.M)
     if ruler := _RULER.search(text, 0, 20_000):
         spans = [slice(*column.span()) for column in re.finditer("-+", ruler[0])]
-        rows = ([line[span] for span in spans] * (line != ruler[0]) for line in text.split("\n"))
-        text = _as_csv(rows)
+        # The ruler becomes an empty row, so that the lines below it keep their numbers.
+        lines = ("" if line == ruler[0] else line for line in text.split("\n"))
+        text = _as_csv([line[span] for span in spans] for line in lines)
     elif "|" in (first := text.lstrip("\n ").partition("\n")[0]) and '"' not in first:
         text = _as_csv(_parsable(text, first))
     return find_table(path, text, *needed)
@@ -68,13 +71,39 @@ def moment(text: str) -> float | None:
         return None
     if _NUMBER.fullmatch(text):
         return float(text.replace(",", "."))
-    with contextlib.suppress(ValueError, OverflowError, OSError):
-        if found := _STAMP.fullmatch(text.upper()):
-            year, *rest = (int(part or 0) for part in found.groups()[:6])
-            zone = re.sub(r"(\d\d):?(\d\d)", r"\1:\2", re.sub("Z|UTC", "+0000", found[7] or ""))
-            stamp = "{:04}-{:02}-{:02}T{:02}:{:02}:{:02}".format(year, *rest)
-            return datetime.fromisoformat(stamp + zone).timestamp()
-    raise ValueError(f"{text[:40]!r} is not a time: write 2026-03-31T14:00:00, or seconds")
+    try:
+        readings = {each.replace(microsecond=0).timestamp() for each in _readings(text.upper())}
+    except (ValueError, ArithmeticError, OSError):
+        problem = "is not a time: write 2026-03-31T14:00:00, or seconds"
+        raise ValueError(f"{text[:40]!r} {problem}") from None
+    if len(readings) > 1:
+        problem = "is not a time with only one meaning: write the year first, as 2026-03-31 14:00"
+        raise ValueError(f"{text[:40]!r} {problem}")
+    return readings.pop()
+
+
+def _readings(text: str) -> list[datetime]:
+    """What the text can mean. They differ if a part is missing or the parts' order is in doubt."""
+    if _SLURM_TIME.fullmatch(text):  # a log has millions, and dateutil is 17 times slower
+        return [datetime.fromisoformat(text)]
+    if re.search(r"(UTC|GMT|Z) *[+-]", text):
+        raise ValueError("dateutil takes UTC+2 to be two hours behind UTC, as POSIX does")
+    if found := _YEAR_FIRST.fullmatch(text):
+        day, rest = found.groups()
+        if not rest[:1].isdigit():  # dateutil takes a zone for a zone only after a time of day
+            rest = f"00:00 {rest}"
+        return [parser.parse(f"{day} {rest}", yearfirst=True, tzinfos=_zone)]
+    return [
+        parser.parse(text, default=_ONE_DEFAULT, tzinfos=_zone),
+        parser.parse(text, default=_OTHER_DEFAULT, dayfirst=True, yearfirst=True, tzinfos=_zone),
+    ]
+
+
+def _zone(name: str | None, offset: int | None) -> int | None:
+    """Refuses a name such as CST, which stands for several zones and which dateutil ignores."""
+    if name and offset is None:
+        raise ValueError(f"the offset of {name} is not known")
+    return offset
 
 
 def check_times(path: Path, first: float, last: float) -> None:
