@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import textwrap
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from slurm_nvl.model.errors import FileError, suggest
 MAX_VALUES = 1_000_000
 
 _LIST = "tag:yaml.org,2002:seq"
+_TEXT = "tag:yaml.org,2002:str"
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 
@@ -88,6 +90,27 @@ def as_list(values: Iterable[Value]) -> str:
     """The values as the lines of a list, without their comments."""
     nodes = [value.node for value in values]
     return str(yaml.serialize(yaml.SequenceNode(_LIST, nodes, flow_style=False))) if nodes else ""
+
+
+class Quoted(str):
+    """Text that `dump` puts in double quotes, so that no reader takes it for a number or null."""
+
+
+class _Dumper(yaml.SafeDumper):
+    """safe_dump's dumper, with the layout of the files that sites already have installed."""
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, indentless=False)  # a list is indented under its key
+
+
+_Dumper.add_representer(
+    Quoted, lambda dumper, text: dumper.represent_scalar(_TEXT, str(text), style='"')
+)
+
+
+def dump(data: object) -> str:
+    """As YAML, with keys in their own order and no line folded."""
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=sys.maxsize)
 
 
 def _weigh(value: Value, weights: dict[int, int]) -> int:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Iterator
 
-from slurm_nvl.files.yamltree import Value
+from slurm_nvl.files.yamltree import Quoted, Value, dump
 from slurm_nvl.inventory.entry import Entry, Source
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.racks import Rack, block_sizes
@@ -46,11 +45,11 @@ def _entries(racks: list[Value]) -> Iterator[Entry]:
 
 
 def render(racks: Iterable[Rack]) -> str:
-    lines = ["racks:"]
-    for rack in (rack for rack in racks if rack.nodes):
-        lines += [
-            f"  - name: {json.dumps(rack.name)}",
-            f"    nodes: {json.dumps(fold(rack.nodes))}",
-        ]
-        lines += [f"    group: {json.dumps(rack.group)}"] * bool(rack.group)
-    return "\n".join([*lines, ""])
+    return dump({"racks": [_fields(rack) for rack in racks if rack.nodes]})
+
+
+def _fields(rack: Rack) -> dict[str, Quoted]:
+    fields = {"name": Quoted(rack.name), "nodes": Quoted(fold(rack.nodes))}
+    if rack.group:
+        fields["group"] = Quoted(rack.group)
+    return fields

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 
 from slurm_nvl.files import yamltree
+from slurm_nvl.files.yamltree import Quoted
 from slurm_nvl.inventory import from_slurm
 from slurm_nvl.model.hostlist import fold
-from slurm_nvl.model.racks import Topology
+from slurm_nvl.model.racks import Rack, Topology
 
 HEADER = "# Written by slurm-nvl from the rack inventory. Change the inventory, not this file."
 
@@ -18,8 +18,12 @@ _PAGE = 4096
 def render_conf(topology: Topology) -> str:
     lines = [HEADER]
     for block in topology.blocks:
-        lines.append(f"BlockName={block.name}" + f" Nodes={fold(block.nodes)}" * bool(block.nodes))
-    lines += [f"BlockSizes={','.join(map(str, topology.sizes))}"] * bool(topology.sizes)
+        if block.nodes:
+            lines.append(f"BlockName={block.name} Nodes={fold(block.nodes)}")
+        else:
+            lines.append(f"BlockName={block.name}")
+    if topology.sizes:
+        lines.append(f"BlockSizes={','.join(map(str, topology.sizes))}")
     return "\n".join([*lines, ""])
 
 
@@ -29,14 +33,22 @@ def render_yaml(topology: Topology, replacing: Path | None = None, old_text: str
     ours = from_slurm.block_topology(top) if top else None
     others = [item for item in top.items() if item != ours] if top else []
     name = ours.fields("a topology").get("topology") if ours else None
-    lines = [HEADER, "---", f"- topology: {json.dumps(name.text('its name') if name else 'nvl')}"]
-    lines += ["  cluster_default: true", "  block:"]
+    layout: dict[str, object] = {}
     if topology.sizes:
-        lines += ["    block_sizes:", *(f"      - {size}" for size in topology.sizes)]
-    lines.append("    blocks:")
-    for block in topology.blocks:
-        lines.append(f"      - block: {json.dumps(block.name)}")
-        lines += [f"        nodes: {json.dumps(fold(block.nodes))}"] * bool(block.nodes)
-    text = "\n".join([*lines, yamltree.as_list(others)])
+        layout["block_sizes"] = list(topology.sizes)
+    layout["blocks"] = [_block_fields(block) for block in topology.blocks]
+    entry = {
+        "topology": Quoted(name.text("its name") if name else "nvl"),
+        "cluster_default": True,
+        "block": layout,
+    }
+    text = f"{HEADER}\n---\n{yamltree.dump([entry])}{yamltree.as_list(others)}"
     # Before 25.11.6 the controller dies on a file whose size is a whole number of pages.
     return text + "\n" if len(text.encode()) % _PAGE == 0 else text
+
+
+def _block_fields(block: Rack) -> dict[str, Quoted]:
+    fields = {"block": Quoted(block.name)}
+    if block.nodes:
+        fields["nodes"] = Quoted(fold(block.nodes))
+    return fields
