@@ -1,4 +1,4 @@
-"""Telling the site. What comes together goes out as one alert, and nothing waits for it."""
+"""Alerts for the site. Problems that arise together are sent as one alert, in the background."""
 
 from __future__ import annotations
 
@@ -16,18 +16,15 @@ from slurm_nvl.model.settings import AlertSettings
 
 FILE_NAME = "alerts.json"
 
-# In a process of its own, since a socket's time limit covers neither name lookups nor slow drips.
-_POST = (
-    "import sys, urllib.request as web; "
-    "web.urlopen(web.Request(sys.argv[1], sys.stdin.buffer.read(), "
-    "{'Content-Type': 'application/json'}))"
-)
+# A program of its own, which is killed at the time limit. A socket's own limit covers neither name
+# lookups nor an answer that arrives a byte at a time.
+_POST = Path(__file__).parents[1] / "files" / "post.py"
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class _Sent:
-    keys: list[str] = field(default_factory=list)  # of what still holds
+    keys: list[str] = field(default_factory=list)  # of the problems that were sent and still exist
     at: int = 0
 
 
@@ -38,12 +35,12 @@ class Alerter:
             {"the alert command": shlex.split(settings.command)} if settings.command else {}
         )
         if settings.webhook:
-            self._commands["the webhook"] = [sys.executable, "-c", _POST, settings.webhook]
+            self._commands["the webhook"] = [sys.executable, str(_POST), settings.webhook]
         self._sent: _Sent | None = None
         self._gathering_since: float | None = None
 
     def update(self, holding: Mapping[str, str], now: float) -> bool:
-        """Takes what holds now, by a key that stays the same. True while an alert is gathered."""
+        """Takes the current problems, each under a stable key. True while an alert is pending."""
         if not self._commands:
             return False
         sent = self._sent = self._sent or self._file.load()
