@@ -70,7 +70,7 @@ def _text(stream: IO[bytes]) -> str:
 
 
 def run_in_background(commands: Mapping[str, Sequence[str]], limit: float, stdin: str = "") -> None:
-    """Only failures are heard of, in the log. This process waits for them before it exits."""
+    """Returns at once, and logs failures. This process waits for the commands before it exits."""
 
     def run() -> None:
         for name, result in run_all(commands, limit, stdin):

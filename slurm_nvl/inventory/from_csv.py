@@ -40,6 +40,7 @@ def read(path: Path, text: str, where: Mapping[str, str]) -> Source | None:
 
 
 def _at(table: Table, names: tuple[str, ...]) -> int:
+    """The column's index. For a missing column it is -1, where every row has an empty cell."""
     found = table.column(*names)
     return -1 if found is None else found
 
@@ -86,9 +87,8 @@ def _entries(table: Table, rows: Iterator[Row], notes: list[str]) -> Iterator[En
             problem = f"this row ({max(cells, key=len)[:40]!r}) has no {what}"
             fix = "fill it in, remove the row, or pick rows with --where"
             raise FileError(table.path, f"{problem}: {fix}", line)
-        if cells[rack] and joined.setdefault(cells[rack], bool(cells[domain])) != bool(
-            cells[domain]
-        ):
+        has_domain = bool(cells[domain])
+        if cells[rack] and joined.setdefault(cells[rack], has_domain) != has_domain:
             problem = f"only some rows of rack {cells[rack][:80]!r} have an NVLink domain"
             raise FileError(table.path, f"{problem}: fill in all or none", line)
         if label not in names:

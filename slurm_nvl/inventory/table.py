@@ -42,7 +42,7 @@ class Table:
         return None
 
     def rows(self) -> Iterator[Row]:
-        """Each as wide as the header, and then one empty cell, which index -1 gives."""
+        """The rows, padded to the header's width plus one, so that index -1 is always empty."""
         width = len(self.header)
         for line, cells in self._rest:
             if cells == self.header or cells[0].startswith("#"):
@@ -55,6 +55,8 @@ class Table:
 
 def find_table(path: Path, text: str, *needed: tuple[str, ...]) -> Table | None:
     """The table whose header has one heading out of each tuple."""
+    # The right delimiter is the one that gives the headings we need. csv.Sniffer goes by counts
+    # instead, and is misled by a title above the header and by the commas in host lists.
     for delimiter in _DELIMITERS:
         rows = _rows(path, text, delimiter)
         for line, cells in itertools.islice(rows, _HEADER_WITHIN):

@@ -64,6 +64,7 @@ def check_namespaces() -> None:
 @contextlib.contextmanager
 def locked(path: Path, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Hold an exclusive lock, calling `waiting` first if someone else has it."""
+    # Not filelock: scripts/test builds the roots under this lock before any library is installed.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
