@@ -56,7 +56,7 @@ class Table:
 def find_table(path: Path, text: str, *needed: tuple[str, ...]) -> Table | None:
     """The table whose header has one heading out of each tuple."""
     # The right delimiter is the one that gives the headings we need. csv.Sniffer goes by counts
-    # instead, and is misled by a title above the header and by the commas in host lists.
+    # instead, and is misled by a title above the header or by a line of spaces.
     for delimiter in _DELIMITERS:
         rows = _rows(path, text, delimiter)
         for line, cells in itertools.islice(rows, _HEADER_WITHIN):
