@@ -13,14 +13,8 @@ from slurm_nvl.model.errors import FileError
 
 MAX_BYTES = 8 * 2**20
 
-# The encodings that a file may be in, by where its first two bytes have a zero (-1: nowhere).
-# Offered all of them at once, charset-normalizer takes some cp1252 files for UTF-16 that has no
-# byte-order mark, and mixes up the two byte orders.
-_ENCODINGS = {
-    -1: ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"],
-    0: ["utf_32", "utf_16_be"],
-    1: ["utf_16_le"],
-}
+# Offered every encoding that it knows, charset-normalizer misreads cp1252.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "latin_1"]
 
 
 @contextlib.contextmanager
@@ -40,11 +34,9 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
         data = b"" if too_large else file.read(max_bytes + 1)
     if too_large or len(data) > max_bytes:
         raise FileError(path, f"it is over the limit of {max_bytes // 2**20} MiB: split it")
-    # Host lists and tables do not look like prose, so the library gets no sample to judge them by
-    # (chunk_size), and takes an encoding in which the whole file is valid.
-    encodings = _ENCODINGS[data.find(b"\0", 0, 2)]
+    # Host lists and tables do not look like prose, so the threshold rules no encoding out for that.
     match = from_bytes(
-        data, steps=1, chunk_size=0, cp_isolation=encodings, preemptive_behaviour=False
+        data, steps=1, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
     if match is None or "\0" in (text := str(match)):
         raise FileError(path, "this is not a text file: save it as UTF-8 text")

@@ -205,9 +205,12 @@ class _Doctor:
             fix = f"start {generated.SERVICES}/slurm-nvl.service, or add the cron entry"
             yield _check("daemon", age is not None and age < _QUIET_SECONDS, found, fix)
         pause, observing = self.snapshot.reservations.pause, self.config.daemon.observe_only
-        found = pause or ("observing only" if observing else "active")
-        fix = "run 'slurm-nvl resume'" if pause else "when ready, remove observe_only from nvl.yaml"
-        yield _check("mode", not (pause or observing), found, fix, WARNING)
+        if pause is not None:
+            yield Check("mode", WARNING, pause or "paused", "run 'slurm-nvl resume'")
+        else:
+            found = "observing only" if observing else "active"
+            fix = "when ready, remove observe_only from nvl.yaml"
+            yield _check("mode", not observing, found, fix, WARNING)
 
 
 def _exposed(info: os.stat_result, owners: tuple[int, int]) -> bool:

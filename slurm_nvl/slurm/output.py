@@ -15,12 +15,12 @@ from functools import lru_cache
 from typing import Generic, TypeVar
 
 from slurm_nvl.model.errors import HostlistError
-from slurm_nvl.model.fence import Fence, read_fence
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.racks import Rack, Topology
-from slurm_nvl.model.snapshot import PAUSE, SPARES, UNREADABLE, Job, Node, Reservation, Reservations
+from slurm_nvl.model.snapshot import UNREADABLE, Job, Node, Reservation, Reservations
 from slurm_nvl.model.spans import read_clock
+from slurm_nvl.slurm.reservations import Listed, told_apart
 
 NODE_FIELDS = (
     *("NodeList", "StateComplete", "PartitionName", "Reason", "TimeStamp", "Comment"),
@@ -154,22 +154,14 @@ def topology(text: str) -> Topology:
 
 
 def reservations(text: str) -> Reservations:
-    spares = pause = None
-    fences: dict[str, Fence] = {}
-    moves: dict[str, Fence] = {}
-    foreign: dict[str, Reservation] = {}
-    for name, rest in re.findall(r"^ReservationName=(.*?) (StartTime=\d+ .*)", text, re.M):
-        rest, _, comment = rest.partition(" Comment=")
-        values = dict(re.findall(r"(\w+)=(?:\(null\)|(\S*))", rest)[::-1])
-        members, flags = frozenset(expand(values["Nodes"])), values["Flags"].split(",")
-        start, end = int(values["StartTime"]), int(values["EndTime"])
-        fence = read_fence(name, values["Users"], members, end, "OVERLAP" in flags, comment.strip())
-        if fence:
-            (moves if fence.serves else fences)[fence.job] = fence
-        elif name == PAUSE:
-            pause = comment.strip()
-        elif name == SPARES:
-            spares = Reservation(name, members, start, end)
-        else:
-            foreign[name] = Reservation(name, members, start, end, "MAINT" in flags)
-    return Reservations(spares, fences, foreign, pause, moves)
+    found = re.findall(r"^ReservationName=(.*?) (StartTime=\d+ .*)", text, re.M)
+    return told_apart(_reservation(name, rest) for name, rest in found)
+
+
+def _reservation(name: str, text: str) -> Listed:
+    fields, _, comment = text.partition(" Comment=")
+    values = dict(re.findall(r"(\w+)=(?:\(null\)|(\S*))", fields)[::-1])
+    nodes, flags = frozenset(expand(values["Nodes"])), values["Flags"].split(",")
+    start, end = int(values["StartTime"]), int(values["EndTime"])
+    reservation = Reservation(name, nodes, start, end, maintenance="MAINT" in flags)
+    return Listed(reservation, values["Users"], "OVERLAP" in flags, comment.strip())

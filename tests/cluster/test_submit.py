@@ -47,29 +47,29 @@ ROWS = [
 NOTICED = ["-N19", "-N37", "-N36 --segment=18", "-N16-20"]
 
 
-def through(door, cluster, options, hints):
+def through(entry_point, cluster, options, hints):
     hints = [hint.split("=") for hint in hints.split()]
     flags = [f"--nvl-{name}={value}" for name, value in hints]
-    lines = [f"#NVL {flag}\n" for flag in flags] if door == "lines" else []
+    lines = [f"#NVL {flag}\n" for flag in flags] if entry_point == "lines" else []
     cluster.write("/tmp/job.sh", "".join(["#!/bin/sh\n", *lines, "true\n"]))
     variables = [f"NVL_{name.upper().replace('-', '_')}={value}" for name, value in hints]
     command = {
         "wrapper": ["nvl-sbatch", *flags],
         "lines": ["sbatch"],
         "variables": ["env", *variables, "sbatch", "--export=NIL"],
-    }[door]
+    }[entry_point]
     return cluster.attempt(*command, "--parsable", *options.split(), "/tmp/job.sh")
 
 
-@pytest.mark.parametrize("door", ["wrapper", "lines", "variables"])
-def test_every_row_of_the_rule(release, door):
+@pytest.mark.parametrize("entry_point", ["wrapper", "lines", "variables"])
+def test_every_row_of_the_rule(release, entry_point):
     with boot(Spec(5, release)) as cluster:
         # Beside the spares, Slurm's own packing would give 16s by luck. Without them it gives 18s.
         cluster.lab.service("daemon", "stop")
         cluster.admin("delete", "ReservationName=nvl-spares")
         for row in ROWS:
             options, hints, size, segment = row
-            done = through(door, cluster, options, hints)
+            done = through(entry_point, cluster, options, hints)
             if size == REFUSED:
                 assert (done.returncode, done.stdout, segment in done.stderr) == (1, "", True), row
                 continue

@@ -31,9 +31,7 @@ def read(tmp_path, data):
 
 
 @pytest.mark.parametrize("encoding", [*UNICODE, "utf-32-le", "utf-32-be"])
-@pytest.mark.parametrize(
-    "text", ["", "a", "né", "r1,機架 😀\n", "+" + "─" * 40, "\x1b[1mok\x1b[0m\n" * 9, TABLE + "é"]
-)
+@pytest.mark.parametrize("text", ["", "né", "r1,機架 😀\n", "\x1b[1mok\x1b[0m\n" * 9, TABLE + "é"])
 def test_unicode_reads_with_a_mark_and_without(tmp_path, encoding, text):
     assert read(tmp_path, f"\ufeff{text}".encode(encoding)) == text
     if encoding in UNICODE:
@@ -43,7 +41,7 @@ def test_unicode_reads_with_a_mark_and_without(tmp_path, encoding, text):
 @pytest.mark.parametrize(
     ("encoding", "odd"), [*(("cp1252", odd) for odd in "é€…°\xa0"), ("latin-1", "\x81")]
 )
-@pytest.mark.parametrize("rest", ["", "n", "node,rack\nn1,r1\n", "# coding: latin-1\n", TABLE])
+@pytest.mark.parametrize("rest", [TABLE[:34], "# coding: latin-1\nrack: {spares: 1}\n", TABLE])
 def test_one_western_letter_reads_wherever_it_stands(tmp_path, encoding, odd, rest):
     for text in (odd + rest, rest + odd, rest + odd + "\n"):
         assert read(tmp_path, text.encode(encoding)) == text

@@ -1,0 +1,33 @@
+"""Telling our reservations from the site's, whichever back end has listed them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from slurm_nvl.model.fence import Fence, read_fence
+from slurm_nvl.model.snapshot import PAUSE, SPARES, Reservation, Reservations
+
+
+class Listed(NamedTuple):
+    reservation: Reservation
+    users: str
+    overlap: bool
+    comment: str
+
+
+def told_apart(listed: Iterable[Listed]) -> Reservations:
+    spares = pause = None
+    fences: dict[str, Fence] = {}
+    moves: dict[str, Fence] = {}
+    foreign: dict[str, Reservation] = {}
+    for each, users, overlap, comment in listed:
+        if fence := read_fence(each.name, users, each.nodes, each.end, overlap, comment):
+            (moves if fence.serves else fences)[fence.job] = fence
+        elif each.name == PAUSE:
+            pause = comment
+        elif each.name == SPARES:
+            spares = each
+        else:
+            foreign[each.name] = each
+    return Reservations(spares, fences, foreign, pause, moves)

@@ -1,0 +1,105 @@
+"""Every test here runs on the back end in memory, and on each release of real Slurm."""
+
+import time
+
+import pytest
+
+from harness.cluster import cluster, wait
+from slurm_nvl.lab.layout import Spec
+from slurm_nvl.lab.roots import SUITES
+from slurm_nvl.model.hostlist import expand
+from slurm_nvl.model.racks import numbered_racks
+from slurm_nvl.slurm.commands import CommandBackend
+from slurm_nvl.slurm.memory import MemoryBackend, MemoryCluster
+from slurm_nvl.slurm.memory.cluster import StoredReservation
+
+_SCRIPT = """#!/bin/bash
+trap 'echo SIGUSR2' USR2
+srun sleep infinity &
+until [ -e end-$SLURM_JOB_ID ]; do sleep 0.1; done
+exit 1
+"""
+
+
+class InMemory:
+    """What a test does to the cluster, other than through the back end."""
+
+    def __init__(self):
+        self._cluster = MemoryCluster(numbered_racks(1, 18))
+        self.slurm, self.time, self.hold = (
+            MemoryBackend(self._cluster),
+            self._cluster.time,
+            self._cluster.hold,
+        )
+
+    def submit(self, size, requeue=True):
+        return self._cluster.submit(size, requeue=requeue)
+
+    def fail(self, job):
+        self._cluster.end_job(job, "FAILED")
+
+    def cancel(self, job):
+        self._cluster.end_job(job, "CANCELLED")
+
+    def reserve(self, name, nodes, user, maintenance=False):
+        now = int(self.time())
+        self._cluster.reservations[name] = StoredReservation(
+            frozenset(expand(nodes)), now, now + 3600, user, maintenance=maintenance
+        )
+
+    def output(self, job):
+        return "\n".join(self._cluster.output.get(job, ()))
+
+    def wait(self, what, condition):
+        for _ in range(60):
+            if found := condition():
+                return found
+            self._cluster.sleep(1)
+        raise TimeoutError(what)
+
+
+class InLab(CommandBackend):
+    """Its commands are run inside a lab, as root."""
+
+    def __init__(self, lab):
+        super().__init__()
+        self._lab = lab
+
+    def _run(self, *command):
+        return super()._run(*self._lab.command(["env", "SLURM_TIME_FORMAT=%s", *command], True))
+
+
+class Real:
+    def __init__(self, booted):
+        self._cluster, self.slurm, self.time, self.wait = booted, InLab(booted.lab), time.time, wait
+
+    def submit(self, size, requeue=True):
+        again = "--requeue" if requeue else "--no-requeue"
+        return self._cluster.submit(f"-N{size}", again, script=_SCRIPT)
+
+    def fail(self, job):
+        self._cluster.run("touch", f"end-{job}")
+
+    def cancel(self, job):
+        self._cluster.run("scancel", job)
+
+    def hold(self, job):
+        self._cluster.run("scontrol", "uhold", job)
+
+    def reserve(self, name, nodes, user, maintenance=False):
+        flags = "IGNORE_JOBS,MAINT" if maintenance else "IGNORE_JOBS"
+        fields = f"ReservationName={name} Nodes={nodes} Users={user} Flags={flags}"
+        self._cluster.admin("create", *fields.split(), "StartTime=now", "Duration=60")
+
+    def output(self, job):
+        return self._cluster.read(f"/home/researcher/slurm-{job}.out")
+
+
+@pytest.fixture(params=["memory", *SUITES])
+def site(request):
+    if request.param == "memory":
+        yield InMemory()
+    else:
+        with cluster(Spec(1, request.param, stock=True)) as booted:
+            yield Real(booted)
+            print(booted.logs())  # pytest shows this if the test has failed

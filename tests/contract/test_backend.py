@@ -1,0 +1,237 @@
+"""What every Backend does, and what it refuses. The cluster is one rack with no daemon."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+
+from slurm_nvl.model.errors import JobEnded, JobStarted, NoAnswer, SlurmError
+from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.hostlist import expand
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.snapshot import SPARES, SPARES_LEASE
+
+
+def nodes(listed):
+    return frozenset(expand(listed))
+
+
+def fence(site, job, listed, seconds=120, **fields):
+    now = int(site.time())
+    return Fence(job, "researcher", nodes(listed), nodes("r01n01"), now, now + seconds, **fields)
+
+
+def job_in(site, job, state):
+    def found():
+        current = site.slurm.job(job)
+        return current if current.state == state else None
+
+    return site.wait(f"job {job} to be {state}", found)
+
+
+def running(site, size, **options):
+    job = job_in(site, site.submit(size, **options), "RUNNING")
+    site.wait("its step", lambda: site.slurm.step_nodes(int(job.id), 0))
+    return job
+
+
+@contextlib.contextmanager
+def refused(kind=SlurmError):
+    with pytest.raises(kind) as raised:
+        yield
+    assert not isinstance(raised.value, NoAnswer)
+
+
+def test_reading(site):
+    slurm, job = site.slurm, running(site, 4)
+    slurm.reconfigure()
+    seen = site.wait("every node", lambda: (s := slurm.snapshot()).nodes["r01n18"].reliable and s)
+    assert [(rack.name, rack.nodes) for rack in seen.racks] == [("r01", expand("r01n[01-18]"))]
+    assert (slurm.topology().blocks, slurm.topology().sizes) == (seen.racks, (18,))
+    assert slurm.racks({"r01n02", "other"})[0].nodes == ("r01n02",)
+    assert {name for name, node in seen.nodes.items() if "allocated" in node.states} == job.nodes
+    assert (job.user, job.partitions, job.size, job.batch) == ("researcher", ("gpu",), 4, True)
+    assert seen.jobs == slurm.jobs() == {job.id: slurm.find(job.id)}
+    assert abs(seen.now - site.time()) < 60
+    assert slurm.step_nodes(int(job.id), 0) == tuple(sorted(job.nodes))
+    assert (slurm.job("99"), slurm.find("99"), slurm.step_nodes(int(job.id), 7)) == (None, None, ())
+    assert (slurm.setting("TopologyPlugin"), slurm.setting("Nonsense")) == ("topology/block", "")
+    assert slurm.weights() == dict.fromkeys(seen.nodes, "1")
+    with refused():
+        slurm.node("other")
+    slurm.set_node_comment("r01n01", "later")
+    assert slurm.refreshed(seen, [fence(site, job.id, "r01n02")]).nodes["r01n01"].comment == "later"
+
+
+def test_draining_and_resuming_a_node(site):
+    slurm, job = site.slurm, running(site, 2)
+    name = min(job.nodes)
+    with refused():
+        slurm.resume_node(name, "")
+    with refused():
+        slurm.drain_node(name, "", "")
+    with refused():
+        slurm.drain_node("other", "why", "")
+    slurm.drain_node(name, "nvl: Xid 79", "bay 7")
+    node = slurm.node(name)
+    assert (node.drained_by_us, node.reason, node.comment) == (True, "nvl: Xid 79", "bay 7")
+    assert abs(node.since - site.time()) < 60
+    assert (slurm.job(job.id).state, slurm.down_nodes()) == ("RUNNING", set())
+    slurm.resume_node(name, "")
+    node = slurm.node(name)
+    assert (node.in_service, node.reason, node.comment) == (True, "", "")
+
+
+def test_a_node_that_is_set_down_requeues_its_job_or_ends_it(site):
+    slurm, kept, lost = site.slurm, running(site, 2), running(site, 2, requeue=False)
+    with refused():
+        slurm.requeue(lost)
+    for job in (kept, lost):
+        slurm.set_node_down(max(job.nodes), "smoke")
+    assert slurm.down_nodes() == {max(kept.nodes), max(lost.nodes)}
+    assert job_in(site, kept.id, "PENDING").troubled
+    job_in(site, lost.id, "NODE_FAIL")
+
+
+def test_a_requeued_job_waits_until_it_is_given_a_start_time(site):
+    slurm, job = site.slurm, running(site, 2)
+    with refused(JobStarted):
+        slurm.update_job(job, start_at=int(site.time()) + 5)
+    slurm.requeue(job)
+    waiting = job_in(site, job.id, "PENDING")
+    assert (waiting.nodes, waiting.waits_for_nodes) == (frozenset(), False)
+    with refused():
+        slurm.requeue(waiting)
+    marks = Marks(2, restarts=1, note="restarted", site_text="theirs", unknown=("later=1",))
+    slurm.update_job(waiting, marks=marks, start_at=waiting.submitted + 1, priority=77)
+    again = job_in(site, job.id, "RUNNING")
+    assert (again.marks, again.priority) == (marks, 77)
+
+
+def test_a_job_that_has_ended_is_requeued_only_by_one_who_knows_that(site):
+    slurm, job = site.slurm, running(site, 2)
+    site.fail(job.id)
+    failed = job_in(site, job.id, "FAILED")
+    assert (failed.nodes, failed.troubled) == (job.nodes, True)
+    with refused():
+        slurm.requeue(job)
+    with refused(JobEnded):
+        slurm.signal(job.id, "USR2", script=True)
+    with refused():
+        slurm.notify(failed, "too late")
+    with contextlib.suppress(JobEnded):  # only some releases refuse it
+        slurm.update_job(failed, marks=Marks(note="ended"))
+    assert slurm.job(job.id).state == "FAILED"
+    slurm.requeue(failed)
+    job_in(site, job.id, "PENDING")
+    with refused():
+        slurm.requeue(replace(failed, id="99"))
+
+
+def test_signals_messages_and_holds(site):
+    slurm, job = site.slurm, running(site, 18)
+    slurm.signal(job.id, "USR2", script=True)
+    slurm.notify(job, "a message")
+    site.wait("both", lambda: all(word in site.output(job.id) for word in ("SIGUSR2", "a message")))
+    second = site.submit(2)
+    site.hold(second)
+    assert slurm.job(second).held_on_purpose
+    slurm.release(slurm.job(second))
+    site.wait("it to wait for nodes", lambda: slurm.job(second).waits_for_nodes)
+
+
+def test_a_fence_keeps_its_nodes_for_the_job_that_is_let_in(site):
+    slurm = site.slurm
+    ours = fence(site, "2", "r01n[03-06]", cause=nodes("r01n01"), opened=5, unknown=(("a", "b c"),))
+    slurm.create_fence(ours)
+    stored = slurm.reservations().fences["2"]
+    assert (replace(stored, until=ours.until), abs(stored.until - ours.until) < 5) == (ours, True)
+    rival, job = site.submit(16), site.submit(4)
+    site.hold(job)
+    with refused():
+        slurm.update_job(slurm.job(job), reservation="nvl-fence-9")
+    slurm.update_job(slurm.job(job), reservation=ours.name)
+    slurm.release(slurm.job(job))
+    assert job_in(site, job, "RUNNING").nodes == ours.nodes
+    assert slurm.job(rival).state == "PENDING"
+    with refused():
+        slurm.delete_fence(ours)
+    slurm.update_job(slurm.job(job), reservation="")
+    slurm.delete_fence(ours)
+    assert (slurm.reservations().fences, slurm.job(job).state) == ({}, "RUNNING")
+    for change in (slurm.delete_fence, slurm.update_fence):
+        with refused():
+            change(ours)
+
+
+def test_which_reservations_a_fence_may_overlap(site):
+    slurm = site.slurm
+    site.reserve("team", "r01n[01-02]", "researcher")
+    site.reserve("repairs", "r01n03", "root", maintenance=True)
+    slurm.create_spares(nodes("r01n18"))
+    first = fence(site, "1", "r01n[17-18]")
+    slurm.create_fence(first)
+    for job, listed in (("1", "r01n05"), ("2", "r01n17"), ("2", "r01n02"), ("2", "other")):
+        with refused():
+            slurm.create_fence(fence(site, job, listed))
+    with refused():
+        slurm.update_fence(replace(first, nodes=nodes("r01n02")))
+    slurm.create_fence(fence(site, "2", "r01n02", overlap=True))
+    slurm.create_fence(fence(site, "3", "r01n03", serves="9"))
+    slurm.update_fence(replace(first, nodes=nodes("r01n16"), since=7))
+    held = slurm.reservations()
+    assert (held.fences["1"].nodes, held.fences["1"].since) == (nodes("r01n16"), 7)
+    assert (held.fences["2"].overlap, list(held.moves)) == (True, ["3"])
+    assert {name: each.maintenance for name, each in held.foreign.items()} == {
+        "team": False,
+        "repairs": True,
+    }
+    with refused():
+        slurm.update_job(running(site, 1), reservation="repairs")
+
+
+def test_a_fence_that_expires_leaves_its_job_running(site):
+    slurm, job = site.slurm, running(site, 2)
+    ours = replace(fence(site, job.id, "r01n01", seconds=3), nodes=job.nodes)
+    slurm.create_fence(ours)
+    slurm.update_job(job, reservation=ours.name)
+    site.wait("the fence to go", lambda: not slurm.reservations().fences)
+    assert (slurm.job(job.id).state, slurm.job(job.id).reservation) == ("RUNNING", "")
+
+
+def test_spares_serve_only_the_jobs_that_are_let_in(site):
+    slurm = site.slurm
+    with refused():
+        slurm.update_spares(nodes("r01n18"))
+    slurm.create_spares(nodes("r01n18"))
+    with refused():
+        slurm.create_spares(nodes("r01n17"))
+    slurm.update_spares(nodes("r01n[17-18]"))
+    spares = slurm.reservations().spares
+    assert spares.nodes == nodes("r01n[17-18]")
+    assert abs(spares.end - site.time() - SPARES_LEASE) < 60
+    assert running(site, 16).nodes.isdisjoint(spares.nodes)
+    borrower = site.submit(2)
+    site.wait("it to be passed over", lambda: slurm.job(borrower).reason != "None")
+    slurm.update_job(slurm.job(borrower), reservation=SPARES)
+    assert job_in(site, borrower, "RUNNING").nodes == spares.nodes
+    with refused():
+        slurm.delete_spares()
+    site.cancel(borrower)
+    job_in(site, borrower, "CANCELLED")
+    slurm.delete_spares()
+    assert slurm.reservations().spares is None
+
+
+def test_a_pause_is_in_no_jobs_way(site):
+    slurm = site.slurm
+    with refused():
+        slurm.unpause()
+    slurm.pause("for\nan=upgrade")
+    with refused():
+        slurm.pause("again")
+    held = slurm.reservations()
+    assert (held.pause, held.foreign) == ("for an upgrade", {})
+    running(site, 18)
+    slurm.unpause()
+    assert slurm.reservations().pause is None
