@@ -21,9 +21,7 @@ from slurm_nvl.files.logs import start_logging
 from slurm_nvl.model.errors import NvlError
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.settings import Config
-from slurm_nvl.model.snapshot import Snapshot
-from slurm_nvl.policy.phases import steps_for
-from slurm_nvl.policy.recovery.at_exit import EndedJob, incident_at_exit
+from slurm_nvl.policy.recovery.at_exit import EndedJob, plan_exit
 from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.commands import connect
 
@@ -43,9 +41,7 @@ def hold(
         environment.get("SLURM_JOB_RESERVATION", ""),
     )
     held = slurm.reservations()
-    snapshot = Snapshot(clock.time(), racks=(), nodes={}, jobs={}, reservations=held)
-    incident = incident_at_exit(job, held, config, int(snapshot.now))
-    for step in steps_for(incident, snapshot, config) if incident else ():
+    for step in plan_exit(job, held, config, int(clock.time())):
         execute(step, slurm)
         log_step(step)
 

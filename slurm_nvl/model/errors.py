@@ -51,7 +51,7 @@ class JobStarted(SlurmError):
 
 
 class JobEnded(SlurmError):
-    """Slurm refused something because the job has ended."""
+    """Slurm refused something because the job has ended, or it no longer knows the job."""
 
 
 class Outdated(NvlError):

@@ -10,7 +10,7 @@ from slurm_nvl.model.snapshot import Snapshot
 from slurm_nvl.model.spans import HOUR
 
 LONGEST_RETRY = 30  # seconds that the daemon waits, at most, before it tries a failed step again
-REFUSALS_KEPT = 600  # seconds after the last one; what was given up is then tried anew
+REFUSALS_KEPT = 120  # seconds after the last one; what was given up is then tried anew
 
 # By job id: the times of the first and the last of an unbroken run of refusals.
 Refusals = dict[str, list[int]]

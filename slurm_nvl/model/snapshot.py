@@ -71,7 +71,8 @@ class Node:
     @property
     def failed_to_launch(self) -> bool:
         """Slurm drained it because it could not start a job."""
-        return self.reason.startswith(_LAUNCH_FAULTS)
+        # Slurm 24.11 leaves the reason on a busy node that is resumed.
+        return not self.in_service and self.reason.startswith(_LAUNCH_FAULTS)
 
     @property
     def silent(self) -> bool:
@@ -220,10 +221,6 @@ class Reservations:
     @property
     def spare_nodes(self) -> frozenset[str]:
         return self.spares.nodes if self.spares else frozenset()
-
-    def fence_of(self, job_id: str) -> Fence | None:
-        """A job has at most one, for a recovery or for a move."""
-        return self.fences.get(job_id) or self.moves.get(job_id)
 
     def home_of(self, job: Job) -> str:
         """The site reservation that the job belongs to, if that still exists."""

@@ -79,8 +79,10 @@ def _blaming(step: Action, incidents: list[Incident]) -> Action:
 def _next_times(incident: Incident, snapshot: Snapshot, config: Config) -> Iterator[float]:
     """The moments at which the clock alone can change what the incident needs."""
     if math.isfinite(incident.deadline):
-        # Some phases end at their deadline, and others once it is past by Slurm's whole seconds.
-        yield from (math.ceil(incident.deadline), math.floor(incident.deadline) + 1)
+        # Some phases end at their deadline, some just after it, and some at the next whole second.
+        yield incident.deadline
+        yield math.nextafter(incident.deadline, math.inf)
+        yield math.floor(incident.deadline) + 1
     for fence in incident.fences:
         yield math.ceil(renewal_time(fence, config))
         if incident.phase is Phase.STARTING and not incident.short:

@@ -6,7 +6,7 @@ nothing once its work is done, and for the rest if a run was killed half way.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from slurm_nvl.model.actions import Action, Assign, DropFence, Release, Requeue, Tell, Warn
@@ -44,13 +44,13 @@ def steps_for(incident: Incident, snapshot: Snapshot, config: Config) -> list[Ac
 
 def _hold(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
     """Keep the fences as they should be, and clear borrowers out of them."""
-    return [*_fence_steps(incident.fences, snapshot, config), *_evictions(incident)]
+    return [*_fence_steps(incident, snapshot, config), *_evictions(incident)]
 
 
 def _requeue(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
     """The fence comes first, so that the job's nodes are never free for another to take."""
     requeue = Requeue(incident.jobs[0], str(incident.reason))
-    return [*_fence_steps(incident.fences, snapshot, config), requeue, *_evictions(incident)]
+    return [*_fence_steps(incident, snapshot, config), requeue, *_evictions(incident)]
 
 
 def _requeue_unfenced(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
@@ -66,7 +66,7 @@ def _signal(incident: Incident, snapshot: Snapshot, config: Config) -> list[Acti
         marks = replace(job.marks, moves=job.marks.moves + 1, warned=now, note=note)
         steps.append(Assign(job, "", marks))
     steps.append(Warn(job, config.defrag.signal.upper(), config.defrag.signal_to))
-    return steps + _fence_steps((replace(fence, signalled=now + 1),), snapshot, config)
+    return steps + keep(replace(fence, signalled=now + 1), fence, now, config)
 
 
 def _leave(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
@@ -76,14 +76,14 @@ def _leave(incident: Incident, snapshot: Snapshot, config: Config) -> list[Actio
     if job.on_nodes:
         return [requeue]
     if incident.fences:
-        return [requeue, *_fence_steps(incident.fences, snapshot, config)]
+        return [requeue, *_fence_steps(incident, snapshot, config)]
     lost = Reason(ReasonCode.NODES_LOST)
     return [requeue, DropFence(snapshot.reservations.moves[job.id], job, str(lost), code=lost.code)]
 
 
 def _start(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
     """Let the job into its fence, and lift Slurm's delay after a requeue."""
-    now, steps = int(snapshot.now), _fence_steps(incident.fences, snapshot, config)
+    now, steps = int(snapshot.now), _fence_steps(incident, snapshot, config)
     for fence in incident.fences:
         job = snapshot.jobs[fence.job]
         inside, held = job.reservation == fence.name, job.priority == 0
@@ -125,8 +125,7 @@ def _priority_ahead_of_home(job: Job, snapshot: Snapshot) -> int:
 
 def _close(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
     """Tell the owner if there is bad news, undo what we did to the job, and drop its fence."""
-    held, why = snapshot.reservations, str(incident.reason)
-    fences = held.moves if incident.is_move else held.fences
+    fences, why = _in_slurm(incident, snapshot), str(incident.reason)
     if not incident.jobs:
         return [DropFence(fences[incident.job_id], None, why)]
     steps: list[Action] = []
@@ -178,11 +177,16 @@ def _marks_after_move(job: Job, incident: Incident, fence: Fence) -> Marks:
     return marks
 
 
-def _fence_steps(fences: tuple[Fence, ...], snapshot: Snapshot, config: Config) -> list[Action]:
-    held, now = snapshot.reservations, int(snapshot.now)
+def _in_slurm(incident: Incident, snapshot: Snapshot) -> Mapping[str, Fence]:
+    """A recovery does not take a move's fence over: the move drops it earlier in the same plan."""
+    return snapshot.reservations.moves if incident.is_move else snapshot.reservations.fences
+
+
+def _fence_steps(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    old, now = _in_slurm(incident, snapshot), int(snapshot.now)
     steps: list[Action] = []
-    for fence in fences:
-        steps += keep(fence, held.fence_of(fence.job), now, config)
+    for fence in incident.fences:
+        steps += keep(fence, old.get(fence.job), now, config)
     return steps
 
 

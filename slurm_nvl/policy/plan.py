@@ -47,7 +47,7 @@ def make_plan(
     failed = plan_drains(snapshot, config, history, plan, racks)
     for name, since in history.out.items():
         plan.news[f"drain {name} {since}"] = f"{name} is drained ({snapshot.nodes[name].reason})"
-    refusals.add_alerts(history, config, plan)
+    refusals.add_alerts(history, config, snapshot.now, plan)
     _heed_pause(snapshot, plan)
     if plan.stopped:
         return plan

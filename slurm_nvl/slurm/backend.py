@@ -75,7 +75,7 @@ class Backend(Protocol):
         """Slurm stops waiting for it. Its running jobs are requeued, or else ended."""
 
     def resume_node(self, name: str, comment: str) -> None:
-        """Refused if the node is in service."""
+        """Refused if the node is in service. Slurm 24.11 may leave its reason in place."""
 
     def set_node_comment(self, name: str, comment: str) -> None:
         """Replaces the whole comment."""
@@ -83,7 +83,7 @@ class Backend(Protocol):
     # Changing jobs
 
     def requeue(self, job: Job) -> None:
-        """If `job` is on its nodes and the real one has ended meanwhile, this is refused."""
+        """If `job` is on its nodes and the real one has ended meanwhile, nothing happens."""
 
     def release(self, job: Job) -> None:
         """End a hold."""

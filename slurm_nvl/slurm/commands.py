@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection, Iterator
 from typing import TypeVar
 
-from slurm_nvl.model.errors import HostlistError, NoAnswer, SlurmError
+from slurm_nvl.model.errors import HostlistError, JobEnded, NoAnswer, SlurmError
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.hostlist import expand, fold
 from slurm_nvl.model.racks import Rack, Topology, cut_to
@@ -101,7 +101,12 @@ class CommandBackend(Scontrol):
             raise
 
     def step_nodes(self, job_id: int, step: int) -> tuple[str, ...]:
-        listed = self._run("scontrol", "--oneliner", "show", "step", f"{job_id}.{step}")
+        try:
+            listed = self._run("scontrol", "--oneliner", "show", "step", f"{job_id}.{step}")
+        except SlurmError as error:
+            if isinstance(error, JobEnded) or "not found" in str(error):
+                return ()
+            raise
         found = re.findall(r"^StepId=\S+ .*? NodeList=(\S+)", listed, re.M)
         with _reading("scontrol"):
             return expand(found[0]) if len(found) == 1 else ()

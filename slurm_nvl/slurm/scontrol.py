@@ -23,6 +23,8 @@ _ERRORS = {
     "no longer pending": JobStarted,
     "already finished": JobEnded,
     "already completing or completed": JobEnded,
+    "Invalid job id": JobEnded,  # also what scancel says of a job that has only just ended
+    "Unexpected message received": NoAnswer,
     "Unable to contact slurm controller": NoAnswer,
     "Socket timed out": NoAnswer,
     "Zero Bytes were transmitted or received": NoAnswer,

@@ -79,7 +79,7 @@ def test_draining_and_resuming_a_node(site):
     assert (slurm.job(job.id).state, slurm.down_nodes()) == ("RUNNING", set())
     slurm.resume_node(name, "")
     node = slurm.node(name)
-    assert (node.in_service, node.reason, node.comment) == (True, "", "")
+    assert (node.in_service, node.drained_by_us, node.comment) == (True, False, "")
 
 
 def test_a_node_that_is_set_down_requeues_its_job_or_ends_it(site):
@@ -113,8 +113,7 @@ def test_a_job_that_has_ended_is_requeued_only_by_one_who_knows_that(site):
     site.fail(job.id)
     failed = job_in(site, job.id, "FAILED")
     assert (failed.nodes, failed.troubled) == (job.nodes, True)
-    with refused():
-        slurm.requeue(job)
+    slurm.requeue(job)
     with refused(JobEnded):
         slurm.signal(job.id, "USR2", script=True)
     with refused():
@@ -124,7 +123,7 @@ def test_a_job_that_has_ended_is_requeued_only_by_one_who_knows_that(site):
     assert slurm.job(job.id).state == "FAILED"
     slurm.requeue(failed)
     job_in(site, job.id, "PENDING")
-    with refused():
+    with refused(JobEnded):
         slurm.requeue(replace(failed, id="99"))
 
 

@@ -6,13 +6,16 @@ derives the same incident from the fence, and goes on from there.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
+from slurm_nvl.model.actions import Action
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.incident import Cause, Incident, Phase, incident_id
 from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
-from slurm_nvl.model.snapshot import Reservations
+from slurm_nvl.model.snapshot import Reservations, Snapshot
+from slurm_nvl.policy.phases import steps_for
 
 
 class EndedJob(NamedTuple):
@@ -24,18 +27,24 @@ class EndedJob(NamedTuple):
     reservation: str
 
 
-def incident_at_exit(
-    job: EndedJob, held: Reservations, config: Config, now: int
-) -> Incident | None:
+def plan_exit(job: EndedJob, held: Reservations, config: Config, now: int) -> list[Action]:
+    # If the job was being moved, that fence becomes its recovery's.
+    held = replace(held, fences={**held.fences, **held.moves}, moves={})
+    incident = _incident(job, held, config, now)
+    snapshot = Snapshot(now, racks=(), nodes={}, jobs={}, reservations=held)
+    return steps_for(incident, snapshot, config) if incident else []
+
+
+def _incident(job: EndedJob, held: Reservations, config: Config, now: int) -> Incident | None:
     """None if there is nothing for the hook to do."""
     if config.daemon.observe_only or held.pause is not None:
         return None
-    old = held.fence_of(job.id)
+    old = held.fences.get(job.id)
     if old and old.origin == job.nodes and job.reservation != old.name:
         return None  # the daemon was first
     until = now + int(config.recovery.fence_lease)
     taken = held.site_nodes(now, until, but=job.reservation)
-    for other in (*held.fences.values(), *held.moves.values()):
+    for other in held.fences.values():
         if other is not old:
             taken |= other.nodes
     nodes = job.nodes - taken or (old.nodes if old else frozenset())

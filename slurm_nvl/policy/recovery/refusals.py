@@ -1,8 +1,9 @@
 """What a recovery does when Slurm keeps refusing its fence or its requeue.
 
 A refused fence is tried for `recovery.fault_grace`, and then the job is requeued without one. A
-refused requeue is tried for `recovery.give_up_after`, and then the job is left as it is. Only the
-time from the first refusal to the last counts, so nothing is given up while it is not being tried.
+refused requeue is tried for `recovery.give_up_after`, and then the job is left as it is; if it is
+still on a failed node two minutes later, that is a new incident. Only the time from the first
+refusal to the last counts, so nothing is given up while it is not being tried.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from slurm_nvl.model.actions import Action, Plan, Requeue, SetFence
-from slurm_nvl.model.history import LONGEST_RETRY, History, Refusals, add_refusal
+from slurm_nvl.model.history import LONGEST_RETRY, REFUSALS_KEPT, History, Refusals, add_refusal
 from slurm_nvl.model.incident import Phase
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job
@@ -55,8 +56,10 @@ def of_this_run(job: Job, history: History, config: Config) -> RefusedSteps:
     )
 
 
-def add_alerts(history: History, config: Config, plan: Plan) -> None:
+def add_alerts(history: History, config: Config, now: float, plan: Plan) -> None:
     """These outlast their incidents, which may be over before an alert has gone out."""
+    for _, last in (*history.refused_fences.values(), *history.refused_requeues.values()):
+        plan.run_again_at(last + REFUSALS_KEPT + 1, now)
     for job, (first, last) in history.refused_fences.items():
         if last - first >= config.recovery.fault_grace:
             plan.alerts[f"fence refused {job}"] = (

@@ -117,10 +117,10 @@ class MemoryBackend:
 
     def requeue(self, job: Job) -> None:
         current = self._current(job.id)
+        if job.on_nodes and not current.on_nodes:
+            return
         _require(current.requeueable, f"job {job.id} may not be requeued")
         _require(not current.queued, f"job {job.id} is pending")
-        if job.on_nodes and current.ended:
-            raise JobEnded(f"job {job.id} has ended")
         self.cluster.requeue(job.id)
 
     def release(self, job: Job) -> None:
@@ -214,7 +214,8 @@ class MemoryBackend:
         _require(not unknown, f"Slurm has no node {', '.join(unknown)}")
 
     def _current(self, job_id: str) -> Job:
-        _require(job_id in self.cluster.jobs, f"Slurm has no job {job_id}")
+        if job_id not in self.cluster.jobs:
+            raise JobEnded(f"Slurm has no job {job_id}")
         return self.cluster.jobs[job_id]
 
     def _unfinished(self, job_id: str) -> Job:

@@ -83,8 +83,8 @@ class MemoryCluster:
     def submit(self, size: int, **fields: Any) -> str:
         """`fields` are those of a Job. Gives its id."""
         number = str(next(self._ids))
-        fields = {"user": USER, "partitions": (PARTITION,), "submitted": int(self.now)} | fields
-        self.jobs[number] = Job(number, "PENDING", size=size, **fields)
+        job = Job(number, "PENDING", USER, (PARTITION,), size=size, submitted=int(self.now))
+        self.jobs[number] = replace(job, **fields)
         return number
 
     def end_job(self, job_id: str, state: str) -> None:

@@ -1,0 +1,124 @@
+"""The daemon and the controller's hook on a cluster in memory, where they can be killed at will."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from slurm_nvl.daemon.hook import hold
+from slurm_nvl.daemon.journal import Journal, Step
+from slurm_nvl.daemon.loop import Daemon
+from slurm_nvl.model.errors import NvlError, SlurmError
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.racks import numbered_racks
+from slurm_nvl.model.reports import with_report
+from slurm_nvl.model.settings import Config, Shape
+from slurm_nvl.model.snapshot import Job
+from slurm_nvl.slurm.backend import Backend
+from slurm_nvl.slurm.memory import MemoryBackend, MemoryCluster
+
+SHAPE = Shape(nodes=6, spares=2)
+WRITES = (
+    *("drain_node", "set_node_down", "resume_node", "set_node_comment"),
+    *("requeue", "release", "update_job", "notify", "signal"),
+    *("create_fence", "update_fence", "delete_fence"),
+    *("create_spares", "update_spares", "delete_spares", "pause"),
+)
+
+
+class Killed(BaseException):
+    """Ends a daemon as SIGKILL would: no code of ours catches it."""
+
+
+class _TimeIsUp(BaseException):
+    pass
+
+
+class Site:
+    """Three racks of 6 nodes with slices of 4, which keeps a pass quick."""
+
+    def __init__(self, folder: Path, config: Config | None = None) -> None:
+        config = config or Config()
+        daemon = replace(config.daemon, state_dir=str(folder))
+        self.config = replace(config, rack=SHAPE, daemon=daemon)
+        self.cluster = MemoryCluster(numbered_racks(3, SHAPE.nodes))
+        self.cluster.epilog = self._epilog
+        self.slurm = MemoryBackend(self.cluster)
+        self.refusing: set[str] = set()  # names of the back end's methods
+        self.at_each_write: Callable[[], None] = lambda: None  # both before and after it
+        self.at_each_sleep: Callable[[], None] = lambda: None
+        self._until = 0.0
+
+    def start(self, size: int, segment: int = 0, **fields: Any) -> Job:
+        fields.setdefault("marks", Marks(segment or min(size, SHAPE.slice)))
+        number = self.cluster.submit(size, **fields)
+        self.cluster.sleep(1)
+        return self.job(number)
+
+    def job(self, number: str) -> Job:
+        return self.cluster.jobs[number]
+
+    def report(self, node: str, fault: str = "Xid 79") -> None:
+        """As the node's watcher does."""
+        self.slurm.set_node_comment(node, with_report(self.cluster.nodes[node].comment, fault))
+
+    def daemon(self) -> Daemon:
+        return Daemon(self.config, self._backend(self.at_each_write), clock=self)
+
+    def run_for(self, seconds: float) -> None:
+        """A resident daemon, which is stopped after so long. It may raise Killed before that."""
+        self._until = self.cluster.now + seconds
+        try:
+            with contextlib.suppress(_TimeIsUp):
+                self.daemon().run_forever()
+        finally:
+            self._until = 0
+
+    def steps(self) -> list[Step]:
+        return Journal(Path(self.config.daemon.state_dir)).steps()
+
+    # The daemon's clock
+
+    def time(self) -> float:
+        return self.cluster.now
+
+    def monotonic(self) -> float:
+        return self.cluster.now
+
+    def sleep(self, seconds: float, /) -> None:
+        self.at_each_sleep()
+        if 0 < self._until <= self.cluster.now:
+            raise _TimeIsUp
+        self.cluster.sleep(seconds)
+
+    def _epilog(self, variables: Mapping[str, str]) -> None:
+        """As gate.sh lets through: jobs of several nodes that have failed."""
+        several = any(mark in variables["SLURM_JOB_NODELIST"] for mark in "[,")
+        if several and variables["SLURM_JOB_EXIT_CODE"] != "0":
+            with contextlib.suppress(NvlError):
+                hold(variables, self.config, self._backend(lambda: None), self.cluster)
+
+    def _backend(self, at_each_write: Callable[[], None]) -> Backend:
+        return cast(Backend, _Unreliable(self.slurm, self.refusing, at_each_write))
+
+
+class _Unreliable:
+    def __init__(
+        self, slurm: Backend, refusing: set[str], at_each_write: Callable[[], None]
+    ) -> None:
+        self._slurm, self._refusing, self._at_each_write = slurm, refusing, at_each_write
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._slurm, name)
+
+        def write(*arguments: Any, **named: Any) -> None:
+            self._at_each_write()
+            if name in self._refusing:
+                raise SlurmError(f"{name} is refused")
+            method(*arguments, **named)
+            self._at_each_write()
+
+        return write if name in WRITES else method

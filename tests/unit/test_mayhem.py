@@ -1,0 +1,189 @@
+"""Random faults, refusals and kills of the daemon, and then quiet: every incident must end in time.
+
+Set MAYHEM_SEEDS to run more seeds than the usual few.
+"""
+
+import contextlib
+import math
+import os
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from harness.memory import WRITES, Killed, Site
+from slurm_nvl.daemon.state import read_state
+from slurm_nvl.model.history import LONGEST_RETRY
+from slurm_nvl.model.incident import Phase
+from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.reasons import ReasonCode
+from slurm_nvl.model.settings import (
+    Config,
+    DaemonSettings,
+    DefragSettings,
+    GuardrailSettings,
+    RecoverySettings,
+)
+from slurm_nvl.policy.plan import make_plan
+
+RECOVERY = RecoverySettings(give_up_after=30, fault_grace=4, stuck_after=8, fence_lease=20)
+CONFIG = Config(
+    recovery=RECOVERY,
+    daemon=DaemonSettings(poll_interval=1),
+    guardrails=GuardrailSettings(drains_per_rack=6, percent_drained=100),
+    defrag=DefragSettings(enabled=True, min_wait=0, grace=3, interval=1, cooldown=30),
+)
+STORM, QUIET = 60, 200  # seconds
+LATE = 3  # seconds: a poll, Slurm's tick, and a killed daemon's restart
+# A refused fence, then a refused requeue, then no room, and at last a fence that must expire.
+LONGEST_INCIDENT = (
+    RECOVERY.fault_grace + 2 * (RECOVERY.give_up_after + LONGEST_RETRY) + RECOVERY.fence_lease
+)
+
+
+class Mayhem:
+    def __init__(self, seed, folder):
+        self.random, self.site = random.Random(seed), Site(folder, CONFIG)
+        self.cluster = self.site.cluster
+        self.calm_at = self.cluster.now + STORM
+        # These stay refused to the end, while others come and go.
+        self.for_good = self.random.choice([[], [], [], ["create_fence"], ["update_fence"]])
+        self.for_good += self.random.choice([[]] * 5 + [["requeue"], ["delete_fence"]])
+        self.site.refusing.update(self.for_good)
+        self.first_seen, self.deadlines, self.phases = {}, {}, Counter()
+        self.must_not_run_again = set()
+        self._last_second = 0
+
+    def run(self):
+        site = self.site
+        site.daemon().run_once()
+        for _ in range(self.random.randint(2, 10)):
+            self.submit()
+        site.at_each_write, site.at_each_sleep = self.maybe_kill, self.between_passes
+        while (left := self.calm_at + QUIET - site.time()) > 0:
+            with contextlib.suppress(Killed):
+                site.run_for(left)
+            self.cluster.sleep(0.2)
+
+    def submit(self):
+        size, segment = self.random.choice([(1, 0), (1, 0), (1, 0), (2, 2), (4, 4), (8, 4)])
+        borrow = size == 1 and self.random.random() < 0.3
+        marks = Marks(segment, borrow=borrow, movable=self.random.random() < 0.8)
+        requeue = self.random.random() < 0.9
+        self.cluster.submit(size, marks=marks, requeue=requeue, priority=self.random.randint(1, 3))
+
+    def maybe_kill(self):
+        if self.site.time() < self.calm_at and self.random.random() < 0.05:
+            raise Killed
+
+    def between_passes(self):
+        if self._last_second == (second := int(self.site.time())):
+            return
+        self._last_second = second
+        self.check()
+        if second >= self.calm_at:
+            self.site.refusing.intersection_update(self.for_good)
+        elif self.random.random() < 0.4:
+            self.something_happens()
+
+    def something_happens(self):
+        chance, cluster = self.random, self.cluster
+        node = chance.choice(sorted(cluster.nodes))
+        job = chance.choice(list(cluster.jobs.values()))
+        what = chance.choices(
+            ["xid", "crash", "dies", "ends", "cancel", "hold", "submit", "refuse", "relent"],
+            [2, 1, 2, 5, 1, 0.5, 4, 2, 3],
+        )[0]
+        if what == "xid":
+            self.site.report(node)
+        elif what == "crash" and cluster.nodes[node].in_service:
+            cluster.change_node(node, add={"down", "not_responding"}, reason="Not responding")
+        elif what == "dies" and job.on_nodes:
+            cluster.end_job(job.id, "FAILED")
+            if chance.random() < 0.6:
+                self.site.report(min(job.nodes))
+        elif what == "ends" and job.on_nodes:
+            cluster.end_job(job.id, "COMPLETED")
+            if not job.marks.warned:  # else that may be its answer to a move's signal
+                self.must_not_run_again.add(job.id)
+        elif what == "cancel" and not job.ended:
+            cluster.end_job(job.id, "CANCELLED")
+            self.must_not_run_again.add(job.id)
+        elif what == "hold" and job.queued:
+            cluster.hold(job.id)
+            self.must_not_run_again.add(job.id)
+        elif what == "submit":
+            self.submit()
+        elif what == "refuse":
+            self.site.refusing.add(chance.choice(WRITES))
+        elif what == "relent":
+            self.site.refusing.intersection_update(self.for_good)
+
+    def open_incidents(self):
+        """One that is closing and has no fence is over: at most, the owner is yet to be told."""
+        held = self.site.slurm.reservations()
+        return [
+            incident
+            for incident in self.site.daemon().preview().incidents
+            if incident.phase is not Phase.CLOSING or incident.job_id in {*held.fences, *held.moves}
+        ]
+
+    def check(self):
+        now, seen = self.site.time(), {}
+        for incident in self.open_incidents():
+            # By the job, and not by the incident's id, so that a changing id hides nothing.
+            key = incident.job_id, incident.phase, incident.failed
+            # A step that is refused has its own deadline, which replaces the phase's first one.
+            refused = incident.phase in (Phase.REQUEUEING, Phase.REQUEUEING_UNFENCED)
+            deadline = seen[key] = self.deadlines.get(key, incident.deadline)
+            grace = RECOVERY.fault_grace + LONGEST_RETRY if refused else 0
+            assert now <= deadline + grace + LATE, incident
+            age = now - self.first_seen.setdefault(incident.id, now)
+            assert age <= LONGEST_INCIDENT, incident
+            slurm_is_at_work = incident.phase in (Phase.STOPPING, Phase.LAUNCHING)
+            assert math.isfinite(incident.deadline) or slurm_is_at_work, incident
+            self.phases[incident.phase] += 1
+        self.deadlines = seen
+        if int(now) % 3 == 0:
+            self.check_next_run()
+        assert not any(self.site.job(number).on_nodes for number in self.must_not_run_again)
+
+    def check_next_run(self):
+        """Until the time that a plan with no step names, the clock alone brings no step."""
+        snapshot, history = read_state(self.site.config, self.site.slurm)
+        plan = make_plan(snapshot, self.site.config, history, defragment=False)
+        if not plan.actions:
+            later = replace(snapshot, now=min(plan.next_run, snapshot.now + 9999) - 0.001)
+            history.observe(later, CONFIG.returns)
+            assert make_plan(later, self.site.config, history, defragment=False).actions == []
+
+    def check_the_end(self):
+        snapshot, steps = self.site.slurm.snapshot(), self.site.steps()
+        assert all(step.code != ReasonCode.UNSTATED.value for step in steps)
+        if not self.for_good:  # else a move is begun and given up again and again
+            assert snapshot.reservations.moves == {}
+        if "requeue" in self.for_good:  # likewise a recovery
+            return
+        assert snapshot.reservations.fences == {}
+        assert [each for each in self.open_incidents() if not each.is_move] == []
+        for job in snapshot.jobs.values():
+            if job.on_nodes and any(snapshot.nodes[name].failed for name in job.nodes):
+                assert "as it may not be requeued" in job.marks.note, job
+
+
+def test_every_incident_ends_within_its_deadline(tmp_path):
+    phases, codes = Counter(), set()
+    for seed in range(int(os.environ.get("MAYHEM_SEEDS", 40))):
+        mayhem = Mayhem(seed, tmp_path / str(seed))
+        try:
+            mayhem.run()
+            mayhem.check_the_end()
+        except AssertionError as error:
+            trail = [f"{s.at:.1f} {s.what} [{s.outcome}]" for s in mayhem.site.steps()[-40:]]
+            pytest.fail("\n".join([f"seed {seed}, at {mayhem.site.time():.1f}: {error}", *trail]))
+        phases += mayhem.phases
+        codes |= {step.code for step in mayhem.site.steps() if step.outcome == "done"}
+    # In memory a launch takes no time, and a mover leaves in the pass that finds it due.
+    assert set(Phase) - set(phases) <= {Phase.LAUNCHING, Phase.LEAVING}
+    assert codes >= {"making-room", "evicted", "fence-refused", "requeue-refused", "no-fault"}
