@@ -6,11 +6,21 @@ from typing import Any
 
 import click
 
-from drills import defrag_cost, generation, health_cost, options, overhead, recovery_time, scale
+from drills import (
+    defrag_cost,
+    generation,
+    health_cost,
+    options,
+    overhead,
+    recovery_time,
+    release,
+    scale,
+)
 from drills.simulator import policies, speed
 
 _PARTS = {
     "recovery": recovery_time.main,
+    "release": release.main,
     "overhead": overhead.main,
     "health": health_cost.main,
     "generation": generation.main,

@@ -17,9 +17,15 @@ from slurm_nvl.model.errors import FileError, HostlistError, TopologyError, Usag
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.racks import Inventory, Topology, cut_to, homes
 from slurm_nvl.slurm.commands import CommandBackend, installed_version
-from slurm_nvl.topology import diff as differences
-from slurm_nvl.topology import discover as discovery
-from slurm_nvl.topology import layout, lint, parse, render, store
+from slurm_nvl.topology import (
+    diff as differences,
+    discover as discovery,
+    layout,
+    lint,
+    parse,
+    render,
+    store,
+)
 from slurm_nvl.topology.apply import PATIENCE, Installer, Outcome
 from slurm_nvl.topology.cluster import Cluster
 

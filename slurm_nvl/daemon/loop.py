@@ -170,6 +170,8 @@ class Daemon:
                 outcome = self._steps.attempt(action)
                 if outcome is Outcome.REFUSED:
                     refusals.record(action, history, int(self._clock.time()))
+                if outcome is Outcome.DONE_BEFORE:
+                    continue
                 if outcome is not Outcome.DONE:
                     break
                 acted = True

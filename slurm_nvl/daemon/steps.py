@@ -10,7 +10,7 @@ from enum import Enum, auto
 from slurm_nvl.daemon.clock import Clock
 from slurm_nvl.daemon.executor import execute, log_step
 from slurm_nvl.daemon.journal import Journal
-from slurm_nvl.model.actions import Action, subject_of
+from slurm_nvl.model.actions import Action, Warn, subject_of
 from slurm_nvl.model.errors import NoAnswer, Outdated, SlurmError
 from slurm_nvl.model.history import LONGEST_RETRY
 from slurm_nvl.slurm.backend import Backend
@@ -21,6 +21,7 @@ _log = logging.getLogger(__name__)
 
 class Outcome(Enum):
     DONE = auto()
+    DONE_BEFORE = auto()  # a signal that this process has sent, in a sequence that then failed
     NOT_DUE = auto()  # it has failed before, and its next try is later
     OUTDATED = auto()
     REFUSED = auto()
@@ -38,20 +39,25 @@ class Steps:
         self._slurm, self._journal, self._count, self._clock = slurm, journal, count, clock
         # For each step that has failed: the wait after its next failure, and when to try it.
         self._retries: dict[object, tuple[float, float]] = {}
+        # Slurm does not show that a job has had its signal, and a second one could kill it.
+        self._signalled: set[object] = set()
 
     @property
     def failing(self) -> bool:
         return bool(self._retries)
 
     def forget_all_but(self, actions: Iterable[Action]) -> None:
-        wanted = set(map(_identity, actions)) if self._retries else set()
+        wanted = set(map(_identity, actions)) if self._retries or self._signalled else set()
+        self._signalled &= wanted
         self._retries = {key: retry for key, retry in self._retries.items() if key in wanted}
 
     def take(self, action: Action) -> bool:
-        return self.attempt(action) is Outcome.DONE
+        return self.attempt(action) in (Outcome.DONE, Outcome.DONE_BEFORE)
 
     def attempt(self, action: Action) -> Outcome:
         key = _identity(action)
+        if key in self._signalled:
+            return Outcome.DONE_BEFORE
         delay, due = self._retries.get(key, (_FIRST_RETRY, 0))
         if self._clock.monotonic() < due:
             return Outcome.NOT_DUE
@@ -69,6 +75,8 @@ class Steps:
             return Outcome.UNANSWERED if isinstance(error, NoAnswer) else Outcome.REFUSED
         log_step(action)
         self._retries.pop(key, None)
+        if isinstance(action, Warn):
+            self._signalled.add(key)
         self._end(step, action, "done")
         return Outcome.DONE
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from slurm_nvl.model.reports import fault_in
 from slurm_nvl.model.settings import ReturnSettings
-from slurm_nvl.model.snapshot import Snapshot
+from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.model.spans import HOUR
 
 LONGEST_RETRY = 30  # seconds that the daemon waits, at most, before it tries a failed step again
@@ -66,7 +66,8 @@ class History:
         return sum(at > start for times in self.drains.values() for at in times)
 
 
-def add_refusal(refusals: Refusals, job_id: str, now: int) -> None:
-    """After a gap in which the step was not tried, the run of refusals starts again."""
-    first, last = refusals.get(job_id, (now, now))
-    refusals[job_id] = [first if now - last <= 2 * LONGEST_RETRY else now, now]
+def add_refusal(refusals: Refusals, job: Job, now: int) -> None:
+    """The count starts again for a new run of the job, or after a gap with no try."""
+    first, last = refusals.get(job.id, (now, now))
+    unbroken = first >= job.started and now - last <= 2 * LONGEST_RETRY
+    refusals[job.id] = [first if unbroken else now, now]

@@ -5,14 +5,14 @@ It says nothing of who else wants the node. Other jobs, fences and spares are ea
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from slurm_nvl.model.reports import report_in
-from slurm_nvl.model.snapshot import Job, Snapshot
+from slurm_nvl.model.snapshot import Job, Node, Snapshot
 
 
 class Eligibility:
-    """For one job. Each of the three questions includes the one before it."""
+    """For one job. Each of the three filters is stricter than the one before, and keeps order."""
 
     def __init__(
         self,
@@ -27,22 +27,28 @@ class Eligibility:
         held, now = snapshot.reservations, snapshot.now
         self.reserved = held.site_nodes(now, now + needed_for, but=held.home_of(job))
 
-    def permits(self, name: str) -> bool:
-        """Do the job's request and the site's reservations allow it, whatever the node's health?"""
-        node = self._nodes.get(name)
-        return node is not None and name not in self.reserved and self._job.suits(node)
+    def permitted(self, names: Iterable[str]) -> list[str]:
+        """Those that the job's request and the site's reservations allow, however healthy."""
+        return [node.name for node in self._permitted(names)]
 
-    def may_hold(self, name: str) -> bool:
-        """Is the node worth reserving for the job? One that is silent may yet answer."""
-        if name in self._failed or not self.permits(name):
-            return False
-        node = self._nodes[name]
-        # A guardrail can keep a node in service that has reported a fault. It gets no new job.
-        return node.in_service and not (node.comment and self._reported(name))
+    def worth_holding(self, names: Iterable[str]) -> list[str]:
+        """Those that are worth reserving for the job. One that is silent may yet answer."""
+        return [node.name for node in self._not_at_fault(names) if node.in_service]
 
-    def may_use(self, name: str) -> bool:
-        """Could the job start there, once the node is free?"""
-        return self.may_hold(name) and self._nodes[name].healthy
+    def usable(self, names: Iterable[str]) -> list[str]:
+        """Those on which the job could start, once they are free."""
+        return [node.name for node in self._not_at_fault(names) if node.healthy]
 
-    def _reported(self, name: str) -> bool:
-        return name not in self._own and bool(report_in(self._nodes[name].comment))
+    def _permitted(self, names: Iterable[str]) -> list[Node]:
+        suits, reserved = self._job.suits, self.reserved
+        nodes = map(self._nodes.get, names)
+        return [node for node in nodes if node and node.name not in reserved and suits(node)]
+
+    def _not_at_fault(self, names: Iterable[str]) -> list[Node]:
+        """A guardrail can keep a node in service that has reported a fault. It gets no new job."""
+        return [
+            node
+            for node in self._permitted(names)
+            if node.name not in self._failed
+            if not (node.comment and report_in(node.comment)) or node.name in self._own
+        ]

@@ -55,13 +55,13 @@ class SimulatedController:
         """Before Slurm has noticed a fault. Passes follow each other until one has no step."""
         while self._job_was_hit or self._fences:
             self._job_was_hit = False
-            if not self._make_pass(self._jobs):
+            if not self._make_pass():
                 break
 
     def choose_spares(self) -> None:
         """After Slurm has requeued the jobs that no recovery did."""
         if self._changed:
-            self._make_pass({number: self._jobs[number] for number in self._known_fenced_jobs()})
+            self._make_pass()
 
     def after_scheduling(self) -> None:
         if self._world.policy.lending and self._config.lending.enabled:
@@ -70,14 +70,14 @@ class SimulatedController:
         if self._world.policy.defrag and not self._fences and (head := self._scheduler.head):
             self._defragment(head)
 
-    def _known_fenced_jobs(self) -> set[str]:
-        return self._fences.keys() & self._jobs.keys()
-
-    def _make_pass(self, jobs: Mapping[str, Job]) -> bool:
-        """Over the racks that have changed or that a fence touches. True if it took a step."""
+    def _make_pass(self) -> bool:
+        """Over the racks that have changed, or where a fence has lost a node. True if it acted."""
         world = self._world
-        fenced = {world.rack_number[n] for fence in self._fences.values() for n in fence.involved}
-        numbers, self._changed = sorted(self._changed | fenced), set()
+        lost = (node for fence in self._fences.values() for node in fence.involved & world.down)
+        numbers = sorted(self._changed.union(map(world.rack_number.__getitem__, lost)))
+        self._changed = set()
+        hit = (str(world.holder[node].number) for node in world.down if node in world.holder)
+        jobs = {n: self._jobs[n] for n in (*hit, *self._fences) if n in self._jobs}
         snapshot = self._snapshot(jobs, world.spares, self._fences.values())
         racks = [world.racks[number] for number in numbers]
         plan = make_plan(snapshot, self._config, self._history, defragment=False, racks=racks)
@@ -221,7 +221,8 @@ class SimulatedController:
         world.fenced = {node for each in self._fences.values() for node in each.nodes}
         for each in filter(None, (old, fence)):
             world.refresh(each.nodes)
-            self._changed.update(map(world.rack_number.__getitem__, each.involved))
+            if not each.serves:  # a move leaves the spares alone
+                self._changed.update(map(world.rack_number.__getitem__, each.involved))
 
     def _assign(self, step: actions.Assign) -> None:
         world, task, fence = self._world, self._tasks[step.job.id], self._fences.get(step.job.id)

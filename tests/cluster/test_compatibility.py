@@ -1,7 +1,14 @@
-"""What the release printed is still printed."""
+"""What the release printed is still printed, and a site that it set up can be upgraded."""
 
+import json
+
+import pytest
+
+from harness.cluster import wait
+from harness.releases import RELEASED, cluster_of, in_history, unpack, upgrade
 from harness.story import Story
 from released import recorded, surface
+from slurm_nvl.lab.layout import Spec
 
 
 def test_every_json_key_and_metric_is_there(cluster):
@@ -11,3 +18,54 @@ def test_every_json_key_and_metric_is_there(cluster):
     now = surface.outputs(cluster)
     gone = {line: set(keys) - set(now[line]) for line, keys in recorded("outputs").items()}
     assert {line: keys for line, keys in gone.items() if keys} == {}
+
+
+def trail(cluster):
+    return json.loads(cluster.run("slurm-nvl", "events", "-n0", "--json", root=True))["events"]
+
+
+def drains(cluster):
+    return json.loads(cluster.read("/var/lib/slurm-nvl/history.json"))["drains"]
+
+
+@pytest.mark.both_releases
+def test_an_upgrade_finishes_the_recovery_that_the_release_began(release, tmp_path):
+    if not in_history(RELEASED):
+        pytest.skip("this checkout lacks the release's commit")
+    with cluster_of(unpack(RELEASED, tmp_path), Spec(3, release)) as cluster:
+        assert "core" in cluster.run("ls", "/opt/slurm-nvl/slurm_nvl").split()
+        story = Story(cluster)
+        story.add_rival()
+        first = story.fail(rank=20)
+        cluster.wait_no_fence()
+        cluster.wait_for_tasks(story.job, restarts=1)
+        resume = cluster.stall_epilogs()
+        victim = min(first.after)
+        cluster.lab.fail(victim)
+        cluster.wait_state(story.job, "COMPLETING")
+        wait("the second drain to be on record", lambda: victim in drains(cluster))
+        cluster.lab.service("daemon", "kill")
+        wait(
+            "the hook's run to end",
+            lambda: cluster.attempt("pgrep", "-f", "daemon.hoo[k]").returncode,
+        )
+        steps, history = trail(cluster), drains(cluster)
+        assert (list(cluster.fences()), "incident" in steps[0]) == (["nvl-fence-1"], False)
+
+        upgrade(cluster)
+        cluster.run("slurm-nvl", "init", root=True)
+        for service in ("daemon", "watcher"):
+            cluster.lab.service(service, "restart")
+        resume()
+
+        job = cluster.wait_for_tasks(story.job, restarts=2)
+        cluster.wait_no_fence()
+        assert (first.after - job.nodes, job.restarts) == ({victim}, 2)
+        assert "restarts=2" in cluster.job(story.job).comment
+        assert cluster.job(story.rival).state == "PENDING"
+        now = trail(cluster)
+        for old, new in zip(steps, now[: len(steps)], strict=True):
+            assert new.items() >= (old | {"outcome": old["outcome"] or "interrupted"}).items()
+        assert (now[-1]["kind"], now[-1]["incident"][:2]) == ("DropFence", "1-")
+        assert [step["node"] for step in now if step["kind"] == "Drain"] == [first.victim, victim]
+        assert drains(cluster) == history

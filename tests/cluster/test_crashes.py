@@ -30,8 +30,8 @@ def without_daemon(cluster, config=""):
     cluster.lab.service("daemon", "stop")
 
 
-@pytest.mark.parametrize("order", ["probe", "job"])
-def test_kill_at_every_journalled_step(cluster, order):
+def test_kill_at_every_journalled_step(cluster):
+    """For a job that dies first. tests/unit/test_loop.py has the other orders, in memory."""
     without_daemon(cluster, "recovery: {max_restarts: 100, fault_grace: 60}")
     story = Story.small(cluster)
     story.add_rival()
@@ -39,9 +39,8 @@ def test_kill_at_every_journalled_step(cluster, order):
     for point in itertools.count(1):
         before = cluster.wait_for_tasks(story.job, restarts=point - 1).nodes
         victim = min(before)
-        if order == "job":
-            cluster.crash_application(story.job)
-            cluster.wait_state(story.job, "FAILED")
+        cluster.crash_application(story.job)
+        cluster.wait_state(story.job, "FAILED")
         report_fault(cluster, victim)
         kind = run_until_killed(cluster, point)
 
@@ -193,10 +192,23 @@ def test_where_reading_is_slow_the_job_starts_within_one_pass(cluster):
     story = Story(cluster)
     report_fault(cluster, min(story.nodes))
     script = (
-        "from slurm_nvl.daemon import loop; from slurm_nvl.config import load_config\n"
-        "loop._SLOW_READ, loop._HURRIED = 0, 60\n"
-        "loop.Daemon(load_config(), loop.CommandBackend()).one_pass()"
+        "import slurm_nvl as nvl; from slurm_nvl.daemon import fast_path\n"
+        "fast_path.SLOW_READ, fast_path.LONGEST = 0, 60\n"
+        "nvl.Daemon(config := nvl.load_config(), nvl.connect(config)).one_pass()"
     )
     cluster.run("python3", "-c", script, root=True)
     job = cluster.job(story.job)
     assert (job.state, story.nodes - job.nodes) == ("RUNNING", {min(story.nodes)})
+
+
+def test_a_job_whose_fence_slurm_refuses_is_requeued_without_one(cluster):
+    cluster.configure(
+        "recovery: {fault_grace: 2}\nalerts: {command: 'tee -a /tmp/alerts', gather: 0, gap: 0}"
+    )
+    story = Story(cluster)
+    taken = f"ReservationName=nvl-fence-{story.job} StartTime=now+300days Duration=1 Users=root"
+    cluster.admin("create", *taken.split(), "Nodes=r01n01", "Flags=OVERLAP")
+    cluster.lab.fail(min(story.nodes))
+    cluster.wait_state(story.job, "PENDING")
+    wait("the alert", lambda: "Slurm refuses the fence of job 1" in cluster.read("/tmp/alerts"))
+    assert "and Slurm refuses a fence" in cluster.run("slurm-nvl", "events", root=True)

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.cluster import by_rack, names, wait
-from harness.cluster import cluster as boot
+from harness.cluster import by_rack, cluster as boot, names, wait
 from slurm_nvl.lab.layout import Spec
 
 SPELLINGS = {

@@ -9,16 +9,6 @@ import pytest
 from harness.cluster import by_rack, wait
 from harness.story import Story
 
-# Keeps a job COMPLETING, and so its recovery half way, for as long as /tmp/stall exists.
-STALL = "#!/bin/sh\nwhile [ -e /tmp/stall ]; do /bin/sleep 0.1; done\n"
-
-
-def stall_epilogs(cluster):
-    cluster.write("/etc/slurm/stall.sh", STALL, "755")
-    cluster.add_to_slurm_conf("Epilog=/etc/slurm/stall.sh")
-    cluster.write("/tmp/stall", "")
-    return lambda: cluster.run("rm", "/tmp/stall", root=True)
-
 
 def in_rack(nodes, rack):
     return sorted(node for node in nodes if node.startswith(rack))
@@ -51,7 +41,7 @@ def test_several_faults_at_once_in_two_racks(cluster):
 
 @pytest.mark.parametrize("second", ["survivor", "spare"])
 def test_fault_during_a_recovery(cluster, second):
-    resume = stall_epilogs(cluster)
+    resume = cluster.stall_epilogs()
     story = Story(cluster)
     story.add_rival()
     first = min(story.nodes)

@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from harness.cluster import by_rack, wait
-from harness.cluster import cluster as boot
+from harness.cluster import by_rack, cluster as boot, wait
 from slurm_nvl.lab.layout import Spec
 
 REFUSED = "refused"

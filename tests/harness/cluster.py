@@ -109,6 +109,14 @@ class Cluster:
         total = len(self.lab.spec.nodes)
         wait("every slurmd to start anew", lambda: self._reconfigured() >= count + total)
 
+    def stall_epilogs(self) -> Callable[[], object]:
+        """Keep each job that ends COMPLETING, until the result is called."""
+        script = "#!/bin/sh\nwhile [ -e /tmp/stall ]; do /bin/sleep 0.1; done\n"
+        self.write("/etc/slurm/stall.sh", script, "755")
+        self.add_to_slurm_conf("Epilog=/etc/slurm/stall.sh")
+        self.write("/tmp/stall", "")
+        return lambda: self.run("rm", "/tmp/stall", root=True)
+
     def _reconfigured(self) -> int:
         logs = "cat /var/log/slurm/r*.log | grep -c 'slurmd started on'"
         return int(self.run("sh", "-c", logs, root=True))

@@ -7,7 +7,6 @@
 import json
 from pathlib import Path
 
-COMMIT = "6320bfe"
 FOLDER = Path(__file__).parent
 STORED = FOLDER / "stored"
 

@@ -1,6 +1,6 @@
 """Prints what the installed package plans for seeded, synthetic snapshots: a line of JSON each.
 
-It uses only the release's import paths, so that `scripts/compare` can run it on both.
+It uses only the release's import paths, so that `scripts/benchmark release` can run it on both.
 """
 
 import dataclasses

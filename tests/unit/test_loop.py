@@ -145,6 +145,14 @@ def test_a_job_that_is_hit_while_it_is_being_moved_is_recovered(tmp_path, notice
     assert {step.outcome for step in site.steps()} == {"done", "seen"}
 
 
+def test_a_mover_is_signalled_once_even_if_that_cannot_be_recorded(tmp_path):
+    site = with_spares(Site(tmp_path, MOVING))
+    fragmented(site)
+    site.refusing.add("update_fence")
+    site.run_for(20)
+    assert list(site.cluster.output.values()) == [["SIGUSR1", "SIGUSR1"]]  # its script and tasks
+
+
 def events(site, *options):
     config = f"{site.config.daemon.state_dir}/nvl.yaml"
     with open(config, "w") as file:

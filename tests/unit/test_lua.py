@@ -4,8 +4,7 @@ import functools
 import math
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from lupa.lua51 import LuaRuntime
 
 from slurm_nvl.model.errors import Refused

@@ -34,6 +34,7 @@ CONFIG = Config(
     guardrails=GuardrailSettings(drains_per_rack=6, percent_drained=100),
     defrag=DefragSettings(enabled=True, min_wait=0, grace=3, interval=1, cooldown=30),
 )
+FOUND_FAULTS = (119, 163, 372)  # seeds that are always run
 STORM, QUIET = 60, 200  # seconds
 LATE = 3  # seconds: a poll, Slurm's tick, and a killed daemon's restart
 # A refused fence, then a refused requeue, then no room, and at last a fence that must expire.
@@ -132,8 +133,9 @@ class Mayhem:
     def check(self):
         now, seen = self.site.time(), {}
         for incident in self.open_incidents():
-            # By the job, and not by the incident's id, so that a changing id hides nothing.
-            key = incident.job_id, incident.phase, incident.failed
+            # A recovery goes by its job, so that a changing id would hide nothing.
+            which = incident.id if incident.is_move else incident.failed
+            key = incident.job_id, incident.phase, which
             # A step that is refused has its own deadline, which replaces the phase's first one.
             refused = incident.phase in (Phase.REQUEUEING, Phase.REQUEUEING_UNFENCED)
             deadline = seen[key] = self.deadlines.get(key, incident.deadline)
@@ -174,7 +176,7 @@ class Mayhem:
 
 def test_every_incident_ends_within_its_deadline(tmp_path):
     phases, codes = Counter(), set()
-    for seed in range(int(os.environ.get("MAYHEM_SEEDS", 40))):
+    for seed in sorted({*range(int(os.environ.get("MAYHEM_SEEDS", 40))), *FOUND_FAULTS}):
         mayhem = Mayhem(seed, tmp_path / str(seed))
         try:
             mayhem.run()

@@ -1,8 +1,7 @@
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from slurm_nvl.model.actions import Drain, Requeue, SetFence, SetSpares
 from slurm_nvl.model.hostlist import fold

@@ -18,7 +18,8 @@ from slurm_nvl.model.racks import numbered_racks
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Node
 from slurm_nvl.model.spans import DAY, HOUR, YEAR
-from slurm_nvl.simulator import jobs, report
+from slurm_nvl.policy.plan import make_plan
+from slurm_nvl.simulator import controller, jobs, report
 from slurm_nvl.simulator.capacity import Capacity, fitting_sizes
 from slurm_nvl.simulator.faults import FaultLog, Outage
 from slurm_nvl.simulator.findings import Estimate, Findings
@@ -85,6 +86,21 @@ def test_goodput_leaves_out_what_a_restart_loses():
     assert figures["goodput_node_hours"] == pytest.approx(16 * (10 - 0.5 - 303 / HOUR))
     assert (starts[1][0], starts[0][2] ^ starts[1][2]) == (1.5 * HOUR + 3, {"r02n05", "r02n17"})
     assert figures["recovered_in_place"] == 1
+
+
+def test_the_simulator_takes_its_steps_from_the_daemons_own_make_plan(monkeypatch):
+    codes = set()
+
+    def watched(*arguments, **named):
+        plan = make_plan(*arguments, **named)
+        codes.update(step.code.value for step in plan.actions)
+        return plan
+
+    monkeypatch.setattr(controller, "make_plan", watched)
+    study = Study(numbered_racks(16, 18), 30 * DAY, backlog=True)
+    Replay(study.scenario(1), POLICIES["lending"], jobs.backlog(1)).run()
+    Replay(study.scenario(1), POLICIES["defrag"]).run()
+    assert codes >= {"spares-due", "node-failed", "spares-offered", "evicted", "making-room"}
 
 
 def test_without_recovery_a_waiting_job_takes_the_rack():

@@ -18,10 +18,9 @@ class EligibleNodes:
         # Without a segment, Slurm keeps a job in one rack if it is small enough.
         self.segment = job.marks.segment or (job.size if 0 < job.size <= self.slice else 1)
         self.segments = max(1, math.ceil(job.size / self.segment))
-        may_use, spares = self.eligibility(job).may_use, snapshot.reservations.spare_nodes
+        usable, spares = self.eligibility(job).usable, snapshot.reservations.spare_nodes
         self.racks = [
-            [node for node in rack.nodes if node not in spares and may_use(node)]
-            for rack in snapshot.racks
+            [node for node in usable(rack.nodes) if node not in spares] for rack in snapshot.racks
         ]
         self.free = [
             [n for n in rack if n not in snapshot.occupants and not snapshot.nodes[n].completing]

@@ -207,12 +207,9 @@ class _Move:
         if job is None:
             return set()  # no job will use them
         own = () if fence.job == fence.serves else fence.origin
-        may_use = Eligibility(job, self.snapshot, 0, self.lost, own).may_use
-        return {
-            node
-            for node in nodes
-            if not may_use(node) or any(each.id not in leaving for each in occupants.get(node, ()))
-        }
+        usable = Eligibility(job, self.snapshot, 0, self.lost, own).usable(nodes)
+        staying = {n for n in nodes for each in occupants.get(n, ()) if each.id not in leaving}
+        return staying | nodes.difference(usable)
 
     def _in(self, phase: Phase, deadline: float, fence: Fence) -> Incident:
         self.standing[fence.job] = fence

@@ -200,7 +200,7 @@ class _RoomSearch(EligibleNodes):
         narrower = job.excluded or job.constraint not in ("", waiting.constraint)
         if not (narrower or job.partitions != waiting.partitions or eligibility.reserved):
             return set()  # it may use every node that the waiting job may
-        return {n for n, rack in enumerate(self.racks) if not all(map(eligibility.may_use, rack))}
+        return {n for n, rack in enumerate(self.racks) if eligibility.usable(rack) != rack}
 
     def _nodes(self, places: dict[Load, list[int]]) -> dict[Load, frozenset[str]]:
         """Counts into names. A job keeps its own nodes first, and then takes those free now."""

@@ -44,21 +44,21 @@ class Pool:
 
     def survivors(self, job: Job, origin: frozenset[str]) -> frozenset[str]:
         """The job's own nodes that are still worth holding."""
-        may_hold = self._eligibility(job, origin).may_hold
-        return frozenset(n for n in origin if may_hold(n) and self._unclaimed(n, job, origin))
+        nodes = self._eligibility(job, origin).worth_holding(origin)
+        return frozenset(node for node in nodes if self._unclaimed(node, job, origin))
 
     def place(
         self, job: Job, origin: frozenset[str], held: frozenset[str]
     ) -> frozenset[str] | None:
         """A full set of nodes: in the same racks if possible, else with whole segments moved."""
-        may_use, chosen = self._eligibility(job, origin).may_use, set[str]()
+        usable, chosen = self._eligibility(job, origin).usable, set[str]()
         homeless: list[int] = []  # the size of each segment that its own rack has no room for
 
         def offer(rack: Rack) -> list[str]:
             nodes = [
                 node
-                for node in rack.nodes
-                if node not in chosen and may_use(node) and self._unclaimed(node, job, origin)
+                for node in usable(rack.nodes)
+                if node not in chosen and self._unclaimed(node, job, origin)
             ]
             return sorted(nodes, key=lambda node: self._cost(node, job, origin, held))
 

@@ -29,9 +29,9 @@ def record(action: Action, history: History, now: int) -> None:
     incident = action.incident
     if incident and incident.phase in (Phase.REQUEUEING, Phase.REQUEUEING_UNFENCED):
         if isinstance(action, SetFence):
-            add_refusal(history.refused_fences, incident.job_id, now)
+            add_refusal(history.refused_fences, incident.jobs[0], now)
         elif isinstance(action, Requeue) and action.job.id == incident.job_id:
-            add_refusal(history.refused_requeues, incident.job_id, now)
+            add_refusal(history.refused_requeues, incident.jobs[0], now)
 
 
 def of_this_run(job: Job, history: History, config: Config) -> RefusedSteps:

@@ -70,7 +70,7 @@ def _fit(job: Job, idle: set[str], snapshot: Snapshot) -> list[str]:
     # Slurm picks among all the spares, and would not mind that the site needs one of them later.
     if snapshot.reservations.spare_nodes & eligibility.reserved:
         return []
-    usable = [node for node in sorted(idle) if eligibility.may_use(node)]
+    usable = eligibility.usable(sorted(idle))
     segment = job.marks.segment or job.size
     chosen: list[str] = []
     for rack, count in Counter(snapshot.rack_of[node] for node in usable).items():

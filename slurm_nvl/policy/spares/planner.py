@@ -137,10 +137,12 @@ class _Chooser:
             return []
         occupants = self.snapshot.occupants
         for job in sorted(wanting, key=lambda job: job.rank):
-            permits = Eligibility(job, self.snapshot, needed_for=0).permits
+            permitted = Eligibility(job, self.snapshot, needed_for=0).permitted
             lacking: dict[Rack, int] = {}
             for rack in self.snapshot.racks:
-                usable = [n for n in self._healthy(rack) if n not in self.fenced and permits(n)]
+                usable = [
+                    node for node in permitted(self._healthy(rack)) if node not in self.fenced
+                ]
                 if len(usable) >= job.marks.segment:
                     idle = sum(node not in occupants for node in usable)
                     lacking[rack] = max(0, job.marks.segment - idle)

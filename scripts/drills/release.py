@@ -1,0 +1,77 @@
+"""scripts/benchmark release."""
+
+from __future__ import annotations
+
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import click
+
+from drills import options
+from harness.releases import CHECKOUT, RELEASED, cluster_of, unpack
+from harness.story import Story
+from slurm_nvl.lab.layout import Spec
+
+_SNAPSHOTS = 10_000
+_SUBMISSIONS = 500
+
+
+def _python(code: Path, *arguments: str) -> str:
+    """With `code` first on its path, and with compiled modules kept, as in an installed package."""
+    variables = {"PYTHONPATH": str(code), "PATH": os.defpath}
+    return subprocess.check_output([sys.executable, *arguments], cwd=code, env=variables, text=True)
+
+
+def _plans(old: Path, new: Path) -> str:
+    script = str(CHECKOUT / "tests" / "released" / "plans.py")
+    plans = (_python(code, script, str(_SNAPSHOTS)).splitlines() for code in (old, new))
+    differing = [seed for seed, (a, b) in enumerate(zip(*plans, strict=True)) if a != b]
+    return f"plans differ for {len(differing)} of {_SNAPSHOTS:,} snapshots, first {differing[:8]}"
+
+
+def _wrapper(old: Path, new: Path) -> str:
+    script = (
+        "from slurm_nvl.submit.wrapper import main; main(['-N32', '--nvl-explain', '--wrap=x'])"
+    )
+    times: dict[Path, list[float]] = {old: [], new: []}
+    for _ in range(_SUBMISSIONS):
+        for code, found in times.items():
+            start = time.perf_counter()
+            _python(code, "-c", script)
+            found.append(time.perf_counter() - start)
+    return _ratio("nvl-sbatch", times[old], times[new], 1000, "ms")
+
+
+def _recovery(code: Path, release: str, run: int) -> float:
+    with cluster_of(code, Spec(3, release)) as lab:
+        story = Story(lab)
+        story.add_rival()
+        # Slurm starts jobs on a tick of one second, so both sides fail at the same point of it.
+        time.sleep(2 - time.time() % 1 + random.Random(run).random())
+        return story.fail(run * 5 % 32).seconds
+
+
+def _ratio(what: str, old: list[float], new: list[float], scale: int, unit: str) -> str:
+    was, now = (scale * statistics.median(times) for times in (old, new))
+    return f"{what}: {now:.2f} {unit}, {now / was:.2f}x the release's {was:.2f} {unit}"
+
+
+@click.command("release")
+@options.releases
+@click.option("--runs", type=click.IntRange(1), default=10, show_default=True)
+def main(releases: tuple[str, ...], runs: int) -> None:
+    """Compare the last commit with the release: its plans, its wrapper and its recoveries."""
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        old, new = unpack(RELEASED, Path(first)), unpack("HEAD", Path(second))
+        click.echo(_plans(old, new))
+        click.echo(_wrapper(old, new))
+        for release in releases:
+            pairs = [[_recovery(code, release, run) for code in (old, new)] for run in range(runs)]
+            was, now = map(list, zip(*pairs, strict=True))
+            click.echo(_ratio(f"a recovery on Slurm {release}", was, now, 1, "s"))
