@@ -186,6 +186,6 @@ def test_every_incident_ends_within_its_deadline(tmp_path):
             pytest.fail("\n".join([f"seed {seed}, at {mayhem.site.time():.1f}: {error}", *trail]))
         phases += mayhem.phases
         codes |= {step.code for step in mayhem.site.steps() if step.outcome == "done"}
-    # In memory a launch takes no time, and a mover leaves in the pass that finds it due.
-    assert set(Phase) - set(phases) <= {Phase.LAUNCHING, Phase.LEAVING}
+    # In memory a launch takes no time, and a move is prepared and left within one pass each.
+    assert set(Phase) - set(phases) <= {Phase.LAUNCHING, Phase.PREPARING, Phase.LEAVING}
     assert codes >= {"making-room", "evicted", "fence-refused", "requeue-refused", "no-fault"}
