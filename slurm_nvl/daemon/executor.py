@@ -83,9 +83,9 @@ def log_step(action: actions.Action) -> None:
     subject, incident = actions.subject_of(action), action.incident
     fields = {
         "action": type(action).__name__,
-        "code": action.code.value,
         "job": subject.job,
         "node": fold(subject.nodes),
+        "code": action.code.value,
         "incident": incident.id if incident else "",
     }
     _log.info("%s", action, extra={"event": {key: text for key, text in fields.items() if text}})

@@ -53,7 +53,7 @@ class Step:
     def concerns_job(self, name: str) -> bool:
         """An array's name stands for all of its tasks, and a task also goes by its own id."""
         names = (self.job, self.serves, self.incident.partition("-")[0])
-        return any(name in (each, each.partition("_")[0]) for each in names)
+        return bool(self.job) and any(name in (each, each.partition("_")[0]) for each in names)
 
     def concerns_node(self, name: str) -> bool:
         try:

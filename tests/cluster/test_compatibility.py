@@ -34,6 +34,9 @@ def test_an_upgrade_finishes_the_recovery_that_the_release_began(release, tmp_pa
         pytest.skip("this checkout lacks the release's commit")
     with cluster_of(unpack(RELEASED, tmp_path), Spec(3, release)) as cluster:
         assert "core" in cluster.run("ls", "/opt/slurm-nvl/slurm_nvl").split()
+        # Or else the release's own hook would see the recovery through.
+        with_config = cluster.read("/etc/slurm/nvl.yaml") + "daemon: {start_from_hook: false}\n"
+        cluster.write("/etc/slurm/nvl.yaml", with_config)
         story = Story(cluster)
         story.add_rival()
         first = story.fail(rank=20)
@@ -45,10 +48,6 @@ def test_an_upgrade_finishes_the_recovery_that_the_release_began(release, tmp_pa
         cluster.wait_state(story.job, "COMPLETING")
         wait("the second drain to be on record", lambda: victim in drains(cluster))
         cluster.lab.service("daemon", "kill")
-        wait(
-            "the hook's run to end",
-            lambda: cluster.attempt("pgrep", "-f", "daemon.hoo[k]").returncode,
-        )
         steps, history = trail(cluster), drains(cluster)
         assert (list(cluster.fences()), "incident" in steps[0]) == (["nvl-fence-1"], False)
 

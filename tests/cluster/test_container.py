@@ -41,7 +41,7 @@ def test_the_demo_runs_in_a_container(engine, tmp_path):
     client.api.import_image_from_file(str(tmp_path / "root.tar"), "lab-root")
     (tmp_path / "root.tar").unlink()
     variables = {"DOCKER_HOST": engine, container.IMAGE_VARIABLE: "lab-root"}
-    variables |= {host.HOME_VARIABLE: str(tmp_path), "PYTHONPATH": str(ROOT / "scripts")}
+    variables |= {host.HOME_VARIABLE: str(tmp_path), "PYTHONPATH": f"{ROOT}/scripts:{ROOT}/tests"}
 
     said = run_here("python -m drills.demo --runtime docker", ROOT, **variables)
 

@@ -44,8 +44,7 @@ def refused(kind=SlurmError):
 
 def test_reading(site):
     slurm, job = site.slurm, running(site, 4)
-    slurm.reconfigure()
-    seen = site.wait("every node", lambda: (s := slurm.snapshot()).nodes["r01n18"].reliable and s)
+    seen = slurm.snapshot()
     assert [(rack.name, rack.nodes) for rack in seen.racks] == [("r01", expand("r01n[01-18]"))]
     assert (slurm.topology().blocks, slurm.topology().sizes) == (seen.racks, (18,))
     assert slurm.racks({"r01n02", "other"})[0].nodes == ("r01n02",)
@@ -61,6 +60,8 @@ def test_reading(site):
         slurm.node("other")
     slurm.set_node_comment("r01n01", "later")
     assert slurm.refreshed(seen, [fence(site, job.id, "r01n02")]).nodes["r01n01"].comment == "later"
+    slurm.reconfigure()
+    assert slurm.job(job.id).state == "RUNNING"
 
 
 def test_draining_and_resuming_a_node(site):
