@@ -10,6 +10,7 @@ import zlib
 
 def pytest_addoption(parser):
     parser.addoption("--every-release", action="store_true", help="run every case on both releases")
+    parser.addoption("--commit", help="run this commit's package in the labs of the fixtures")
 
 
 def _release_of(item):

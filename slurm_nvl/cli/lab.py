@@ -69,11 +69,11 @@ def execute(root: bool, cluster: Lab, command: tuple[str, ...]) -> None:
     type=click.Choice(FAULTS),
     default=FAULTS[0],
     show_default=True,
-    help="A fatal GPU error in its kernel log, a power cut, or a freeze.",
+    help="A fatal GPU error in its kernel log, a power cut, a freeze, or a rack's switch fault.",
 )
 @_named
 def fail(node: str, how: str, cluster: Lab) -> None:
-    """Break a node."""
+    """Break a node, or with --how switch the rack that NODE names."""
     cluster.fail(node, how)
 
 
@@ -82,7 +82,7 @@ def fail(node: str, how: str, cluster: Lab) -> None:
 @click.option("--no-resume", is_flag=True, help="Leave it to the daemon to bring the node back.")
 @_named
 def repair(node: str, no_resume: bool, cluster: Lab) -> None:
-    """Reboot a node and resume it."""
+    """Reboot a node, or each node of a rack, and resume it."""
     cluster.repair(node, resume=not no_resume)
 
 

@@ -26,6 +26,7 @@ _MODULES = {
     "defrag": "defrag",
     "pause": "daemon",
     "resume": "daemon",
+    "rack": "rack",
     "health": "health",
     "verify": "verify",
     "capacity": "planning",

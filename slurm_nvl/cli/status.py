@@ -13,12 +13,14 @@ import time
 import click
 
 from slurm_nvl.cli import common, picture
+from slurm_nvl.daemon.state import lack_of_space
 from slurm_nvl.files.logs import printable
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.hostlist import brief
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Snapshot
 from slurm_nvl.slurm.commands import connect
+from slurm_nvl.slurm.privacy import hidden_from_user
 from slurm_nvl.views.overview import USES, Overview, survey
 
 _LISTED = 8
@@ -27,6 +29,8 @@ _LISTED = 8
 def _mode(snapshot: Snapshot, config: Config) -> str:
     if (why := snapshot.reservations.pause) is not None:
         return f"stopped: {why}"
+    if full := lack_of_space(config):
+        return f"stopped: {full}"
     return "observing only" if config.daemon.observe_only else "active"
 
 
@@ -71,6 +75,10 @@ def _page(snapshot: Snapshot, config: Config) -> list[str]:
         f"free slices: {overview.free_slices}   fragmentation: {overview.fragmentation:.0%}   "
         f"jobs waiting for nodes: {waiting:,}",
     ]
+    if snapshot.hidden:
+        unseen = " and ".join(snapshot.hidden)
+        head.append(f"Slurm hides {unseen} from users, so only busy and drained nodes are sure")
+    closed = [f"{rack}: {closure.why}" for rack, closure in held.closed.items()]
     doing = [f"job {job} restarts on {brief(fence.nodes)}" for job, fence in held.fences.items()]
     doing += [f"job {job} goes to {brief(fence.nodes)}" for job, fence in held.moves.items()]
     exposed = [f"job {job}: {why}" for job, why in overview.unprotected.items()]
@@ -78,6 +86,7 @@ def _page(snapshot: Snapshot, config: Config) -> list[str]:
         *(line for text in head for line in textwrap.wrap(text, width)),
         *("", *_grid(overview, width), picture.legend(USES)),
         *_section("Under way", doing, width),
+        *_section("Closed racks", closed, width),
         *_section("Out of service", [f"{brief(ns)}: {why}" for why, ns in out.items()], width),
         *_section("Unprotected jobs", exposed, width),
     ]
@@ -94,6 +103,8 @@ def _record(snapshot: Snapshot, config: Config) -> dict[str, object]:
         "fragmentation": round(overview.fragmentation, 4),
         "racks": [dataclasses.asdict(rack) for rack in overview.racks],
         "drained": {node: snapshot.nodes[node].reason for node in out},
+        "closed_racks": {rack: closure.why for rack, closure in held.closed.items()},
+        "hidden": snapshot.hidden,
         "recovering_jobs": list(held.fences),
         "moving_jobs": list(held.moves),
         "unprotected_jobs": overview.unprotected,
@@ -109,11 +120,13 @@ def status(watch: bool, interval: float, as_json: bool) -> None:
     """Draw every rack, with free slices, fragmentation and the jobs that have no spare."""
     config = common.config()
     slurm = connect(config)
+    hidden = hidden_from_user(slurm)
 
     def text() -> str:
+        snapshot = dataclasses.replace(slurm.snapshot(), hidden=hidden)
         if as_json:
-            return json.dumps(_record(slurm.snapshot(), config), indent=None if watch else 2)
-        return "\n".join(_page(slurm.snapshot(), config))
+            return json.dumps(_record(snapshot, config), indent=None if watch else 2)
+        return "\n".join(_page(snapshot, config))
 
     if not watch:
         click.echo(text())

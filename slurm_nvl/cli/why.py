@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 import textwrap
@@ -13,6 +14,7 @@ from slurm_nvl.daemon.state import read_state
 from slurm_nvl.files.logs import printable
 from slurm_nvl.model.errors import NvlError
 from slurm_nvl.slurm.commands import connect
+from slurm_nvl.slurm.privacy import hidden_from_user
 from slurm_nvl.views.why import explain
 
 
@@ -27,8 +29,14 @@ def why(job: str, as_json: bool) -> None:
     config = common.config()
     slurm = connect(config)
     snapshot, history = read_state(config, slurm)
+    snapshot = dataclasses.replace(snapshot, hidden=hidden_from_user(slurm))
     found = slurm.find(job)
     if found is None:
+        if snapshot.hidden:
+            raise NvlError(
+                f"Slurm does not show you job {job}: it hides {' and '.join(snapshot.hidden)} "
+                f"(PrivateData), and forgets jobs that have ended. For yours, try 'sacct -j {job}'"
+            )
         raise NvlError(f"Slurm no longer knows job {job}, or never did: try 'sacct -j {job}'")
     said = explain(found, snapshot, config, history)
     if as_json:

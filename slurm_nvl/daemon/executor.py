@@ -36,6 +36,13 @@ def execute(action: actions.Action, slurm: Backend) -> None:
             run_in_background({f"the repair of {node.name}": words}, _REPAIR_LIMIT)
         case actions.Trip(why):
             slurm.pause(f"{TRIPPED}: {why}")
+        case actions.CloseRack(closure):
+            slurm.create_closure(closure)
+        case actions.OpenRack(closure):
+            current_closure = slurm.reservations().closed.get(closure.rack)
+            if current_closure != closure:
+                raise Outdated("an administrator has closed or opened it")
+            slurm.delete_closure(closure)
         case actions.SetDown(node):
             if not _unchanged(node, slurm).completing:
                 raise Outdated("the node has finished by itself")

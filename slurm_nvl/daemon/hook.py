@@ -17,6 +17,7 @@ from pathlib import Path
 from slurm_nvl.config import load_config
 from slurm_nvl.daemon.clock import Clock
 from slurm_nvl.daemon.executor import execute, log_step
+from slurm_nvl.daemon.state import lack_of_space
 from slurm_nvl.files.logs import start_logging
 from slurm_nvl.model.errors import NvlError
 from slurm_nvl.model.hostlist import expand
@@ -81,6 +82,8 @@ def main() -> None:
         start_logging(config.daemon.log_format, file)
     except OSError:
         return  # with no journal there will be no recovery, so a fence would only idle the nodes
+    if lack_of_space(config):
+        return  # likewise
     with _logged():  # someone else may have set the fence meanwhile
         hold(os.environ, config, slurm)
     if config.daemon.start_from_hook:

@@ -89,6 +89,7 @@ def _families(snapshot: Snapshot, config: Config, counts: Mapping[str, int]) -> 
         ("recovering_jobs", len(held.fences), "Jobs behind a recovery's fence."),
         ("moving_jobs", len(held.moves), "Jobs in a defragmentation."),
         ("oldest_recovery_seconds", snapshot.now - oldest, "The age of the oldest recovery."),
+        ("closed_racks", len(held.closed), "Racks in which no new job starts."),
         ("paused", held.pause is not None, "1 during a pause, or while the breaker is open."),
         ("breaker_tripped", held.tripped, "1 while the breaker is open."),
         ("observe_only", config.daemon.observe_only, "1 if the daemon takes no step."),

@@ -37,6 +37,8 @@ def drain_self(node: str, config: Config, slurm: Backend) -> str:
         why = "it is already out of service"
     elif plan.stopped:
         why = snapshot.reservations.pause or ", ".join(map(str, plan.actions))
+    elif rack and f"closed {rack.name}" in plan.alerts:
+        why = "its whole rack has failed, which the daemon deals with"
     else:
         why = plan.alerts.get(f"rack {rack and rack.name}", "it is in no managed rack")
     return f"not draining: {why}"

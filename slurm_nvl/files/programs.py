@@ -71,16 +71,19 @@ def _text(stream: IO[bytes]) -> str:
 
 def run_in_background(commands: Mapping[str, Sequence[str]], limit: float, stdin: str = "") -> None:
     """Returns at once, and logs failures. This process waits for the commands before it exits."""
+    threading.Thread(target=run_logged, args=(commands, limit, stdin)).start()
 
-    def run() -> None:
-        for name, result in run_all(commands, limit, stdin):
-            if result.status is None:
-                _log.warning("%s was stopped after %g s", name, limit)
-            elif result.status:
-                last = result.errors.strip().rpartition("\n")[2][:200]
-                _log.warning("%s failed with status %d: %s", name, result.status, last)
 
-    threading.Thread(target=run).start()
+def run_logged(commands: Mapping[str, Sequence[str]], limit: float, stdin: str = "") -> bool:
+    """Whether all of them succeeded. Each failure is logged."""
+    results = dict(run_all(commands, limit, stdin))
+    for name, result in results.items():
+        if result.status is None:
+            _log.warning("%s was stopped after %g s", name, limit)
+        elif result.status:
+            last = result.errors.strip().rpartition("\n")[2][:200]
+            _log.warning("%s failed with status %d: %s", name, result.status, last)
+    return all(result.status == 0 for result in results.values())
 
 
 def run_all(

@@ -13,6 +13,9 @@ from slurm_nvl.lab import gpus, layout, services
 from slurm_nvl.model.errors import LabError, NvlError
 
 _XID = "NVRM: Xid (PCI:0018:01:00): 79, pid=4242, name=python3, GPU has fallen off the bus.\n"
+_LINK_XID = (
+    "NVRM: Xid (PCI:0018:01:00): 149, NETIR_LINK_DOWN  Fatal   XC0 i0 Link 07 (0x0210e5c6 0x0)\n"
+)
 
 
 def fail(node: str, how: str) -> None:
@@ -23,6 +26,27 @@ def fail(node: str, how: str) -> None:
     else:
         with open(layout.kernel_log(node), "a") as log:
             log.write(_XID)
+
+
+def fail_switch(*nodes: str) -> None:
+    for node in nodes:
+        with open(layout.kernel_log(node), "a") as log:
+            log.write(_LINK_XID)
+
+
+def reboot_rack(*nodes: str) -> None:
+    for node in nodes:
+        reboot(node)
+
+
+def repair_rack(*nodes: str) -> None:
+    """With a check of each node, which the watcher would otherwise make only at its interval."""
+    for node in nodes:
+        repair(node)
+    if os.path.exists(DEFAULT_CONFIG):
+        for node in nodes:
+            check = ["slurm-nvl", "health", "check", "--report", "--node", node]
+            subprocess.run(check, capture_output=True)
 
 
 def reboot(node: str) -> None:

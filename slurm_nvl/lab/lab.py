@@ -19,7 +19,7 @@ from slurm_nvl.lab.process import Process
 from slurm_nvl.model.errors import LabError, UsageError, suggest
 from slurm_nvl.model.hostlist import fold
 
-FAULTS = ("xid", "crash", "hang")
+FAULTS = ("xid", "crash", "hang", "switch")
 SERVICE_VERBS = ("start", "stop", "kill", "restart")
 
 _PASSED_IN = re.compile(r"(NVL|SBATCH|SALLOC|SRUN|SQUEUE|SINFO)_\w+|TERM|COLUMNS|NO_COLOR")
@@ -129,13 +129,30 @@ class Lab:
         return done.stdout
 
     def fail(self, node: str, how: str = "xid") -> None:
-        """Break a node at the source: a fatal line in its kernel log, a power cut, or a freeze."""
+        """Break a node at the source: a fatal line in its kernel log, a power cut, or a freeze.
+
+        For "switch", `node` is a rack, and each of its nodes logs a fatal fault of its links.
+        """
         if how not in FAULTS:
             raise UsageError(f"unknown fault {how!r}: {suggest(how, FAULTS)}")
-        self._inside("fail", self._known(node), how)
+        if how == "switch":
+            self._inside("fail_switch", *self._nodes_of(node))
+        else:
+            self._inside("fail", self._known(node), how)
 
     def repair(self, node: str, resume: bool = True) -> None:
-        self._inside("repair" if resume else "reboot", self._known(node))
+        """`node` may be a rack too."""
+        if any(rack.name == node for rack in self.spec.inventory.racks):
+            self._inside("repair_rack" if resume else "reboot_rack", *self._nodes_of(node))
+        else:
+            self._inside("repair" if resume else "reboot", self._known(node))
+
+    def _nodes_of(self, name: str) -> tuple[str, ...]:
+        spec = self.spec
+        racks = {rack.name: rack.nodes for rack in spec.inventory.racks[: spec.racks]}
+        if name not in racks:
+            raise LabError(f"lab {self.name!r} has no rack {name!r}: name one of {fold(racks)}")
+        return racks[name]
 
     def service(self, name: str, verb: str) -> None:
         """Start, stop, kill or restart slurmctld, the daemon or the watcher."""

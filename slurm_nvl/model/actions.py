@@ -6,11 +6,13 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
+from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.incident import Incident
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.reasons import ReasonCode
+from slurm_nvl.model.reports import report_in
 from slurm_nvl.model.snapshot import Job, Node
 
 
@@ -44,7 +46,8 @@ class ClearReport(_Explained):
     node: Node
 
     def __str__(self) -> str:
-        return f"clear the fault report of {self.node.name}, which is already out of service"
+        said = f"clear the fault report of {self.node.name}, which is already out of service"
+        return said if self.node.drained_by_us else f"{said}: {report_in(self.node.comment)}"
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,22 @@ class Trip(_Explained):
 
     def __str__(self) -> str:
         return f"trip the breaker: {self.why}"
+
+
+@dataclass(frozen=True)
+class CloseRack(_Explained):
+    closure: Closure
+
+    def __str__(self) -> str:
+        return f"close rack {self.closure.rack}: {self.closure.why}"
+
+
+@dataclass(frozen=True)
+class OpenRack(_Explained):
+    closure: Closure
+
+    def __str__(self) -> str:
+        return f"open rack {self.closure.rack}, as none of its nodes reports a fault"
 
 
 @dataclass(frozen=True)
@@ -160,6 +179,8 @@ Action = (
     | Resume
     | Repair
     | Trip
+    | CloseRack
+    | OpenRack
     | SetFence
     | DropFence
     | SetSpares
@@ -190,6 +211,8 @@ def subject_of(action: Action) -> Subject:
             return Subject(nodes=frozenset({action.node.name}))
         case SetSpares():
             return Subject(nodes=action.nodes)
+        case CloseRack() | OpenRack():
+            return Subject(nodes=action.closure.nodes)
         case Trip():
             return Subject()
         case SetFence():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from slurm_nvl.model.reports import fault_in
+from slurm_nvl.model.reports import fault_in, report_in
 from slurm_nvl.model.settings import ReturnSettings
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.model.spans import HOUR
@@ -31,6 +31,10 @@ class History:
     moves: dict[str, int] = field(default_factory=dict)  # of the last hour, by job and its count
     refused_fences: Refusals = field(default_factory=dict)
     refused_requeues: Refusals = field(default_factory=dict)
+    # Of the last hour's drains, those of nodes that were down already, which count against no cap.
+    drains_while_down: list[int] = field(default_factory=list)
+    # By node: a fault that it reported while someone else had it out of service.
+    failed_while_out: dict[str, str] = field(default_factory=dict)
 
     def observe(self, snapshot: Snapshot, settings: ReturnSettings) -> None:
         """Drains are learnt from Slurm, so those that nodes make themselves count too."""
@@ -38,6 +42,15 @@ class History:
         out = {n.name: self.out.get(n.name) or n.since or now for n in nodes if n.drained_by_us}
         for name in out.keys() - self.out.keys():
             self.drains.setdefault(name, []).append(out[name])
+            if "down" in snapshot.nodes[name].states:
+                self.drains_while_down.append(out[name])
+        self.drains_while_down = [at for at in self.drains_while_down if now - at < HOUR]
+        self.failed_while_out = {
+            node.name: fault
+            for node in nodes
+            if node.reason and not (node.in_service or node.drained_by_us)
+            if (fault := report_in(node.comment) or self.failed_while_out.get(node.name))
+        }
         self.returned |= dict.fromkeys(self.out.keys() - out.keys(), now)
         self.returned = {n: at for n, at in self.returned.items() if now - at < settings.probation}
         self.out, self.repaired = out, [name for name in self.repaired if name in out]
@@ -63,7 +76,8 @@ class History:
 
     def drains_within_the_hour(self, now: float) -> int:
         start = max(now - HOUR, self.counted_from)
-        return sum(at > start for times in self.drains.values() for at in times)
+        count = sum(at > start for times in self.drains.values() for at in times)
+        return count - sum(at > start for at in self.drains_while_down)
 
 
 def add_refusal(refusals: Refusals, job: Job, now: int) -> None:

@@ -1,16 +1,21 @@
 """What we record on a job. It lives in AdminComment, which the job's owner cannot write.
 
 site's own text nvl:segment=16,restarts=1 (nvl: restarted after r01n05 failed)
+
+Where the site's text is a JSON object, the same words are the value of a last member, "nvl".
 """
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote, unquote
 
 _TOKEN = re.compile(r"(?:^| )nvl:(\S*)(?: \(nvl: ([^()]*)\))?")
+_JSON_OBJECT = re.compile(r"(\s*\{)(.*)(}\s*)", re.S)
+# The spaces let a release that knows nothing of JSON find the words too.
+_MEMBER = re.compile(r',?"nvl":" (nvl:[^"]*) "(?=}\s*$)')
 _NUMBERS = ("segment", "group", "restarts", "moved", "priority", "moves", "warned")
 _SWITCHES = {
     name: name.replace("_", "-") for name in ("full_rack", "borrow", "movable", "off", "balked")
@@ -39,6 +44,9 @@ class Marks:
 
     @classmethod
     def parse(cls, comment: str) -> Marks:
+        if member := _MEMBER.search(comment):
+            rest = comment[: member.start()] + comment[member.end() :]
+            return replace(cls.parse(member[1]), site_text=rest)
         found = _TOKEN.search(comment)
         if not found:
             return cls(site_text=comment)
@@ -65,4 +73,9 @@ class Marks:
             items.append(f"home={quote(self.home)}")
         items += self.unknown
         note = f" (nvl: {self.note})" if self.note else ""
-        return " ".join(filter(None, [self.site_text, f"nvl:{','.join(items)}{note}"]))
+        ours = f"nvl:{','.join(items)}{note}"
+        if json_object := _JSON_OBJECT.fullmatch(self.site_text):
+            start, members, end = json_object.groups()
+            value = re.sub(r'["\\\x00-\x1f]', "?", ours)
+            return f'{start}{members}{"," if members.strip() else ""}"nvl":" {value} "{end}'
+        return f"{self.site_text} {ours}" if self.site_text else ours

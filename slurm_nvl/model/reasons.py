@@ -15,6 +15,7 @@ class ReasonCode(Enum):
     ALREADY_OUT = "already-out"
     REPAIR_DUE = "repair-due"
     CHECKS_CLEAN = "checks-clean"
+    RACK_FAILED = "rack-failed"
     CAP_EXCEEDED = "cap-exceeded"
 
     SPARES_DUE = "spares-due"

@@ -100,6 +100,7 @@ class HealthSettings:
     fault_reasons: tuple[str, ...] = (
         *("NHC:", "Prolog error", "Epilog error", "Prolog/Epilog failure", "Kill task failed"),
         *("batch job complete failure", "SlurmdSpoolDir is full", "gres/gpu count"),
+        *("gres/gpu:", "switch_g_job_postfini failed"),
     )
 
 
@@ -109,6 +110,7 @@ class GuardrailSettings:
     percent_drained: int = _number(10, 0, 100)
     drains_per_hour: int = _number(30, 0, 1_000_000)
     settle: float = _number(5.0, 0, 3600)
+    closed_racks: int = _number(2, 0, 100_000)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.racks import Rack
@@ -61,7 +62,23 @@ class Node:
 
     @property
     def failed(self) -> bool:
-        return "down" in self.states or self.drained_by_us
+        # Slurm also sets a node down for the length of a reboot that someone has asked for.
+        return self.drained_by_us or ("down" in self.states and "reboot_issued" not in self.states)
+
+    @property
+    def busy(self) -> bool:
+        """It has a job, even if Slurm does not show us which."""
+        return not self.states.isdisjoint(("allocated", "mixed"))
+
+    @property
+    def reserved(self) -> bool:
+        """It is in an active reservation, even if Slurm does not show us which."""
+        return not self.states.isdisjoint(("reserved", "maintenance"))
+
+    @property
+    def asleep(self) -> bool:
+        """Power saving has switched it off, so a job there would wait for it to boot."""
+        return not self.states.isdisjoint(("powered_down", "powering_down"))
 
     @property
     def lost(self) -> bool:
@@ -213,6 +230,8 @@ class Reservations:
     foreign: Mapping[str, Reservation] = field(default_factory=dict)
     pause: str | None = None  # why all action is stopped, if it is
     moves: Mapping[str, Fence] = field(default_factory=dict)  # a defragmentation's fences
+    # By rack. Each is among `foreign` too, as no job may use its nodes.
+    closed: Mapping[str, Closure] = field(default_factory=dict)
 
     @property
     def tripped(self) -> bool:
@@ -244,6 +263,7 @@ class Snapshot:
     nodes: Mapping[str, Node]
     jobs: Mapping[str, Job]
     reservations: Reservations = field(default_factory=Reservations)
+    hidden: tuple[str, ...] = ()  # what Slurm may have left out for this user, in words
 
     @cached_property
     def rack_of(self) -> dict[str, Rack]:

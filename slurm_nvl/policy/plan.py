@@ -44,9 +44,16 @@ def make_plan(
             "Slurm has no blocks, so there is nothing to protect: run 'slurm-nvl init', and add "
             "the lines that it prints to slurm.conf"
         )
+        plan.stop()  # it may be a read that failed, so spares and fences stay as they are
+        return plan
     failed = plan_drains(snapshot, config, history, plan, racks)
     for name, since in history.out.items():
         plan.news[f"drain {name} {since}"] = f"{name} is drained ({snapshot.nodes[name].reason})"
+    for name, fault in history.failed_while_out.items():
+        plan.news[f"fault {name} {fault}"] = (
+            f"{name} reported a fault ({fault}) while it was out of service for another reason "
+            f"({snapshot.nodes[name].reason}): repair it before you resume it"
+        )
     refusals.add_alerts(history, config, snapshot.now, plan)
     _heed_pause(snapshot, plan)
     if plan.stopped:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import slurm_nvl
 from slurm_nvl.daemon.loop import HEARTBEAT_NAME
+from slurm_nvl.daemon.state import lack_of_space
 from slurm_nvl.files.text import read_text
 from slurm_nvl.model.errors import NvlError
 from slurm_nvl.model.hostlist import brief
@@ -158,6 +159,9 @@ class _Doctor:
         private = info and info.st_uid == self.user.pw_uid and not info.st_mode & 0o077
         found = f"{state} is {stat.filemode(info.st_mode) if info else 'missing'}"
         yield _check("state", private, found, f"run: install -d -o {name} -m 700 {state}")
+        full = lack_of_space(self.config)
+        fix = "free some space there, or set daemon.state_dir"
+        yield _check("space", not full, full or "enough for the journal", fix)
         code = [Path(sys.executable).resolve(), Path(slurm_nvl.__file__).parent]
         run = [*code, self.config_path, *self.folder.glob("nvl-*.sh"), *self.folder.glob("*.lua")]
         infos = {p: p.stat() for path in run if path.exists() for p in (path, *path.parents)}

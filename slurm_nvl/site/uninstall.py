@@ -133,6 +133,8 @@ class Removal:
             add(f"delete the reservation {SPARES}", slurm.delete_spares)
         if held.pause is not None:
             add(f"delete the reservation {PAUSE}", slurm.unpause)
+        for closure in held.closed.values():
+            add(f"open rack {closure.rack}", partial(slurm.delete_closure, closure))
         for node in snapshot.nodes.values():
             if (comment := without_report(node.comment)) != node.comment:
                 clear = partial(slurm.set_node_comment, node.name, comment)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Protocol
 
+from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.racks import Rack, Topology
@@ -128,6 +129,15 @@ class Backend(Protocol):
 
     def delete_spares(self) -> None:
         """Refused while a job that has not ended is in the reservation."""
+
+    def create_closure(self, closure: Closure) -> None:
+        """For a year, no job starts on its nodes, not even from another reservation."""
+
+    def update_closure(self, closure: Closure) -> None:
+        """Its nodes and its comment, and a new year. Refused if there is none."""
+
+    def delete_closure(self, closure: Closure) -> None:
+        """Refused if there is none."""
 
     def pause(self, why: str) -> None:
         """Record a pause, where every node sees it and only administrators can change it."""

@@ -35,6 +35,8 @@ class CommandBackend(Scontrol):
         self._timeout = timeout
         self._environment = {k: v for k, v in os.environ.items() if not _DROPPED.fullmatch(k)}
         self._environment["SLURM_TIME_FORMAT"] = "%s"
+        # scontrol reads even "now" through local time, which repeats an hour when summer time ends.
+        self._environment["TZ"] = "UTC0"
         self._all_nodes = output.RecordReader(output.NODE_FIELDS, output.node)
         self._all_jobs = output.RecordReader(output.JOB_FIELDS, output.job)
 
@@ -176,7 +178,8 @@ class CommandBackend(Scontrol):
             raise SlurmError(
                 f"cannot run {command[0]} ({error.strerror}): put Slurm's commands on PATH"
             ) from None
-        if done.returncode:
+        # 'scontrol show topology' exits with 0 when it could not load the topology.
+        if done.returncode or "slurm_load_topo error" in done.stderr:
             said = " ".join((done.stderr or done.stdout).split())[:300]
             raise error_for(f"{command[0]} failed: {said or f'exit status {done.returncode}'}")
         return done.stdout

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from slurm_nvl.model.closure import Closure, read_closure
 from slurm_nvl.model.fence import Fence, read_fence
 from slurm_nvl.model.snapshot import PAUSE, SPARES, Reservation, Reservations
 
@@ -21,6 +22,7 @@ def told_apart(listed: Iterable[Listed]) -> Reservations:
     fences: dict[str, Fence] = {}
     moves: dict[str, Fence] = {}
     foreign: dict[str, Reservation] = {}
+    closed: dict[str, Closure] = {}
     for each, users, overlap, comment in listed:
         if fence := read_fence(each.name, users, each.nodes, each.end, overlap, comment):
             (moves if fence.serves else fences)[fence.job] = fence
@@ -30,4 +32,6 @@ def told_apart(listed: Iterable[Listed]) -> Reservations:
             spares = each
         else:
             foreign[each.name] = each
-    return Reservations(spares, fences, foreign, pause, moves)
+            if closure := read_closure(each.name, each.nodes, comment):
+                closed[closure.rack] = closure
+    return Reservations(spares, fences, foreign, pause, moves, closed)

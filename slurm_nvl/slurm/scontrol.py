@@ -7,17 +7,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import Any, cast
 
+from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.errors import JobEnded, JobStarted, NoAnswer, SlurmError
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.snapshot import BARRED_USER, PAUSE, SPARES, SPARES_LEASE, Job, pause_comment
+from slurm_nvl.model.spans import YEAR
 from slurm_nvl.slurm.backend import Backend
 
 # FLEX and NO_HOLD_JOBS_AFTER_END make a fence harmless when it expires with its job inside.
 _FENCE_FLAGS = "IGNORE_JOBS,FLEX,NO_HOLD_JOBS_AFTER_END"
 # OVERLAP lets the site, and our fences, reserve nodes that are spares at the time.
 _SPARES_FLAGS = "IGNORE_JOBS,OVERLAP,NO_HOLD_JOBS_AFTER_END"
+# MAINT may overlap any reservation, and keeps even the jobs of those out.
+_CLOSURE_FLAGS = "IGNORE_JOBS,MAINT"
 
 _ERRORS = {
     "no longer pending": JobStarted,
@@ -109,6 +113,16 @@ class Scontrol(ABC):
     def delete_spares(self) -> None:
         self.control("delete", ReservationName=SPARES)
 
+    def create_closure(self, closure: Closure) -> None:
+        fields = _closure_fields(closure)
+        self.control("create", **fields, StartTime="now", Users="root", Flags=_CLOSURE_FLAGS)
+
+    def update_closure(self, closure: Closure) -> None:
+        self.control("update", **_closure_fields(closure))
+
+    def delete_closure(self, closure: Closure) -> None:
+        self.control("delete", ReservationName=closure.name)
+
     def pause(self, why: str) -> None:
         """As a reservation that is too far in the future to be in any job's way."""
         self.control(
@@ -135,6 +149,15 @@ def _fence_fields(fence: Fence) -> dict[str, str]:
         "Nodes": fold(fence.nodes),
         "Comment": fence.comment,
         "EndTime": f"now+{max(1, fence.until - int(time.time()))}",
+    }
+
+
+def _closure_fields(closure: Closure) -> dict[str, str]:
+    return {
+        "ReservationName": closure.name,
+        "Nodes": fold(closure.nodes),
+        "Comment": closure.comment,
+        "EndTime": f"now+{YEAR}",
     }
 
 

@@ -54,12 +54,14 @@ def rack_uses(snapshot: Snapshot, config: Config) -> tuple[RackUse, ...]:
         node, jobs = snapshot.nodes[name], snapshot.occupants.get(name)
         if not (node.healthy or (node.in_service and "powering_up" in node.states)):
             return "drained"
-        if jobs or node.completing:
+        if jobs or node.completing or node.busy:
             lent = jobs and name in held.spare_nodes and all(is_borrower(j, config) for j in jobs)
             return "lent" if lent else "busy"
         if name in fenced:
             return "fenced"
-        return "spare" if name in held.spare_nodes else "reserved" if name in reserved else "free"
+        if name in held.spare_nodes:
+            return "spare"
+        return "reserved" if name in reserved or node.reserved else "free"
 
     racks = []
     for rack in snapshot.racks:
@@ -72,6 +74,8 @@ def rack_uses(snapshot: Snapshot, config: Config) -> tuple[RackUse, ...]:
 def survey(snapshot: Snapshot, config: Config) -> Overview:
     racks = rack_uses(snapshot, config)
     bare = {rack.name for rack in racks if not rack.count("spare", "lent", "free")}
+    if snapshot.hidden:
+        bare.clear()  # a busy node may be a lent spare
     unprotected = {
         job.handle: why
         for job in snapshot.jobs.values()
@@ -87,4 +91,6 @@ def _exposure(job: Job, bare: set[str], snapshot: Snapshot, config: Config) -> s
         return ""
     if obstacle := restart_obstacle(job, config):
         return str(obstacle)
+    if closed := racks & snapshot.reservations.closed.keys():
+        return f"{', '.join(sorted(closed))} is closed"
     return f"no spare is left in {', '.join(sorted(racks & bare))}" if racks & bare else ""

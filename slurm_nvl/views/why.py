@@ -77,6 +77,9 @@ def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Ite
     elif job.reservation:
         offered = job.reservation == SPARES
         yield "It has been offered spares." if offered else "It waits for its reservation's nodes."
+    elif snapshot.hidden:
+        unseen = " and ".join(snapshot.hidden)
+        yield f"It waits for nodes. Slurm hides {unseen} from users, so no more can be said."
     else:
         yield from _wait_for_nodes(job, snapshot, config, history)
 
@@ -91,6 +94,11 @@ def _wait_for_nodes(
     )
     if ahead:
         yield f"{ahead:,} waiting job{'s are' if ahead > 1 else ' is'} ahead of it."
+    for closure in snapshot.reservations.closed.values():
+        if not snapshot.partitions_of(closure.nodes & snapshot.nodes.keys()).isdisjoint(
+            job.partitions
+        ):
+            yield f"Rack {closure.rack} is closed ({closure.why})."
     if eligible.wait is None:
         yield "Too few of the nodes that it may use are in service, and neither spare nor reserved."
     elif eligible.free_segments >= eligible.segments:

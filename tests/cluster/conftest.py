@@ -3,7 +3,8 @@
 import pytest
 
 import harness.cluster
-from harness.cluster import cluster as boot
+from harness.cluster import cluster as lab_of
+from harness.releases import cluster_of, unpack
 from slurm_nvl.lab.layout import Spec
 from slurm_nvl.lab.roots import SUITES
 
@@ -15,27 +16,35 @@ def release(request):
     return request.param
 
 
-def _booted(racks, release, **kind):
-    with boot(Spec(racks, release, poll_interval=1, **kind)) as booted:
-        yield booted
-        print(booted.logs())  # pytest shows this if the test has failed
+@pytest.fixture
+def boot(request, release, tmp_path):
+    """With --commit the lab runs an earlier package, to show that a new test fails there."""
+    commit = request.config.getoption("--commit")
+
+    def booted(racks, **kind):
+        spec = Spec(racks, release, poll_interval=1, **kind)
+        with cluster_of(unpack(commit, tmp_path), spec) if commit else lab_of(spec) as lab:
+            yield lab
+            print(lab.logs())  # pytest shows this if the test has failed
+
+    return booted
 
 
 @pytest.fixture
-def cluster(release):
-    yield from _booted(3, release)
+def cluster(boot):
+    yield from boot(3)
 
 
 @pytest.fixture
-def small(release):
-    yield from _booted(1, release)
+def small(boot):
+    yield from boot(1)
 
 
 @pytest.fixture
-def stock(release):
-    yield from _booted(1, release, stock=True)
+def stock(boot):
+    yield from boot(1, stock=True)
 
 
 @pytest.fixture
-def accounted(release):
-    yield from _booted(1, release, accounting=True)
+def accounted(boot):
+    yield from boot(1, accounting=True)

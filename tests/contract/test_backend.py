@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.errors import JobEnded, JobStarted, NoAnswer, SlurmError
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.hostlist import expand
@@ -221,6 +222,29 @@ def test_spares_serve_only_the_jobs_that_are_let_in(site):
     job_in(site, borrower, "CANCELLED")
     slurm.delete_spares()
     assert slurm.reservations().spares is None
+
+
+def test_a_closed_rack_starts_no_job_even_from_a_reservation(site):
+    slurm, closure = site.slurm, Closure("r01", nodes("r01n[01-18]"), "a & b=c\n", by_daemon=True)
+    earlier = running(site, 2)
+    site.reserve("team", "r01n[17-18]", "researcher")
+    with refused():
+        slurm.update_closure(closure)
+    slurm.create_closure(closure)
+    with refused():
+        slurm.create_closure(closure)
+    assert slurm.reservations().closed == {"r01": closure}
+    slurm.update_closure(replace(closure, by_daemon=False))
+    assert not slurm.reservations().closed["r01"].by_daemon
+    job = site.submit(1)
+    ours = fence(site, job, "r01n09")
+    slurm.create_fence(ours)
+    slurm.update_job(slurm.job(job), reservation=ours.name)
+    passed_over = site.submit(1)
+    site.wait("the scheduler", lambda: slurm.job(passed_over).reason != "None")
+    assert (slurm.job(job).state, slurm.job(earlier.id).state) == ("PENDING", "RUNNING")
+    slurm.delete_closure(closure)
+    job_in(site, passed_over, "RUNNING")
 
 
 def test_a_pause_is_in_no_jobs_way(site):

@@ -26,6 +26,7 @@ WRITES = (
     *("requeue", "release", "update_job", "notify", "signal"),
     *("create_fence", "update_fence", "delete_fence"),
     *("create_spares", "update_spares", "delete_spares", "pause"),
+    *("create_closure", "delete_closure"),
 )
 
 

@@ -32,7 +32,7 @@ def planned(state, history=None, config=None, later=0):
 @pytest.mark.parametrize(
     "changed",
     [
-        {"a[01-18]": REPORT},
+        {"a[01-09]": REPORT},
         {"a[01-16]": NHC},
         {"a[01-02]": FABRIC},
         {"a[01-05]": {"comment": "[nvl suspect: x]"}},

@@ -127,9 +127,8 @@ def test_a_waiting_recovery_leaves_an_ending_jobs_nodes_for_its_hook():
 def test_lost_node_is_drained_unless_it_answers_again():
     lost = {"states": frozenset({"down", "not_responding"}), "reason": "Not responding"}
     back = lost | {"states": frozenset({"down"})}
-    drains = [
-        step for step in steps(snapshot(changed={"a01": lost, "b01": back})) if "drain" in step
-    ]
+    state = snapshot(job(1, "", "PENDING"), changed={"a01": lost, "b01": back}, fences=[fence(1)])
+    drains = [step for step in steps(state) if "drain" in step]
     assert drains == ["drain a01 (nvl: lost by Slurm, not responding)"]
 
 

@@ -32,6 +32,7 @@ def test_status_fits_128_racks_in_80_columns(monkeypatch):
     reason = {"states": DRAINED["states"], "reason": "\x1b[2J" + "long " * 40}
     state.nodes.update({n: replace(state.nodes[n], **reason) for n in ("r5n16", "r5n17")})
     monkeypatch.setattr(CommandBackend, "snapshot", lambda _: state)
+    monkeypatch.setattr(CommandBackend, "settings", lambda _: {})
     text = CliRunner().invoke(cli, ["status"], env={"COLUMNS": "80"}, color=False).output
     assert max(map(len, text.splitlines())) <= 80
     drawn = dict(re.findall(r"(r\d+) +([#.sX]{18})", text))

@@ -32,10 +32,12 @@ class Guardrails:
 
     def admit(self, rack: str, nodes: list[Node], new: dict[Node, Fault]) -> set[Node]:
         """Those of a rack's new faults that blame their nodes."""
-        cap, out = self.settings.drains_per_rack, sum(node.drained_by_us for node in nodes)
+        # A node that is down is out whatever we do, so a network's blip uses up no cap.
+        out = sum(node.drained_by_us and "down" not in node.states for node in nodes)
+        cap = self.settings.drains_per_rack
         self._nodes += len(nodes)
         self._out += out
-        # One rack alone must not trip the breaker, and a node that is down is out already.
+        # One rack alone must not trip the breaker.
         self._new += min(sum("down" not in node.states for node in new), max(cap - out, 0))
         causes = {node: fault.text for node, fault in new.items()}
         if new and out + len(new) > cap:

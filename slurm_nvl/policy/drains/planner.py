@@ -11,6 +11,7 @@ from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.reports import Fault, fault_in, report_in
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import REASON_PREFIX, Node, Snapshot
+from slurm_nvl.policy.drains.closures import Closures
 from slurm_nvl.policy.drains.guardrails import Guardrails
 
 
@@ -36,7 +37,7 @@ def plan_drains(
     for fence in snapshot.reservations.fences.values():
         plan.run_again_at(fence.since + config.recovery.fault_grace, now)
         plan.run_again_at(fence.since + config.recovery.stuck_after, now)
-    if breach := guardrails.breach():
+    if breach := guardrails.breach() or drains.closures.breach():
         plan.stop(Trip(breach, code=ReasonCode.CAP_EXCEEDED))
     return drains.failed
 
@@ -45,6 +46,7 @@ class _Drains:
     def __init__(self, snapshot: Snapshot, config: Config, history: History, plan: Plan) -> None:
         self.snapshot, self.config, self.plan = snapshot, config, plan
         self.guardrails = Guardrails(config.guardrails, history, snapshot.now)
+        self.closures = Closures(snapshot, config.guardrails, plan)
         self.failed: set[str] = set()
         fences = snapshot.reservations.fences.values()
         # For each node of a run that is being recovered: for how long, in seconds.
@@ -55,11 +57,17 @@ class _Drains:
         nodes = [node for node in nodes if self.config.manages(node.partitions)]
         self.failed |= {node.name for node in nodes if node.failed}
         faults = {node: fault for node in nodes if (fault := self._fault(node))}
-        new = {node: fault for node, fault in faults.items() if self._needs_admission(node)}
+        through_rack = self.closures.blame(rack, nodes)
+        new = {
+            node: fault
+            for node, fault in faults.items()
+            if node not in through_rack and self._needs_admission(node)
+        }
         admitted = self.guardrails.admit(rack.name, nodes, new)
         self.failed |= {node.name for node in faults if node in admitted or node not in new}
         for node in nodes:
-            if node.name in self.failed or node.comment or node in faults:
+            troubled = node.name in self.failed or node.comment or node in faults
+            if troubled and node not in through_rack:
                 self.plan.add(*self._steps(node, new.get(node), node in admitted))
 
     def _needs_admission(self, node: Node) -> bool:
@@ -98,8 +106,8 @@ class _Drains:
 
     def _fault(self, node: Node) -> Fault | None:
         if node.silent:
-            # A down node that answers again is left to the site's ReturnToService.
-            if "down" in node.states and node.lost:
+            # One that had no job, or that answers again, is left to the site's ReturnToService.
+            if "down" in node.states and node.lost and self._busy(node):
                 return Fault("lost by Slurm, not responding")
             if node.completing and self._silent_past_grace(node):
                 return Fault("not responding since its job failed")

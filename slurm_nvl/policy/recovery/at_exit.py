@@ -43,7 +43,10 @@ def _incident(job: EndedJob, held: Reservations, config: Config, now: int) -> In
     if old and old.origin == job.nodes and job.reservation != old.name:
         return None  # the daemon was first
     until = now + int(config.recovery.fence_lease)
-    taken = held.site_nodes(now, until, but=job.reservation)
+    # In a closed rack the fence keeps no job out, but it is the only record of where this one ran.
+    closures = {closure.name for closure in held.closed.values()}
+    sites = replace(held, foreign={n: r for n, r in held.foreign.items() if n not in closures})
+    taken = sites.site_nodes(now, until, but=job.reservation)
     for other in held.fences.values():
         if other is not old:
             taken |= other.nodes

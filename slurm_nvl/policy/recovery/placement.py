@@ -101,6 +101,7 @@ class Pool:
         """Survivors first, then whatever is free soonest, earlier choices, no suspect, spares."""
         return (
             node not in origin,
+            self._snapshot.nodes[node].asleep,
             bool(self._others(node, job)),
             self._snapshot.nodes[node].completing and node not in origin,
             node not in held,

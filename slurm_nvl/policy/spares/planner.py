@@ -121,9 +121,9 @@ class _Chooser:
         jobs = self.snapshot.occupants.get(node, ())
         busy = not all(is_borrower(job, self.config) for job in jobs)
         trusted = node not in self.returning, node not in self.doubtful
-        completing = self.snapshot.nodes[node].completing
+        completing, asleep = self.snapshot.nodes[node].completing, self.snapshot.nodes[node].asleep
         due = max(job.due for job in jobs) if busy else 0
-        return busy, due, *trusted, node not in self.held, bool(jobs), completing
+        return busy, due, asleep, *trusted, node not in self.held, bool(jobs), completing
 
     def _opened_for_full_rack_job(self) -> list[Rack]:
         """The racks that hold no spares for now, so that a job can have the whole of them.

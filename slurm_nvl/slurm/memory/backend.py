@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.errors import JobEnded, JobStarted, SlurmError
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.marks import Marks
@@ -195,6 +196,24 @@ class MemoryBackend:
     def delete_spares(self) -> None:
         self._delete(SPARES)
 
+    def create_closure(self, closure: Closure) -> None:
+        now, comment = int(self.cluster.now), closure.comment
+        self._create(
+            closure.name,
+            StoredReservation(
+                closure.nodes, now, now + YEAR, "root", maintenance=True, comment=comment
+            ),
+        )
+
+    def update_closure(self, closure: Closure) -> None:
+        old, end = self._reservation(closure.name), int(self.cluster.now) + YEAR
+        self._store(
+            closure.name, replace(old, nodes=closure.nodes, end=end, comment=closure.comment)
+        )
+
+    def delete_closure(self, closure: Closure) -> None:
+        self._delete(closure.name)
+
     def pause(self, why: str) -> None:
         nodes, start = frozenset(self.cluster.nodes), int(self.cluster.now) + 10 * YEAR
         comment = pause_comment(why)
@@ -235,7 +254,7 @@ class MemoryBackend:
         _require(bool(new.nodes), "a reservation needs nodes")
         self._require_nodes(new.nodes)
         for other_name, other in self.cluster.reservations.items():
-            shareable = new.overlap or other.overlap or other.maintenance or other_name == name
+            shareable = other_name == name or any(r.overlap or r.maintenance for r in (new, other))
             at_once = other.start < new.end and new.start < other.end
             if at_once and not shareable and other.nodes & new.nodes:
                 raise SlurmError(f"{name} would overlap {other_name}")

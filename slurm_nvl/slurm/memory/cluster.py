@@ -207,12 +207,13 @@ class MemoryCluster:
     def _place(self, job: Job, free: set[str]) -> frozenset[str]:
         """In its reservation if there is room, and else wherever the job may go."""
         usable = {name for name in free if job.suits(self.nodes[name])}
-        active = (each for each in self.reservations.values() if each.start <= self.now)
+        active = [each for each in self.reservations.values() if each.start <= self.now]
         unreserved = usable.difference(*(each.nodes for each in active))
         own = self.reservations.get(job.reservation)
         if own is None:
             return self._in_segments(job, unreserved)
-        inside = usable & own.nodes
+        repairs = (each.nodes for each in active if each.maintenance and each is not own)
+        inside = (usable & own.nodes).difference(*repairs)
         if chosen := self._in_segments(job, inside):
             return chosen
         return self._in_segments(job, inside | unreserved) if own.flex else frozenset()

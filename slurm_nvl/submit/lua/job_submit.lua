@@ -125,8 +125,14 @@ local function admin_comment(desc, result, hints)
   for _, name in ipairs({ "borrow", "movable", "off" }) do
     if hints[name] == 1 then kept[#kept + 1] = name end
   end
-  local sites = desc.admin_comment
-  return kept[1] and (sites and sites .. " " or "") .. "nvl:" .. table.concat(kept, ",")
+  if not kept[1] then return nil end
+  -- The twin of Marks.__str__ in model/marks.py.
+  local sites, ours = desc.admin_comment, "nvl:" .. table.concat(kept, ",")
+  local start, members, ending = (sites or ""):match("^(%s*{)(.*)(}%s*)$")
+  if start then
+    return start .. members .. (members:find("%S") and "," or "") .. '"nvl":" ' .. ours .. ' "' .. ending
+  end
+  return (sites and sites .. " " or "") .. ours
 end
 
 local function submit(desc, partitions)

@@ -1,0 +1,36 @@
+"""A closed rack: a maintenance reservation over all of its nodes, in which no new job starts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from urllib.parse import parse_qsl, urlencode
+
+PREFIX = "nvl-closed-"
+
+_LONGEST_REASON = 200
+
+
+@dataclass(frozen=True)
+class Closure:
+    rack: str
+    nodes: frozenset[str]
+    why: str
+    by_daemon: bool = False  # for a fault of the rack. The daemon opens no other
+
+    @property
+    def name(self) -> str:
+        return PREFIX + self.rack
+
+    @property
+    def comment(self) -> str:
+        by = "daemon" if self.by_daemon else "hand"
+        return urlencode({"by": by, "why": self.why[:_LONGEST_REASON]}, errors="replace")
+
+
+def read_closure(name: str, nodes: frozenset[str], comment: str) -> Closure | None:
+    """The closure that a reservation is, or None if it is someone else's."""
+    record = dict(parse_qsl(comment))
+    if not name.startswith(PREFIX) or "by" not in record:
+        return None
+    rack = name.removeprefix(PREFIX)
+    return Closure(rack, nodes, record.get("why", ""), record["by"] == "daemon")

@@ -1,0 +1,20 @@
+"""What Slurm's PrivateData keeps from the user who runs a command."""
+
+from __future__ import annotations
+
+import os
+
+from slurm_nvl.slurm.backend import Backend
+
+_HIDES = {"jobs": "other users' jobs", "reservations": "reservations"}
+
+
+def hidden_from_user(slurm: Backend) -> tuple[str, ...]:
+    """In words. An operator sees everything too, but only Slurm's database says who is one."""
+    if os.geteuid() == 0:
+        return ()
+    settings = slurm.settings()
+    if settings.get("SlurmUser", "").endswith(f"({os.geteuid()})"):
+        return ()
+    private = settings.get("PrivateData", "").split(",")
+    return tuple(words for name, words in _HIDES.items() if name in private)

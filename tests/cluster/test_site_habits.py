@@ -1,0 +1,71 @@
+"""Settings that real sites have, and that a plain lab does not."""
+
+import json
+import subprocess
+import time
+
+from harness.cluster import names, wait
+from harness.story import Story
+
+
+def test_a_fence_starts_at_once_in_the_last_hour_of_summer_time(small):
+    # A zone whose summer time began half a year ago and ends in half an hour, by its own clock.
+    end = time.gmtime(time.time() + 3600 + 1800)
+    day = end.tm_yday - 1
+    zone = f"WIN0SUM,{(day + 180) % 365}/0,{day}/{end.tm_hour}:{end.tm_min:02}"
+    small.configure("daemon: {start_from_hook: false}")
+    small.lab.service("daemon", "stop")
+    resume = small.stall_epilogs()
+    story = Story(small, nodes=16)
+    small.lab.fail(min(story.nodes))
+    wait("the report", lambda: small.reported(min(story.nodes)))
+    command = ["env", f"TZ={zone}", "slurm-nvl", "daemon", "--once"]
+    with subprocess.Popen(small.lab.command(command, root=True)):
+        try:
+            wait("the fence", small.fences)
+            assert "State=ACTIVE" in small.admin("show", "reservation", f"nvl-fence-{story.job}")
+        finally:
+            resume()
+    assert story.nodes - small.wait_running(story.job, 1).nodes == {min(story.nodes)}
+
+
+def test_json_in_admin_comment_stays_json(small):
+    plugin = """
+function slurm_job_submit(job) job.admin_comment = '{"team": {"id": 7}}' return 0 end
+function slurm_job_modify() return 0 end"""
+    small.write("/etc/slurm/job_submit.site.lua", plugin)
+    small.configure("{}")
+    small.add_to_slurm_conf()
+    story = Story(small, nodes=16)
+    assert json.loads(small.job(story.job).comment)["team"] == {"id": 7}
+    assert story.fail().kept_racks
+    stored = json.loads(small.job(story.job).comment)
+    assert (stored["team"], "restarts=1" in stored["nvl"]) == ({"id": 7}, True)
+    assert json.loads(small.run("slurm-nvl", "why", story.job, "--json"))["restarts"] == 1
+
+
+def test_under_private_data_a_user_gets_true_figures_and_is_told_what_is_hidden(small):
+    small.add_to_slurm_conf("PrivateData=jobs,usage,users,reservations")
+    options = ("--parsable", "-N16", "--chdir=/tmp", "--wrap=sleep 999")
+    roots = small.run("sbatch", *options, root=True).strip()
+    wait("root's job", lambda: "RUNNING" in small.run("squeue", "-ho", "%T", root=True))
+    own = small.submit("-N4")
+    status = json.loads(small.run("slurm-nvl", "status", "--json"))
+    assert status["nodes"]["busy"] == 16
+    assert status["hidden"] == ["other users' jobs", "reservations"]
+    assert "Slurm hides other users' jobs and reservations" in small.run("slurm-nvl", "status")
+    assert "Slurm hides other users' jobs" in " ".join(small.run("slurm-nvl", "why", own).split())
+    assert "PrivateData" in small.attempt("slurm-nvl", "why", roots).stderr
+    assert json.loads(small.run("slurm-nvl", "status", "--json", root=True))["hidden"] == []
+
+
+def test_a_node_that_is_powered_down_is_the_last_choice_of_spare_and_replacement(small):
+    small.add_to_slurm_conf(
+        "SuspendProgram=/bin/true", "ResumeProgram=/bin/true", "SuspendTime=86400"
+    )
+    story = Story(small, nodes=4)
+    asleep = names("r01n[17-18]")
+    assert small.spares() == asleep
+    small.admin("update", "NodeName=r01n[17-18]", "State=POWER_DOWN")
+    wait("other spares", lambda: len(small.spares() - asleep) == 2, limit=30)
+    assert story.fail(rank=0).after.isdisjoint(asleep)
