@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import random
 import statistics
@@ -20,6 +21,7 @@ from slurm_nvl.lab.layout import Spec
 
 _SNAPSHOTS = 10_000
 _SUBMISSIONS = 500
+_FAULTS_IN_A_LAB = 8
 
 
 def _python(code: Path, *arguments: str) -> str:
@@ -48,23 +50,35 @@ def _wrapper(old: Path, new: Path) -> str:
     return _ratio("nvl-sbatch", times[old], times[new], 1000, "ms")
 
 
-def _recovery(code: Path, release: str, run: int) -> float:
+def _recoveries(code: Path, release: str, run: int) -> list[float]:
+    """Several in one lab, each at a random point of the one-second tick on which jobs start."""
+    chance, found = random.Random(run), []
     with cluster_of(code, Spec(3, release)) as lab:
         story = Story(lab)
         story.add_rival()
-        # Slurm starts jobs on a tick of one second, so both sides fail at the same point of it.
-        time.sleep(2 - time.time() % 1 + random.Random(run).random())
-        return story.fail(run * 5 % 32).seconds
+        for restarts in range(1, _FAULTS_IN_A_LAB + 1):
+            time.sleep(chance.random())
+            outcome = story.fail(chance.randrange(32))
+            found.append(outcome.seconds)
+            story.nodes = lab.wait_for_tasks(story.job, restarts).nodes
+            lab.wait_no_fence()
+            lab.lab.repair(outcome.victim)
+    return found
 
 
 def _ratio(what: str, old: list[float], new: list[float], scale: int, unit: str) -> str:
-    was, now = (scale * statistics.median(times) for times in (old, new))
-    return f"{what}: {now:.2f} {unit}, {now / was:.2f}x the release's {was:.2f} {unit}"
+    """Of the means, with a 95% interval."""
+    was, now = map(statistics.fmean, (old, new))
+    error = math.sqrt(sum(statistics.variance(times) / len(times) for times in (old, new)))
+    return (
+        f"{what}: {scale * now:.2f} {unit}, {now / was:.2f} ±{2 * error / was:.2f}x the release's "
+        f"{scale * was:.2f} {unit}, over {len(new)} each"
+    )
 
 
 @click.command("release")
 @options.releases
-@click.option("--runs", type=click.IntRange(1), default=10, show_default=True)
+@click.option("--runs", type=click.IntRange(1), default=3, help="Labs for each side.")
 def main(releases: tuple[str, ...], runs: int) -> None:
     """Compare the last commit with the release: its plans, its wrapper and its recoveries."""
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
@@ -72,6 +86,8 @@ def main(releases: tuple[str, ...], runs: int) -> None:
         click.echo(_plans(old, new))
         click.echo(_wrapper(old, new))
         for release in releases:
-            pairs = [[_recovery(code, release, run) for code in (old, new)] for run in range(runs)]
-            was, now = map(list, zip(*pairs, strict=True))
+            was, now = list[float](), list[float]()
+            for run in range(runs):
+                was += _recoveries(old, release, run)
+                now += _recoveries(new, release, run)
             click.echo(_ratio(f"a recovery on Slurm {release}", was, now, 1, "s"))

@@ -4,8 +4,6 @@ A segment is a set of a job's nodes that Slurm keeps in one rack. The wrapper im
 submission, so it uses named tuples: importing dataclasses takes as long as starting Python.
 """
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ Reading YAML takes several times as long as starting Python, so `init` stores th
 config. The stored copy is used only while the config's bytes are the ones that it was made from.
 """
 
-from __future__ import annotations
-
 import marshal
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -39,7 +37,7 @@ class Policy(NamedTuple):
         return min(found, key=lambda limits: (MODES.index(limits.mode), *limits[1:3]))
 
 
-def policy_of(config: Config, default_partition: str | None = None) -> Policy:
+def policy_of(config: "Config", default_partition: str | None = None) -> Policy:
     submit = config.submit
 
     def limits(name: str) -> Limits:

@@ -1,7 +1,5 @@
 """From a command line, its environment and its script to the command that Slurm should get."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The options of sbatch, salloc and srun, in just enough detail to parse a command line."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 
