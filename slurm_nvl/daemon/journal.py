@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import logging
 import sqlite3
+import string
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -81,17 +82,24 @@ def read_steps(
     incident: str | None = None,
 ) -> list[Step]:
     """Oldest first. Nothing is changed or migrated, so this may run beside the daemon."""
-    query = "SELECT * FROM steps WHERE at >= ? AND instr(what, ?) ORDER BY id DESC"
     with file_errors(path, "read"), open(path, "rb"):
         address = f"{path.absolute().as_uri()}?mode=ro"
-    unfiltered = not (job or node or incident)
     try:
         with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
-            if _version(database) > _VERSION:
+            if (version := _version(database)) > _VERSION:
                 raise FileError(path, "it is from a newer slurm-nvl: upgrade")
-            values = (since, holding, last if unfiltered else -1)
+            # The query leaves out most of a large journal, and the exact tests follow. In a node
+            # list, only the name's part before its last number is sure to be spelt out.
+            named = "job || ' ' || serves || ' ' || node || ' ' || incident"
+            named = named if version == _VERSION else "what"
+            words = (job or "", (node or "").rstrip(string.digits), incident or "")
+            query = (
+                f"SELECT * FROM steps WHERE at >= ? AND instr(what, ?) AND instr({named}, ?) "
+                f"AND instr({named}, ?) AND instr({named}, ?) ORDER BY id DESC LIMIT ?"
+            )
+            limit = -1 if job or node or incident else last
             # Fetched whole, because the daemon cannot write for as long as a query is open.
-            rows = database.execute(f"{query} LIMIT ?", values).fetchall()
+            rows = database.execute(query, (since, holding, *words, limit)).fetchall()
         steps = (
             step
             for step in map(_step, rows)
