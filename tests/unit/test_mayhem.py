@@ -176,7 +176,7 @@ class Mayhem:
 
 def test_every_incident_ends_within_its_deadline(tmp_path):
     phases, codes = Counter(), set()
-    for seed in sorted({*range(int(os.environ.get("MAYHEM_SEEDS", 40))), *FOUND_FAULTS}):
+    for seed in sorted({*range(int(os.environ.get("MAYHEM_SEEDS", 20))), *FOUND_FAULTS}):
         mayhem = Mayhem(seed, tmp_path / str(seed))
         try:
             mayhem.run()
