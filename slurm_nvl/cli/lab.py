@@ -36,6 +36,13 @@ def lab() -> None:
 @click.option("--stock", is_flag=True, help="Block topology alone, without slurm-nvl.")
 @click.option("--accounting", is_flag=True, help="With slurmdbd and MariaDB.")
 @click.option(
+    "--site",
+    type=click.Choice(layout.SITES),
+    default=layout.Spec.site,
+    show_default=True,
+    help="A production site has several users and partitions, limits, and preemption.",
+)
+@click.option(
     "--runtime",
     type=click.Choice(layout.RUNTIMES),
     default=layout.Spec.runtime,
@@ -43,21 +50,31 @@ def lab() -> None:
     help="Namespaces need Linux and root.",
 )
 @_named
-def up(racks: int, slurm: str, stock: bool, accounting: bool, runtime: str, cluster: Lab) -> None:
+def up(
+    racks: int,
+    slurm: str,
+    stock: bool,
+    accounting: bool,
+    runtime: str,
+    cluster: Lab,
+    site: str = layout.Spec.site,
+) -> None:
     """Boot a cluster, building its Slurm first if that is not cached."""
     common.unwind_on_termination()
+    spec = layout.Spec(racks, slurm, stock, accounting, runtime=runtime, site=site)
     with common.progress() as show:
-        version = cluster.up(layout.Spec(racks, slurm, stock, accounting, runtime=runtime), show)
+        version = cluster.up(spec, show)
     click.echo(f"lab {cluster.name} is up: Slurm {version}, {racks * layout.SHAPE.nodes} nodes")
 
 
 @lab.command("exec", context_settings={"allow_interspersed_args": False})
 @click.option("--root", is_flag=True, help=f"As root, not as the user '{layout.USER}'.")
+@click.option("--user", default=layout.USER, help="As another of a production site's users.")
 @_named
 @click.argument("command", nargs=-1, required=True)
-def execute(root: bool, cluster: Lab, command: tuple[str, ...]) -> None:
+def execute(root: bool, cluster: Lab, command: tuple[str, ...], user: str = layout.USER) -> None:
     """Run a command in the lab."""
-    line = cluster.command(command, root, terminal=os.isatty(0) and os.isatty(1))
+    line = cluster.command(command, root, terminal=os.isatty(0) and os.isatty(1), user=user)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execv(line[0], line)
 
@@ -69,7 +86,7 @@ def execute(root: bool, cluster: Lab, command: tuple[str, ...]) -> None:
     type=click.Choice(FAULTS),
     default=FAULTS[0],
     show_default=True,
-    help="A fatal GPU error in its kernel log, a power cut, a freeze, or a rack's switch fault.",
+    help="A fatal Xid, a power cut, a freeze, a rack's switch fault, or a GPU that vanishes.",
 )
 @_named
 def fail(node: str, how: str, cluster: Lab) -> None:

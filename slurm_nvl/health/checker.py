@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -16,7 +17,14 @@ from slurm_nvl.files.text import file_errors
 from slurm_nvl.health.kernel_log import KernelLog
 from slurm_nvl.health.probes import Baseline, run_probes, signals_in
 from slurm_nvl.model.errors import FileError, SlurmError
-from slurm_nvl.model.reports import CLEAN, clean_checks, report_in, with_report, without_report
+from slurm_nvl.model.reports import (
+    CLEAN,
+    SLOW_PROBES,
+    clean_checks,
+    report_in,
+    with_report,
+    without_report,
+)
 from slurm_nvl.model.rules import FAILED, HEALTHY, SUSPECT, Signal, judge
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Node
@@ -26,6 +34,7 @@ from slurm_nvl.slurm.scontrol import as_backend
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _SUSPECT_FOR = 86_400  # seconds for which an event that does not fail the node still counts
 _TURN_WAIT = 30
+_SLOW = 3  # seconds
 _log = logging.getLogger(__name__)
 
 
@@ -61,6 +70,30 @@ class Checker:
     def check(self, report: bool) -> Checked:
         """Without `report`, it changes nothing here or in Slurm."""
         return self._assess(run_probes(self.node, self._config.health), (), report)
+
+    def check_after_failure(self) -> Checked:
+        """Probe and report. A healthy node makes no call, as failed jobs can come in storms."""
+        slow, began = threading.Timer(_SLOW, self._report_slow_probes), time.monotonic()
+        slow.start()
+        try:
+            results = run_probes(self.node, self._config.health)
+        finally:
+            slow.cancel()
+            slow.join()
+        was_slow = time.monotonic() - began >= _SLOW
+        shapes = self._config.partitions.values() or [self._config.rack]
+        count = max(shape.gpus_per_node for shape in shapes)
+        with self._record(keep=False) as record:
+            signals = list(signals_in(results, self._config.health, record, count, busy=True))
+        if not was_slow and judge(signals, self._config.health.rules)[0] == HEALTHY:
+            return Checked(HEALTHY, "", signals)
+        return self._assess(results, (), report=True)
+
+    def _report_slow_probes(self) -> None:
+        """A failed job then waits for them. A probe that hangs is a common sign of a lost GPU."""
+        with contextlib.suppress(SlurmError):
+            node = self._slurm.node(self.node)
+            self._tell(node, Record(), SUSPECT, SLOW_PROBES, whole=False)
 
     def report_events(self, events: Iterable[Signal]) -> Checked:
         """Report on the kernel log alone, which is quick."""
@@ -131,7 +164,7 @@ class Checker:
             if results is not None:
                 shapes = self._config.shapes_of(node.partitions) if node else {self._config.rack}
                 count = min((shape.gpus_per_node for shape in shapes), default=None)
-                busy = bool(node and node.states & {"allocated", "mixed"})
+                busy = bool(node and node.busy)
                 signals += signals_in(results, self._config.health, record, count, busy)
             verdict, cause = judge(signals, self._config.health.rules)
             if report and not unsent and (node or verdict != HEALTHY):

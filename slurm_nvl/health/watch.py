@@ -7,9 +7,12 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from slurm_nvl.files.places import CHECKS_FOLDER
 from slurm_nvl.health.checker import Checker
 from slurm_nvl.health.kernel_log import KernelLog
+from slurm_nvl.health.requests import Requests
 from slurm_nvl.health.steps import release_steps_forever
 from slurm_nvl.model.errors import FileError
 from slurm_nvl.model.rules import HEALTHY, Signal
@@ -22,7 +25,11 @@ _log = logging.getLogger(__name__)
 
 
 def watch(
-    nodes: Sequence[str], config: Config, slurm: Backend, ready: Callable[[], None] = lambda: None
+    nodes: Sequence[str],
+    config: Config,
+    slurm: Backend,
+    ready: Callable[[], None] = lambda: None,
+    checks_folder: Callable[[str], Path] = lambda node: Path(CHECKS_FOLDER),
 ) -> None:
     """Follow each node's kernel log for ever. A report is sent again until Slurm has it.
 
@@ -37,10 +44,18 @@ def watch(
         _in_background(release_steps_forever, nodes, slurm)
     for checker in checkers if config.health.interval else ():
         _in_background(_check_forever, checker, config.health.interval)
+    requests = []
+    for checker in checkers:
+        try:
+            requests.append(Requests(checks_folder(checker.node), checker))
+        except OSError as error:
+            _log.warning("failed jobs cannot ask for a check of %s: %s", checker.node, error)
     _log.info("watching %s", ", ".join(str(log.path) for log in logs.values()))
     ready()
     while True:
         time.sleep(_RETRY if unsent else _POLL)
+        for each in requests:
+            each.serve()
         for checker, log in logs.items():
             with contextlib.suppress(FileError):  # the file is briefly missing during a rotation
                 signals = log.read().signals.values()

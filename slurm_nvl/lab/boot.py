@@ -17,8 +17,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from slurm_nvl.files.places import CHECKS_FOLDER
 from slurm_nvl.files.text import write_text
-from slurm_nvl.lab import gpus, layout, services, slurmconf
+from slurm_nvl.lab import gpus, layout, production, services, slurmconf
 from slurm_nvl.model.errors import LabError, NvlError
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.racks import Topology
@@ -67,21 +68,24 @@ def _set_up_machine(spec: layout.Spec) -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     # With 127.0.0.1 alone the resolver thinks that there is no IPv4, and lookups fail.
     subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
-    names = ["localhost", "lab", *spec.nodes]
+    names = ["localhost", "lab", *spec.nodes, *spec.cpu_nodes]
     Path("/etc/hosts").write_text("".join(f"127.0.0.1 {name}\n" for name in names))
     with contextlib.suppress(OSError):  # in a container it is a mount, and lists no server
         Path("/etc/resolv.conf").unlink()
-    user, number = layout.USER, layout.USER_ID
-    _append("/etc/passwd", f"{user}:x:{number}:{number}::{layout.USER_HOME}:/bin/bash")
-    _append("/etc/group", f"{user}:x:{number}:")
-    _folder(layout.USER_HOME, user)
+    users = production.ACCOUNTS if spec.production else [layout.USER]
+    for number, user in enumerate(users, layout.USER_ID):
+        _append("/etc/passwd", f"{user}:x:{number}:{number}::/home/{user}:/bin/bash")
+        _append("/etc/group", f"{user}:x:{number}:")
+        _folder(f"/home/{user}", user)
     for path in ("/run/munge", "/var/lib/munge", "/var/log/munge"):
         _folder(path, "munge")
     Path("/etc/munge/munge.key").write_bytes(os.urandom(128))
     _folder(layout.LOG_DIR, "slurm")
     _folder("/var/spool/slurmctld", "slurm")
-    for node in spec.nodes:
+    _folder(CHECKS_FOLDER, "root")
+    for node in (*spec.nodes, *spec.cpu_nodes):
         _folder(f"/var/spool/slurmd/{node}", "root")
+        _folder(layout.checks_folder(node), "root")
         layout.kernel_log(node).parent.mkdir(exist_ok=True)
         layout.kernel_log(node).touch()
     Path("/usr/local/bin").mkdir(exist_ok=True)
@@ -101,7 +105,7 @@ def _install_package() -> None:
 
 
 def _set_site_up(spec: layout.Spec) -> list[str]:
-    """Run `slurm-nvl init` as an administrator would. Returns its lines for slurm.conf."""
+    """Run `slurm-nvl init` as an administrator would. Returns any lines that it prints."""
     _folder(Config().daemon.state_dir, "slurm", 0o700)
     inventory = layout.SLURM_DIR / "inventory.csv"
     rows = [f"{node},{rack.name}\n" for rack in spec.inventory.racks for node in rack.nodes]
@@ -109,25 +113,44 @@ def _set_site_up(spec: layout.Spec) -> list[str]:
     config = shipped("nvl.yaml") + _CONFIG.format(inventory, layout.kernel_log("{node}"))
     if spec.poll_interval:
         config += f"daemon: {{poll_interval: {spec.poll_interval}}}\n"
+    command = ["slurm-nvl", "init"]
+    if spec.production:
+        config += f"partitions: [{', '.join(production.GPU_PARTITIONS)}]\n"
+        command.append("--edit-slurm-conf")
     write_text(layout.SLURM_DIR / "nvl.yaml", config)
-    done = subprocess.run(["slurm-nvl", "init"], capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise LabError(f"slurm-nvl init failed: {done.stderr}")
     return done.stdout.splitlines()
 
 
+def _write_slurms_files(spec: layout.Spec, extra_lines: list[str]) -> None:
+    for name, text in slurmconf.files(spec, extra_lines).items():
+        write_text(layout.SLURM_DIR / name, text)
+
+
 def _configure(spec: layout.Spec) -> None:
     _install_package()
+    scripts = {slurmconf.SWEEPER_NAME: slurmconf.SWEEPER}
+    if spec.production:
+        scripts |= production.scripts()
+        _folder(production.SITE_LOG, "root", 0o1777)
+    for name, text in scripts.items():
+        write_text(layout.SLURM_DIR / name, text, 0o755)
     if spec.stock:
         topology = render_conf(Topology(spec.inventory.racks, (layout.SHAPE.nodes,)))
         write_text(layout.SLURM_DIR / "topology.conf", topology)
-        lines = ["TopologyPlugin=topology/block"]
+        _write_slurms_files(spec, ["TopologyPlugin=topology/block"])
     else:
-        write_text(layout.SLURM_DIR / "slurm.conf", slurmconf.files(spec, [])["slurm.conf"])
-        lines = _set_site_up(spec)
-    write_text(layout.SLURM_DIR / slurmconf.SWEEPER_NAME, slurmconf.SWEEPER, 0o755)
-    for name, text in slurmconf.files(spec, lines).items():
-        write_text(layout.SLURM_DIR / name, text)
+        _write_slurms_files(spec, [])
+        if lines := _set_site_up(spec):
+            _write_slurms_files(spec, lines)
+
+
+def _administer(*command: str) -> None:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise LabError(f"{' '.join(command)} failed: {done.stderr or done.stdout}")
 
 
 def _start(names: list[str], ready: Callable[[], bool]) -> None:
@@ -162,13 +185,17 @@ def _boot(spec: layout.Spec) -> None:
     _configure(spec)
     _say("Starting munged and slurmctld")
     _start(["munged"], lambda: bool(_output("munge", "-n")))
-    if spec.accounting:
+    if spec.has_slurmdbd:
         _start_accounting()
+    for line in production.sacctmgr_commands() if spec.production else ():
+        _administer("sacctmgr", "--immediate", *line.split())
     _start(["slurmctld"], lambda: "is UP" in _output("scontrol", "ping"))
-    _say(f"Starting {len(spec.nodes)} slurmd")
-    idle = ["idle"] * len(spec.nodes)
-    states = "sinfo", "-hN", "-o", "%T", "-n", fold(spec.nodes)
-    _start(spec.nodes, lambda: _output(*states).split() == idle)
+    nodes = [*spec.nodes, *spec.cpu_nodes]
+    _say(f"Starting {len(nodes)} slurmd")
+    states = "sinfo", "-h", "-o", "%T", "-n", fold(nodes)
+    _start(nodes, lambda: set(_output(*states).split()) == {"idle"})
+    for line in production.reservations(spec) if spec.production else ():
+        _administer("scontrol", "create", *line.split())
     if not spec.stock:
         _say("Starting the health watcher and the daemon")
         _start(["watcher"], layout.WATCHER_READY_FILE.exists)

@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable
 
 from slurm_nvl.files.places import DEFAULT_CONFIG
 from slurm_nvl.lab import gpus, layout, services
@@ -23,6 +25,8 @@ def fail(node: str, how: str) -> None:
         services.power_off(node)
     elif how == "hang":
         services.freeze(node)
+    elif how == "gpu":
+        gpus.lose_one(node, layout.Spec.load(layout.SPEC_FILE))
     else:
         with open(layout.kernel_log(node), "a") as log:
             log.write(_XID)
@@ -96,7 +100,7 @@ def service(name: str, verb: str) -> None:
 
 
 def watch() -> None:
-    """The health watcher of every node, in one process to keep the lab small."""
+    """Each node's health watcher. The plain site has them all in one process, to keep it small."""
     from dataclasses import replace
 
     from slurm_nvl.config import load_config
@@ -109,8 +113,38 @@ def watch() -> None:
         health = replace(config.health, kernel_log=str(layout.kernel_log("{node}")))
         config = replace(config, health=health)
     start_logging(config.daemon.log_format)
-    nodes = layout.Spec.load(layout.SPEC_FILE).nodes
-    watch_nodes(nodes, config, connect(config), ready=layout.WATCHER_READY_FILE.touch)
+
+    def run(nodes: list[str], ready: Callable[[], None]) -> None:
+        watch_nodes(nodes, config, connect(config), ready, layout.checks_folder)
+
+    spec = layout.Spec.load(layout.SPEC_FILE)
+    if spec.production:
+        _in_a_process_each(spec.nodes, run)
+    else:
+        run(spec.nodes, layout.WATCHER_READY_FILE.touch)
+
+
+def _in_a_process_each(
+    nodes: list[str], run: Callable[[list[str], Callable[[], None]], None]
+) -> None:
+    """Forked, so that the package is imported once. They end when this process does."""
+    parent_lives, parent = os.pipe()
+    all_ready, not_ready = os.pipe()
+
+    def end_with_parent() -> None:
+        os.read(parent_lives, 1)
+        os._exit(0)
+
+    for node in nodes:
+        if not os.fork():
+            os.close(parent)
+            threading.Thread(target=end_with_parent, daemon=True).start()
+            run([node], lambda: os.close(not_ready))
+    os.close(not_ready)
+    os.read(all_ready, 1)
+    layout.WATCHER_READY_FILE.touch()
+    os.wait()
+    raise LabError("a node's watcher has ended")
 
 
 if __name__ == "__main__":

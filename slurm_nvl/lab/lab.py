@@ -19,7 +19,7 @@ from slurm_nvl.lab.process import Process
 from slurm_nvl.model.errors import LabError, UsageError, suggest
 from slurm_nvl.model.hostlist import fold
 
-FAULTS = ("xid", "crash", "hang", "switch")
+FAULTS = ("xid", "crash", "hang", "switch", "gpu")
 SERVICE_VERBS = ("start", "stop", "kill", "restart")
 
 _PASSED_IN = re.compile(r"(NVL|SBATCH|SALLOC|SRUN|SQUEUE|SINFO)_\w+|TERM|COLUMNS|NO_COLOR")
@@ -62,7 +62,7 @@ class Lab:
         root = None
         if spec.runtime != "docker":
             host.check_namespaces()
-            root = roots.ensure_root(spec.release, progress, spec.accounting)
+            root = roots.ensure_root(spec.release, progress, spec.has_slurmdbd)
         with self._exclusive():
             if self.is_up:
                 raise LabError(
@@ -104,10 +104,14 @@ class Lab:
             self.down()
 
     def command(
-        self, command: Sequence[str], root: bool = False, terminal: bool = False
+        self,
+        command: Sequence[str],
+        root: bool = False,
+        terminal: bool = False,
+        user: str = layout.USER,
     ) -> list[str]:
         """The host's command line that runs `command` in the lab."""
-        user, home = ("root", "/root") if root else (layout.USER, layout.USER_HOME)
+        user, home = ("root", "/root") if root else (user, f"/home/{user}")
         variables = {name: text for name, text in os.environ.items() if _PASSED_IN.fullmatch(name)}
         variables |= {"PATH": host.SYSTEM_PATH, "LANG": "C.UTF-8", "SHELL": "/bin/bash"}
         variables |= {"HOME": home, "USER": user, "LOGNAME": user}
@@ -120,16 +124,18 @@ class Lab:
         line += [f"{name}={text}" for name, text in variables.items()]
         return [*line, "setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups", *command]
 
-    def run(self, *command: str, root: bool = False, stdin: str = "") -> str:
+    def run(
+        self, *command: str, root: bool = False, stdin: str = "", user: str = layout.USER
+    ) -> str:
         """Run a command in the lab and give its output. Failure is an error."""
-        line = self.command(command, root)
+        line = self.command(command, root, user=user)
         done = subprocess.run(line, input=stdin, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise LabError(done.stderr.strip() or f"{command[0]} exited with {done.returncode}")
         return done.stdout
 
     def fail(self, node: str, how: str = "xid") -> None:
-        """Break a node at the source: a fatal line in its kernel log, a power cut, or a freeze.
+        """Break a node at the source: an Xid, a power cut, a freeze, or a GPU that vanishes.
 
         For "switch", `node` is a rack, and each of its nodes logs a fatal fault of its links.
         """

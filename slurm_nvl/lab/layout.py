@@ -15,6 +15,7 @@ USER, USER_ID = "researcher", 1000
 USER_HOME = f"/home/{USER}"
 MAX_RACKS = 32
 RUNTIMES = ("namespaces", "docker")
+SITES = ("plain", "production")
 SHAPE = Shape()
 
 SLURM_DIR = Path("/etc/slurm")
@@ -32,6 +33,11 @@ def kernel_log(node: str) -> Path:
     return Path("/var/log/kernel") / node
 
 
+def checks_folder(node: str) -> Path:
+    """The node itself sees this at the path that its hooks use."""
+    return RUN_DIR / "checks" / node
+
+
 @dataclass(frozen=True)
 class Spec:
     racks: int = 3
@@ -41,6 +47,20 @@ class Spec:
     paper_racks: int = 0  # further racks with no slurmd, whose jobs stay CONFIGURING
     runtime: str = RUNTIMES[0]
     poll_interval: float = 0  # the daemon's, if not its default
+    site: str = SITES[0]
+    slurmd_timeout: int = 0  # seconds, if not the site's own
+
+    @property
+    def production(self) -> bool:
+        return self.site == "production"
+
+    @property
+    def has_slurmdbd(self) -> bool:
+        return self.accounting or self.production
+
+    @property
+    def cpu_nodes(self) -> list[str]:
+        return ["cpu1", "cpu2"] if self.production else []
 
     @property
     def inventory(self) -> Inventory:
@@ -48,11 +68,14 @@ class Spec:
 
     @property
     def nodes(self) -> list[str]:
-        """The nodes that have a slurmd."""
+        """The racks' nodes that have a slurmd."""
         return [node for rack in self.inventory.racks[: self.racks] for node in rack.nodes]
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps(dataclasses.asdict(self)))
+        """Only what differs from the defaults, so that an earlier release's lab can read it."""
+        defaults = dataclasses.asdict(Spec())
+        given = dataclasses.asdict(self).items()
+        path.write_text(json.dumps({key: value for key, value in given if value != defaults[key]}))
 
     @classmethod
     def load(cls, path: Path) -> Spec:

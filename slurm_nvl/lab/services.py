@@ -8,6 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
+from slurm_nvl.files.places import CHECKS_FOLDER
 from slurm_nvl.lab import layout
 from slurm_nvl.lab.process import Process
 from slurm_nvl.model.errors import LabError
@@ -30,7 +31,8 @@ _SERVICES |= {
 def _node_command(node: str) -> list[str]:
     """A node has its own process table, so a crash takes slurmd and its job steps together."""
     namespaces = ["unshare", "--pid", "--kill-child", "--mount-proc", "--uts"]
-    return [*namespaces, "sh", "-c", 'hostname "$0" && exec tini -- slurmd -D -N "$0"', node]
+    script = 'hostname "$0" && mount --no-mtab --bind "$1" "$2" && exec tini -- slurmd -D -N "$0"'
+    return [*namespaces, "sh", "-c", script, node, str(layout.checks_folder(node)), CHECKS_FOLDER]
 
 
 def _record(name: str) -> Path:

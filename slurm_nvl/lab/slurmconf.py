@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from slurm_nvl.lab import layout
+from slurm_nvl.lab import layout, production
 from slurm_nvl.model.hostlist import fold
 
 SWEEPER_NAME = "lab-sweeper.sh"
@@ -18,11 +18,14 @@ done
 exit 0
 """
 
-_FIRST_PORT = 17000
+_FIRST_PORT, _FIRST_CPU_PORT = 17000, 16900
 
-# Timers are Slurm's defaults, but for SlurmdTimeout: 300 s would make a lost node a long wait.
+# The plain site's SlurmdTimeout. Slurm's 300 s would make a lost node a long wait.
+SHORT_TIMEOUT = 21
 # A frozen node stalls a round of pings for twice MessageTimeout. That must stay under two thirds of
 # SlurmdTimeout, or healthy nodes are set down with it.
+_TIMERS = "SlurmdTimeout={}\nMessageTimeout=6\n"
+
 _BASE = f"""\
 ClusterName=lab
 SlurmctldHost=lab(127.0.0.1)
@@ -35,8 +38,6 @@ SlurmdSpoolDir=/var/spool/slurmd/%n
 SlurmdPidFile=/var/spool/slurmd/%n.pid
 SlurmdLogFile={layout.LOG_DIR}/%n.log
 SlurmdParameters=config_overrides
-SlurmdTimeout=21
-MessageTimeout=6
 TreeWidth=1024
 ProctrackType=proctrack/linuxproc
 Epilog={layout.SLURM_DIR}/{SWEEPER_NAME}
@@ -72,19 +73,32 @@ def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
     """File names and their text."""
     gpus = layout.SHAPE.gpus_per_node
     size = f"CPUs={2 * gpus} RealMemory=8192 Gres=gpu:{gpus}"
-    # Every command parses this file, and a line for each node would take longer than its work.
-    ports = f"[{_FIRST_PORT}-{_FIRST_PORT + len(spec.nodes) - 1}]"
-    nodes = [f"NodeName={fold(spec.nodes)} NodeAddr=127.0.0.1 Port={ports} {size}"]
+    nodes = [_with_ports(spec.nodes, _FIRST_PORT, size)]
     if paper := [node for rack in spec.inventory.racks[spec.racks :] for node in rack.nodes]:
         nodes.append(f"NodeName={fold(paper)} State=CLOUD {size}")
     base = _BASE
+    if timeout := spec.slurmd_timeout or (0 if spec.production else SHORT_TIMEOUT):
+        base += _TIMERS.format(timeout)
     if paper:
         base += _PAPER
-    if spec.accounting:
+    if spec.has_slurmdbd:
         base += _ACCOUNTING
-    partition = "PartitionName=gpu Nodes=ALL Default=YES OverSubscribe=EXCLUSIVE"
-    return {
-        "slurm.conf": base + "\n".join([*extra_lines, *nodes, partition, ""]),
+    others = {
         "cgroup.conf": "CgroupPlugin=disabled\n",
-        "gres.conf": f"AutoDetect=off\nName=gpu File=/dev/nvidia[0-{gpus - 1}]\n",
+        "gres.conf": f"AutoDetect=off\nNodeName={fold(spec.nodes)} Name=gpu "
+        f"File=/dev/nvidia[0-{gpus - 1}]\n",
     }
+    if spec.production:
+        nodes.append(_with_ports(spec.cpu_nodes, _FIRST_CPU_PORT, "CPUs=8 RealMemory=8192"))
+        included = {"nodes.conf": "\n".join([*nodes, ""]), **production.files(spec)}
+        others |= included
+        lines = [f"Include {layout.SLURM_DIR / n}" for n in included if n.endswith(".conf")]
+    else:
+        lines = [*nodes, "PartitionName=gpu Nodes=ALL Default=YES OverSubscribe=EXCLUSIVE"]
+    return {"slurm.conf": base + "\n".join([*extra_lines, *lines, ""]), **others}
+
+
+def _with_ports(nodes: list[str], first: int, size: str) -> str:
+    """Every command parses this file, and a line for each node would take longer than its work."""
+    ports = f"[{first}-{first + len(nodes) - 1}]"
+    return f"NodeName={fold(nodes)} NodeAddr=127.0.0.1 Port={ports} {size}"

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from slurm_nvl.model.rules import FAILED, may_be_shared
 
 CLEAN = "clean"  # with the number of healthy checks in a row, while we have the node drained
+SLOW_PROBES = "its probes are slow"  # the text of a suspect whose check is still under way
 
 _REPORT = re.compile(r" ?\[nvl (failed|suspect|clean): ([^\]]*)]")
 

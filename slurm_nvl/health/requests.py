@@ -1,0 +1,81 @@
+"""The checks that failed jobs ask for, in the folders that files/places.py describes.
+
+Any user may ask, so only the names of the files are read, and the probes are rationed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+import re
+import threading
+import time
+from collections import deque
+from pathlib import Path
+
+from slurm_nvl.files.places import ASKED, CHECKED, HELD_SUFFIX
+from slurm_nvl.health.checker import Checker
+from slurm_nvl.model.rules import FAILED
+
+_NAME = re.compile(rf"[0-9]{{1,10}}\.[0-9]{{1,12}}({re.escape(HELD_SUFFIX)})?")
+_MOST_FILES = 200  # that are read at a time, and that are kept
+# After this many checks within a minute, the next ones are this many seconds apart.
+_BURST, _GAP = 3, 3
+_log = logging.getLogger(__name__)
+
+
+class Requests:
+    def __init__(self, folder: Path, checker: Checker) -> None:
+        self._asked, self._checked, self._checker = folder / ASKED, folder / CHECKED, checker
+        for path, mode in ((folder, 0o755), (self._checked, 0o755), (self._asked, 0o1733)):
+            path.mkdir(exist_ok=True)
+            path.chmod(mode)
+        self._waiting: set[str] = set()
+        self._began: deque[float] = deque(maxlen=_BURST)
+        self._probing = threading.Thread()
+
+    def serve(self) -> None:
+        """Take new requests, and start a check if one is due. It waits for nothing."""
+        with contextlib.suppress(OSError):
+            self._take()
+        now, began = time.monotonic(), self._began
+        rationed = len(began) == _BURST and now - began[0] < 60 and now - began[-1] < _GAP
+        if self._waiting and not (rationed or self._probing.is_alive()):
+            began.append(now)
+            self._probing = threading.Thread(target=self._check, args=[self._waiting], daemon=True)
+            self._waiting = set()
+            self._probing.start()
+
+    def _take(self) -> None:
+        with os.scandir(self._asked) as entries:
+            names = [entry.name for entry in itertools.islice(entries, _MOST_FILES)]
+        for name in names:
+            with contextlib.suppress(OSError):  # such as a folder
+                (self._asked / name).unlink()
+                if found := _NAME.fullmatch(name):
+                    if found[1]:
+                        self._answer({name}, "")
+                    else:
+                        self._waiting.add(name)
+
+    def _check(self, runs: set[str]) -> None:
+        try:
+            checked = self._checker.check_after_failure()
+            if checked.unsent:
+                _log.warning("could not report on %s: %s", self._checker.node, checked.unsent)
+            self._answer(runs, FAILED if checked.verdict == FAILED else "")
+        except Exception as error:  # the log is still followed, and the next check may do better
+            _log.warning("could not check %s: %r", self._checker.node, error)
+
+    def _answer(self, runs: set[str], text: str) -> None:
+        for run in runs:
+            # Renamed into place, so that a failed node's answer is never seen empty.
+            draft = self._checked / f".{run}"
+            draft.write_text(text)
+            draft.replace(self._checked / run)
+        answers = list(self._checked.glob("[0-9]*"))
+        if len(answers) > 2 * _MOST_FILES:
+            for path in sorted(answers, key=os.path.getmtime)[:-_MOST_FILES]:
+                path.unlink(missing_ok=True)
