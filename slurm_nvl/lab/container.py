@@ -87,7 +87,7 @@ def start(name: str, spec: Spec, progress: host.Progress) -> str:
 
 
 def _image(client: Any, spec: Spec, progress: host.Progress) -> str:
-    suite, text = roots.SUITES[spec.release], recipe(roots.packages(spec.accounting)).encode()
+    suite, text = roots.SUITES[spec.release], recipe(roots.packages(spec.has_slurmdbd)).encode()
     tag = f"slurm-nvl-lab:{suite}-{hashlib.sha256(text).hexdigest()[:8]}"
     if not client.images.list(tag):
         progress(f"Building a Debian {suite} image with Slurm (first use only)")

@@ -16,7 +16,7 @@ SUITES = {"24.11": "trixie", "26.05": "forky"}
 MIRROR_VARIABLE = "SLURM_NVL_MIRROR"
 
 _PACKAGES = (
-    "slurmctld,slurmd,slurm-client,slurm-wlm-basic-plugins,munge,procps,iproute2,tini,"
+    "slurmctld,slurmd,slurm-client,slurm-wlm-basic-plugins,munge,procps,iproute2,mount,tini,"
     "python3,python3-click,python3-rich,python3-yaml,python3-clustershell,"
     "python3-prometheus-client,python3-charset-normalizer,python3-dateutil,python3-jinja2,"
     "python3-msgspec,python3-urllib3"
