@@ -59,6 +59,19 @@ def execute(action: actions.Action, slurm: Backend) -> None:
             if job and (current := slurm.job(job.id)) and current.state != job.state:
                 raise Outdated(f"the job is now {current.state}")
             slurm.delete_fence(fence)
+        case actions.SetGuard(guard, new):
+            if new:
+                slurm.create_guard(guard)
+            else:
+                slurm.update_guard(guard)
+        case actions.DropGuard():
+            slurm.delete_guard()
+        case actions.Postpone(job, until):
+            with contextlib.suppress(JobEnded, JobStarted):
+                slurm.update_job(job, start_at=until)
+        case actions.SetLeastTime(job, minutes):
+            with contextlib.suppress(JobEnded):
+                slurm.update_job(job, least_minutes=minutes)
         case actions.SetSpares(nodes, new):
             if not nodes:
                 slurm.delete_spares()
@@ -107,6 +120,7 @@ def _assign(action: actions.Assign, slurm: Backend) -> None:
             reservation=None if action.reservation == job.reservation else action.reservation,
             start_at=action.start_at,
             priority=action.priority,
+            minutes=action.minutes,
         )
     except JobStarted as error:
         raise Outdated("the job has started") from error

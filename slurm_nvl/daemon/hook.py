@@ -1,6 +1,10 @@
-"""EpilogSlurmctld's part: hold the nodes of a job that has just failed, before anyone takes them.
+"""The epilogs' part: hold the nodes of a job that has left RUNNING, before anyone takes them.
 
-It does not judge why the job failed. The daemon does, and lifts the fence if no node is to blame.
+It does not judge why the job ended. The daemon does, and lifts the fence if no node is to blame.
+
+    --fence-only  on a node: make the fence
+    --wake        on the controller of a site that runs the daemon from cron: do a run's work now
+    (neither)     both, on the controller. The hooks that version 0.1.0 installed call this
 """
 
 from __future__ import annotations
@@ -17,7 +21,6 @@ from pathlib import Path
 from slurm_nvl.config import load_config
 from slurm_nvl.daemon.clock import Clock
 from slurm_nvl.daemon.executor import execute, log_step
-from slurm_nvl.daemon.state import lack_of_space
 from slurm_nvl.files.logs import start_logging
 from slurm_nvl.model.errors import NvlError
 from slurm_nvl.model.hostlist import expand
@@ -27,6 +30,8 @@ from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.commands import connect
 
 LOG_NAME = "hook.log"
+
+_FENCE_TIME = 2  # seconds that the job's nodes are given to make the fence
 
 _log = logging.getLogger(__name__)
 
@@ -40,14 +45,15 @@ def hold(
         environment.get("SLURM_JOB_USER", ""),
         frozenset(expand(environment["SLURM_JOB_NODELIST"])),
         environment.get("SLURM_JOB_RESERVATION", ""),
+        int(environment.get("SLURM_JOB_START_TIME", 0)),
     )
-    held = slurm.reservations()
-    for step in plan_exit(job, held, config, int(clock.time())):
+    held, listed = slurm.reservations(), slurm.job(job.id) if job.started else None
+    for step in plan_exit(job, held, config, int(clock.time()), listed):
         execute(step, slurm)
         log_step(step)
 
 
-def _recover_in_background(config: Config, slurm: Backend) -> None:
+def _recover_in_background(config: Config, slurm: Backend, delay: float) -> None:
     """Do a cron run's work now. Slurm waits for the hook and ends its process group."""
     parent_waits, child_is_free = os.pipe()
     if os.fork():
@@ -56,6 +62,7 @@ def _recover_in_background(config: Config, slurm: Backend) -> None:
         return
     os.setsid()
     os.close(child_is_free)
+    time.sleep(delay)
     from slurm_nvl.daemon.loop import Daemon  # not before the fence: the nodes are waiting
 
     Daemon(config, slurm).run_once()
@@ -72,7 +79,7 @@ def _logged() -> Iterator[None]:
 def main() -> None:
     config = load_config()
     slurm = connect(config)
-    if "--fence-only" in sys.argv:  # on a node, in place of a hook that Slurm has killed
+    if "--fence-only" in sys.argv:
         hold(os.environ, config, slurm)
         return
     os.umask(0o077)
@@ -82,13 +89,17 @@ def main() -> None:
         start_logging(config.daemon.log_format, file)
     except OSError:
         return  # with no journal there will be no recovery, so a fence would only idle the nodes
+    from slurm_nvl.daemon.state import lack_of_space  # which a node has no need to import
+
     if lack_of_space(config):
         return  # likewise
-    with _logged():  # someone else may have set the fence meanwhile
-        hold(os.environ, config, slurm)
+    nodes_fence = "--wake" in sys.argv
+    if not nodes_fence:
+        with _logged():  # someone else may have set the fence meanwhile
+            hold(os.environ, config, slurm)
     if config.daemon.start_from_hook:
         with _logged():
-            _recover_in_background(config, slurm)
+            _recover_in_background(config, slurm, _FENCE_TIME if nodes_fence else 0)
 
 
 if __name__ == "__main__":

@@ -36,4 +36,4 @@ def lack_of_space(config: Config) -> str | None:
     has_inodes = disk.f_favail or not disk.f_files  # some file systems do not count them
     if disk.f_bavail * disk.f_frsize >= _LEAST_SPACE and has_inodes:
         return None
-    return f"{folder} is full, so no step is taken and no job is recovered"
+    return f"{folder} is full, so steps cannot be journalled, and jobs are not recovered"

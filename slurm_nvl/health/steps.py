@@ -9,23 +9,19 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
-import re
-import socket
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.slurm.backend import Backend
-from slurm_nvl.slurm.stepd import FIRST_SPECIAL_STEP, StepDaemon, child_ranges
+from slurm_nvl.slurm.stepd import FIRST_SPECIAL_STEP, StepDaemon, child_ranges, spool_of, steps_on
 
 _POLL = 0.5
 _log = logging.getLogger(__name__)
 
 
 def release_steps_forever(nodes: Sequence[str], slurm: Backend) -> None:
-    spool, earlier = "", set[tuple[str, Path, int, int]]()
+    spool, earlier = "", set[tuple[str, str, int, int]]()
     while True:
         time.sleep(_POLL)
         try:
@@ -40,18 +36,16 @@ def release_steps_forever(nodes: Sequence[str], slurm: Backend) -> None:
             _log.debug("cannot look for stuck steps: %s", error)
 
 
-def _ending(node: str, spool: str) -> Iterator[tuple[str, Path, int, int]]:
+def _ending(node: str, spool: str) -> Iterator[tuple[str, str, int, int]]:
     """The node's step daemons whose own tasks are over."""
-    folder = Path(spool.replace("%n", node).replace("%h", socket.gethostname().split(".")[0]))
-    for name in os.listdir(folder) if folder.is_dir() else ():
-        found = re.fullmatch(rf"{re.escape(node)}_(\d+)\.(\d+)", name)
-        if found and int(found[2]) < FIRST_SPECIAL_STEP:
-            with contextlib.suppress(OSError), StepDaemon(folder / name) as daemon:
+    for job, step, path in steps_on(node, spool_of(node, spool)):
+        if step < FIRST_SPECIAL_STEP and path.endswith(f"_{job}.{step}"):
+            with contextlib.suppress(OSError), StepDaemon(path) as daemon:
                 if daemon.is_ending():
-                    yield node, folder / name, int(found[1]), int(found[2])
+                    yield node, path, job, step
 
 
-def _release(node: str, path: Path, job_id: int, step: int, down: set[str], slurm: Backend) -> None:
+def _release(node: str, path: str, job_id: int, step: int, down: set[str], slurm: Backend) -> None:
     job = slurm.job(str(job_id))
     if not job or job.state != "COMPLETING":  # a --no-kill job's other ranks may still be working
         return

@@ -8,6 +8,7 @@ from typing import NamedTuple, NoReturn
 
 from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.guard import Guard
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.incident import Incident
 from slurm_nvl.model.marks import Marks
@@ -111,6 +112,24 @@ class DropFence(_Explained):
 
 
 @dataclass(frozen=True)
+class SetGuard(_Explained):
+    guard: Guard
+    new: bool
+
+    def __str__(self) -> str:
+        jobs = ", ".join(sorted(self.guard.jobs))
+        return f"start no job on {fold(self.guard.nodes)}, so that job {jobs} keeps its quota"
+
+
+@dataclass(frozen=True)
+class DropGuard(_Explained):
+    guard: Guard
+
+    def __str__(self) -> str:
+        return f"let jobs start again, which waited for job {', '.join(sorted(self.guard.jobs))}"
+
+
+@dataclass(frozen=True)
 class SetSpares(_Explained):
     nodes: frozenset[str]
     new: bool
@@ -145,12 +164,32 @@ class Assign(_Explained):
     marks: Marks
     start_at: int = 0  # 0 leaves it as it is
     priority: int = 0  # likewise
+    minutes: int = 0  # its time limit; likewise
 
     def __str__(self) -> str:
-        if self.marks.warned != self.job.marks.warned:
+        if self.marks.warned != self.job.marks.warned or self.marks.leave > self.job.marks.leave:
             return f"mark job {self.job.handle}: {self.marks.note}"
         verb = "start" if self.start_at else "put"
-        return f"{verb} job {self.job.handle} in {self.reservation or 'no reservation'}"
+        said = f"{verb} job {self.job.handle} in {self.reservation or 'no reservation'}"
+        return f"{said}, with a time limit of {self.minutes} min" if self.minutes else said
+
+
+@dataclass(frozen=True)
+class Postpone(_Explained):
+    job: Job
+    until: int
+
+    def __str__(self) -> str:
+        return f"keep job {self.job.handle} from starting before its fence is ready"
+
+
+@dataclass(frozen=True)
+class SetLeastTime(_Explained):
+    job: Job
+    minutes: int
+
+    def __str__(self) -> str:
+        return f"let job {self.job.handle} make do with {self.minutes} min, to meet its deadline"
 
 
 @dataclass(frozen=True)
@@ -169,7 +208,8 @@ class Warn(_Explained):
     to: str  # one of settings.SIGNAL_TARGETS
 
     def __str__(self) -> str:
-        return f"send SIG{self.signal} to job {self.job.handle}, so that it checkpoints"
+        name = f"signal {self.signal}" if self.signal.isdigit() else f"SIG{self.signal}"
+        return f"send {name} to job {self.job.handle}, so that it checkpoints"
 
 
 Action = (
@@ -189,6 +229,10 @@ Action = (
     | Assign
     | Tell
     | Warn
+    | SetGuard
+    | DropGuard
+    | Postpone
+    | SetLeastTime
 )
 
 
@@ -220,7 +264,9 @@ def subject_of(action: Action) -> Subject:
         case DropFence():
             job_id = action.job.handle if action.job else action.fence.job
             return _about_job(job_id, frozenset(), action.incident)
-        case Requeue() | Release() | Assign() | Tell() | Warn():
+        case SetGuard() | DropGuard():
+            return _about_job(min(action.guard.jobs, default=""), frozenset(), action.incident)
+        case Requeue() | Release() | Assign() | Tell() | Warn() | Postpone() | SetLeastTime():
             return _about_job(action.job.handle, frozenset(), action.incident)
         case _:
             unknown_action(action)

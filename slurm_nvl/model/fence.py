@@ -14,7 +14,7 @@ from slurm_nvl.model.hostlist import expand, fold
 
 PREFIX = "nvl-fence-"
 
-_KEYS = ("origin", "since", "cause", "serves", "signalled", "opened")
+_KEYS = ("origin", "since", "cause", "serves", "signalled", "opened", "due")
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,10 @@ class Fence:
     cause: frozenset[str] = frozenset()  # the failed nodes; none until a node has been blamed
     overlap: bool = False  # it lies inside the site reservation that the job belongs to
     serves: str = ""  # in a defragmentation, the job that room is being made for
-    signalled: int = 0  # when the job was told that it will be moved
+    signalled: int = 0  # when the job had its signal to checkpoint
     opened: int = 0  # when its incident began, if that was before `since`
     unknown: tuple[tuple[str, str], ...] = ()  # keys of a later release, which are written back
+    due: int = 0  # when the time limit of the run on `origin` would have ended, if it had one
 
     @property
     def name(self) -> str:
@@ -45,6 +46,10 @@ class Fence:
         record = {"origin": fold(self.origin), "since": self.since, "cause": fold(self.cause)}
         if self.serves:
             record |= {"serves": self.serves, "signalled": self.signalled}
+        elif self.signalled:
+            record["signalled"] = self.signalled
+        if self.due:
+            record["due"] = self.due
         if self.opened:
             record["opened"] = self.opened
         return urlencode([*record.items(), *self.unknown], safe="[],")
@@ -73,6 +78,7 @@ def read_fence(
             signalled=int(record.get("signalled", 0)),
             opened=int(record.get("opened", 0)),
             unknown=tuple(pair for pair in pairs if pair[0] not in _KEYS),
+            due=int(record.get("due", 0)),
         )
     except (KeyError, ValueError, HostlistError):
         return None

@@ -16,9 +16,13 @@ _TOKEN = re.compile(r"(?:^| )nvl:(\S*)(?: \(nvl: ([^()]*)\))?")
 _JSON_OBJECT = re.compile(r"(\s*\{)(.*)(}\s*)", re.S)
 # The spaces let a release that knows nothing of JSON find the words too.
 _MEMBER = re.compile(r',?"nvl":" (nvl:[^"]*) "(?=}\s*$)')
-_NUMBERS = ("segment", "group", "restarts", "moved", "priority", "moves", "warned")
+_NUMBERS = (
+    *("segment", "group", "restarts", "moved", "priority", "moves", "warned"),
+    *("signal", "leave", "limit"),
+)
 _SWITCHES = {
-    name: name.replace("_", "-") for name in ("full_rack", "borrow", "movable", "off", "balked")
+    name: name.replace("_", "-")
+    for name in ("full_rack", "borrow", "movable", "off", "balked", "to_script", "topo", "expedite")
 }
 _KEYS = {*_NUMBERS, *_SWITCHES.values(), "home", ""}
 
@@ -41,6 +45,12 @@ class Marks:
     warned: int = 0  # when it was last told that
     balked: bool = False  # room was made for it and it did not start, so none is made again
     unknown: tuple[str, ...] = ()  # items of a later release, which are written back
+    signal: int = 0  # the number of the signal on which it checkpoints
+    to_script: bool = False  # that signal goes to its batch script, and not to its tasks
+    leave: int = 0  # it has had a signal: if its script ends by this time, it is to be requeued
+    limit: int = 0  # its own time limit in minutes, while it waits with a shorter one
+    topo: bool = False  # it shares no rack with another job (--exclusive=topo)
+    expedite: bool = False  # Slurm starts it again without delay (--requeue=expedite)
 
     @classmethod
     def parse(cls, comment: str) -> Marks:

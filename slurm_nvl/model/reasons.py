@@ -36,6 +36,11 @@ class ReasonCode(Enum):
     NOTHING_TO_KEEP = "nothing-to-keep"
     FENCE_REFUSED = "fence-refused"
     REQUEUE_REFUSED = "requeue-refused"
+    REQUEUE_LIMIT = "requeue-limit"
+    LIMIT_REACHED = "limit-reached"
+    SUCCESSOR_RELEASED = "successor-released"
+    QUOTA_AT_RISK = "quota-at-risk"
+    QUOTA_SAFE = "quota-safe"
 
     ROOM_WANTED = "room-wanted"
     MAKING_ROOM = "making-room"
@@ -70,6 +75,9 @@ _SENTENCES = {
     ReasonCode.NOTHING_TO_KEEP: "it has no nodes to keep",
     ReasonCode.FENCE_REFUSED: "{} failed, and Slurm refuses a fence",
     ReasonCode.REQUEUE_REFUSED: "Slurm refuses to requeue it",
+    ReasonCode.REQUEUE_LIMIT: "Slurm holds it after too many failed launches, by MaxBatchRequeue",
+    ReasonCode.LIMIT_REACHED: "a limit keeps it from starting: {}",
+    ReasonCode.SUCCESSOR_RELEASED: "its end has let job {} go ahead",
     ReasonCode.ROOM_WANTED: "room is being made for it",
     ReasonCode.MAKING_ROOM: "it moves to make room for job {}",
     ReasonCode.STOPPED_AT_SIGNAL: "it stopped at the signal for its move",

@@ -57,6 +57,8 @@ class RecoverySettings:
     stuck_after: float = _number(40.0, 1, 86_400)
     fence_lease: float = _number(120.0, 5, 86_400)
     release_steps: bool = True
+    checkpoint_wait: float = _number(20.0, 0, 3600)
+    quota_hold: float = _number(120.0, 0, 86_400)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from functools import cached_property
 
 from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.guard import Guard
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.racks import Rack
 
@@ -23,7 +24,10 @@ TRIPPED = "the breaker has tripped"  # starts the comment of a pause that the br
 REASON_PREFIX = "nvl: "  # starts the reason of a node that we drained
 UNREADABLE = "?"  # in place of a list of nodes that a job names
 
-QUEUED = ("PENDING", "REQUEUED")
+QUEUED = ("PENDING", "REQUEUED", "EXPEDITING", "REQUEUE_HOLD")
+# Starts the Comment of a job whose script has ended while one of its nodes does not answer. The
+# start time of that run follows.
+EXITED_TAG = "nvl-exited="
 
 # Slurm's own words for states and reasons. The planners ask the properties below instead.
 _OUT_OF_SERVICE = {"down", "drain", "fail", "future", "error", "invalid_reg"}
@@ -38,6 +42,9 @@ _WAITING_FOR_NODES = (
 _LOST = "Not responding"
 _LAUNCH_FAULTS = ("Prolog error", "batch job complete failure", "SlurmdSpoolDir is full")
 _LAUNCH_HOLD = "launch failed requeued held"
+_REQUEUE_HOLD = "job requeued in held state"
+_REQUEUE_LIMIT = ("launch failure limit exceeded", "JobHoldMaxRequeue")
+_LIMITS = ("QOS", "Assoc", "Max", "JobArrayTaskLimit", "Licenses")
 _PLAIN_CONSTRAINT = re.compile(r"[\w.&,-]*|[\w.|-]*")
 
 
@@ -147,6 +154,32 @@ class Job:
     troubled: bool = False  # it has an exit code, or has been requeued
     started: int = 0  # while it waits: Slurm's estimate, if it has one
     constraint: str = ""
+    name: str = ""
+    account: str = ""
+    licenses: str = ""
+    dependency: str = ""  # the part that has not been met yet
+    eligible: int = 0  # when it could first start, or will
+    finished: int = 0  # of a job that has ended: when
+    deadline: int = 0
+    least_time: float = 0  # --time-min, in seconds
+    batch_host: str = ""
+    preempted: bool = False
+    exited: bool = False  # it says that its script has ended; see EXITED_TAG
+
+    @property
+    def array(self) -> str:
+        return self.array_task.partition("_")[0]
+
+    @property
+    def lost_its_script(self) -> bool:
+        """Slurm leaves a --no-kill job RUNNING when the node that ran its script is down."""
+        running = self.state == "RUNNING" and self.batch
+        return running and bool(self.batch_host) and self.batch_host not in self.nodes
+
+    @property
+    def ran_on(self) -> frozenset[str]:
+        """A running job's nodes, with a batch host that Slurm has taken away."""
+        return self.nodes | {self.batch_host} if self.lost_its_script else self.nodes
 
     @property
     def handle(self) -> str:
@@ -168,8 +201,43 @@ class Job:
 
     @property
     def held_on_purpose(self) -> bool:
-        """By its owner or an administrator, and not by Slurm after a launch that failed."""
-        return self.priority == 0 and self.reason.replace("_", " ") != _LAUNCH_HOLD
+        """By its owner or an administrator, and not by Slurm after a failed launch or run."""
+        reason = self.reason.replace("_", " ")
+        by_slurm = reason == _LAUNCH_HOLD or (self.marks.expedite and reason == _REQUEUE_HOLD)
+        return self.priority == 0 and not by_slurm
+
+    @property
+    def at_requeue_limit(self) -> bool:
+        """Slurm holds it, as more of its launches have failed than MaxBatchRequeue allows."""
+        return self.priority == 0 and self.reason.replace("_", " ").startswith(_REQUEUE_LIMIT)
+
+    @property
+    def waits_on_limit(self) -> bool:
+        return self.state == "PENDING" and self.priority > 0 and self.reason.startswith(_LIMITS)
+
+    def competes_with(self, other: Job) -> bool:
+        """Whether this waiting job may be able to start once `other` frees its share of a limit.
+
+        Slurm names the kind of limit and not whose it is, so this errs towards yes.
+        """
+        if self.state != "PENDING" or not self.priority or self.id == other.id:
+            return False
+        reason, same_user = self.reason, self.user == other.user
+        if reason == "JobArrayTaskLimit":
+            return self.array == other.array
+        if reason == "Licenses":
+            return bool(other.licenses)
+        if reason == "None":  # the scheduler has not looked at it yet
+            return same_user and bool(self.account or self.array)
+        if not self.waits_on_limit or re.search("PerJob|PerNode|Min(?!ut)|Invalid|NotAll", reason):
+            return False
+        if "PerUser" in reason or reason.startswith("AssocMax"):
+            return same_user
+        if "PerAccount" in reason:
+            return self.account == other.account
+        if reason.startswith("QOS"):  # a partition can have a QOS too
+            return self.qos == other.qos or not set(self.partitions).isdisjoint(other.partitions)
+        return True  # any two accounts may have a parent in common
 
     @property
     def waits_for_nodes(self) -> bool:
@@ -219,6 +287,7 @@ class Reservation:
     start: int
     end: int
     maintenance: bool = False
+    whole_nodes: bool = True  # and not some of their cores
 
 
 @dataclass(frozen=True)
@@ -232,6 +301,7 @@ class Reservations:
     moves: Mapping[str, Fence] = field(default_factory=dict)  # a defragmentation's fences
     # By rack. Each is among `foreign` too, as no job may use its nodes.
     closed: Mapping[str, Closure] = field(default_factory=dict)
+    guard: Guard | None = None
 
     @property
     def tripped(self) -> bool:
@@ -241,19 +311,30 @@ class Reservations:
     def spare_nodes(self) -> frozenset[str]:
         return self.spares.nodes if self.spares else frozenset()
 
+    @property
+    def guarded_nodes(self) -> frozenset[str]:
+        return self.guard.nodes if self.guard else frozenset()
+
     def home_of(self, job: Job) -> str:
-        """The site reservation that the job belongs to, if that still exists."""
-        name = job.marks.home or job.reservation
-        return name if name in self.foreign else ""
+        """The site's reservations that the job belongs to and that still exist, as Slurm's list."""
+        names = (job.marks.home or job.reservation).split(",")
+        return ",".join(name for name in names if name in self.foreign)
 
     def site_nodes(self, start: float, end: float, but: str = "") -> set[str]:
-        """Nodes that the site has reserved at some time in this span."""
+        """Whole nodes that the site has reserved at some time in this span. `but` is a list."""
+        left_out = but.split(",")
         return {
             node
             for other in self.foreign.values()
-            if other.name != but and other.start <= end and other.end > start
+            if other.whole_nodes and other.name not in left_out
+            if other.start <= end and other.end > start
             for node in other.nodes
         }
+
+    @property
+    def partly_reserved(self) -> set[str]:
+        """Nodes of which the site has reserved some cores."""
+        return {n for other in self.foreign.values() if not other.whole_nodes for n in other.nodes}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from slurm_nvl.model.snapshot import Snapshot
 from slurm_nvl.policy.defrag.incidents import find_moves, open_move
 from slurm_nvl.policy.defrag.proposal import MoveProposal
 from slurm_nvl.policy.phases import steps_for
+from slurm_nvl.policy.quota import plan_guard
 from slurm_nvl.policy.recovery.incidents import find_recoveries
 from slurm_nvl.policy.restart import nudge_time, renewal_time
 
@@ -36,7 +37,7 @@ def fences_of(incidents: Iterable[Incident]) -> list[Fence]:
 def plan_incidents(
     incidents: list[Incident], snapshot: Snapshot, config: Config, plan: Plan
 ) -> None:
-    if not incidents:
+    if not (incidents or snapshot.reservations.guard):
         return
     plan.incidents += incidents
     plan.sequences = [tuple(_blaming(step, incidents) for step in each) for each in plan.sequences]
@@ -54,6 +55,8 @@ def plan_incidents(
             plan.run_again_at(time, snapshot.now)
     # Fences cannot overlap, so moves give way before a recovery takes their nodes.
     plan.sequences[:0] = moves
+    if guard_steps := plan_guard(incidents, snapshot, config, plan):
+        plan.sequences.insert(0, tuple(guard_steps))
 
 
 def first_steps(proposal: MoveProposal, snapshot: Snapshot, config: Config) -> list[Action]:

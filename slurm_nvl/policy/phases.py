@@ -9,7 +9,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from slurm_nvl.model.actions import Action, Assign, DropFence, Release, Requeue, Tell, Warn
+from slurm_nvl.model.actions import (
+    Action,
+    Assign,
+    DropFence,
+    Postpone,
+    Release,
+    Requeue,
+    SetLeastTime,
+    Tell,
+    Warn,
+)
 from slurm_nvl.model.fence import PREFIX, Fence
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.incident import Incident, Phase
@@ -18,6 +28,7 @@ from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.policy.restart import earliest, keep, needs_nudge
+from slurm_nvl.policy.time_left import minutes_for, own_limit
 
 Handler = Callable[[Incident, Snapshot, Config], list[Action]]
 
@@ -27,7 +38,13 @@ _NOT_RESTARTED = (
     ReasonCode.NO_REQUEUE,
     ReasonCode.RESTART_LIMIT,
     ReasonCode.REQUEUE_REFUSED,
+    ReasonCode.REQUEUE_LIMIT,
+    ReasonCode.SUCCESSOR_RELEASED,
 )
+_GIVEN_UP = (ReasonCode.RESTART_TIMED_OUT, ReasonCode.LIMIT_REACHED)
+_AGE_LOST = "Slurm counts its age from the requeue"
+_POSTPONEMENT = 120  # seconds, as long as Slurm delays any other requeued job
+_LEAVE_SLACK = 30  # seconds by which our own requeue of a signalled job may be late
 
 
 def steps_for(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
@@ -47,10 +64,50 @@ def _hold(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action
     return [*_fence_steps(incident, snapshot, config), *_evictions(incident)]
 
 
+def _stop(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    """Slurm, or the job itself, may have made the requeue, and so left out what goes with ours."""
+    steps = _hold(incident, snapshot, config)
+    if incident.failed or incident.is_move:
+        steps += _deadline_steps(incident, snapshot, config) + postponements(incident, snapshot)
+    return steps
+
+
 def _requeue(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
     """The fence comes first, so that the job's nodes are never free for another to take."""
-    requeue = Requeue(incident.jobs[0], str(incident.reason))
-    return [*_fence_steps(incident, snapshot, config), requeue, *_evictions(incident)]
+    return [
+        *_fence_steps(incident, snapshot, config),
+        *_deadline_steps(incident, snapshot, config),
+        Requeue(incident.jobs[0], str(incident.reason)),
+        *postponements(incident, snapshot),
+        *_evictions(incident),
+    ]
+
+
+def _deadline_steps(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    """Slurm ends a waiting job as soon as the least time that it accepts overruns its deadline.
+
+    The limit itself can be shortened only once the job waits: a running job would time out.
+    """
+    steps: list[Action] = []
+    for fence in incident.fences:
+        job = snapshot.jobs[fence.job]
+        if not job.deadline:
+            continue
+        left = job.deadline - snapshot.now - config.recovery.give_up_after
+        if (job.least_time or job.time_limit) > max(left, 60):
+            steps.append(SetLeastTime(job, max(1, int(left // 60) - 2)))
+    return steps
+
+
+def postponements(incident: Incident, snapshot: Snapshot) -> list[Action]:
+    """An expedited job has no delay, so it would start outside its fence before it is let in."""
+    now = int(snapshot.now)
+    jobs = (snapshot.jobs[fence.job] for fence in incident.fences)
+    return [
+        Postpone(job, now + _POSTPONEMENT)
+        for job in jobs
+        if job.marks.expedite and job.eligible < now + _POSTPONEMENT / 2
+    ]
 
 
 def _requeue_unfenced(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
@@ -58,14 +115,23 @@ def _requeue_unfenced(incident: Incident, snapshot: Snapshot, config: Config) ->
 
 
 def _signal(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
-    (job,), (fence,), now = incident.jobs, incident.fences, int(snapshot.now)
+    """The job is marked first, so that it is requeued if the signal ends it, even without us."""
+    job, fence, now = incident.jobs[0], incident.fences[0], int(snapshot.now)
     steps: list[Action] = []
-    if job.marks.warned < fence.since:
-        # Marked first, so that a job that dies of the signal is known, whatever becomes of us.
-        note = f"told to checkpoint, to make room for job {incident.serves}"
-        marks = replace(job.marks, moves=job.marks.moves + 1, warned=now, note=note)
-        steps.append(Assign(job, "", marks))
-    steps.append(Warn(job, config.defrag.signal.upper(), config.defrag.signal_to))
+    if incident.is_move:
+        if job.marks.warned < fence.since:
+            note = f"told to checkpoint, to make room for job {incident.serves}"
+            marks = replace(job.marks, moves=job.marks.moves + 1, warned=now, note=note)
+            leave = now + int(config.defrag.grace) + _LEAVE_SLACK
+            steps.append(Assign(job, "", replace(marks, leave=leave)))
+        steps.append(Warn(job, config.defrag.signal.upper(), config.defrag.signal_to))
+    else:
+        steps += _hold(incident, snapshot, config)
+        if job.marks.leave < now:
+            leave = now + int(config.recovery.checkpoint_wait) + _LEAVE_SLACK
+            note = f"told to checkpoint, because {incident.reason}"
+            steps.append(Assign(job, job.reservation, replace(job.marks, leave=leave, note=note)))
+        steps.append(Warn(job, str(job.marks.signal), "script" if job.marks.to_script else "tasks"))
     return steps + keep(replace(fence, signalled=now + 1), fence, now, config)
 
 
@@ -74,7 +140,8 @@ def _leave(incident: Incident, snapshot: Snapshot, config: Config) -> list[Actio
     (job,) = incident.jobs
     requeue = Requeue(job, str(incident.reason))
     if job.on_nodes:
-        return [requeue]
+        deadline_steps = _deadline_steps(incident, snapshot, config)
+        return [*deadline_steps, requeue, *postponements(incident, snapshot)]
     if incident.fences:
         return [requeue, *_fence_steps(incident, snapshot, config)]
     lost = Reason(ReasonCode.NODES_LOST)
@@ -89,14 +156,17 @@ def _start(incident: Incident, snapshot: Snapshot, config: Config) -> list[Actio
         inside, held = job.reservation == fence.name, job.priority == 0
         if inside and not held and (incident.short or not needs_nudge(job, now)):
             continue
-        marks, priority = replace(job.marks, moved=now, note=_start_note(incident, job)), 0
+        marks = replace(job.marks, moved=now, leave=0, note=_start_note(incident, job))
+        priority, minutes = 0, minutes_for(job, fence, snapshot)
+        if minutes:
+            marks = replace(marks, limit=int(own_limit(job) // 60))
         if not incident.is_move:
             if not inside:
                 home = snapshot.reservations.home_of(job)
                 marks = replace(marks, restarts=marks.restarts + 1, home=home)
             if priority := _priority_ahead_of_home(job, snapshot):
                 marks = replace(marks, priority=marks.priority or job.priority)
-        steps.append(Assign(job, fence.name, marks, earliest(job, now), priority))
+        steps.append(Assign(job, fence.name, marks, earliest(job, now), priority, minutes))
         if held:
             steps.append(Release(job))
     return steps
@@ -104,7 +174,7 @@ def _start(incident: Incident, snapshot: Snapshot, config: Config) -> list[Actio
 
 def _start_note(incident: Incident, job: Job) -> str:
     if not incident.is_move:
-        return f"restarted because {incident.reason}"
+        return f"requeued because {incident.reason}"
     if job.id == incident.serves:
         return job.marks.note
     return f"moved to make room for job {incident.serves}"
@@ -115,10 +185,11 @@ def _priority_ahead_of_home(job: Job, snapshot: Snapshot) -> int:
 
     Slurm keeps all of a reservation's nodes for the first job in it that cannot start.
     """
-    home = snapshot.reservations.home_of(job)
-    if not (home and job.priority):
+    homes = set(snapshot.reservations.home_of(job).split(",")) - {""}
+    if not (homes and job.priority):
         return 0
-    rivals = (each for each in snapshot.jobs.values() if each.reservation == home and each != job)
+    others = (each for each in snapshot.jobs.values() if each.reservation and each != job)
+    rivals = (each for each in others if homes.intersection(each.reservation.split(",")))
     top = max((rival.priority for rival in rivals if rival.state == "PENDING"), default=0)
     return top + 1 if top >= job.priority else 0
 
@@ -146,25 +217,40 @@ def _bad_news(incident: Incident) -> str:
     fault = Reason(ReasonCode.NODE_FAILED, fold(incident.failed))
     if incident.reason.code in _NOT_RESTARTED:
         return f"{fault}; slurm-nvl does not restart this job, as {incident.reason}"
-    if incident.reason.code is ReasonCode.RESTART_TIMED_OUT:
-        return f"{fault}, and {incident.reason}; it now queues as usual"
+    if incident.reason.code in _GIVEN_UP:
+        return f"{fault}, and {incident.reason}; it now queues as usual, and {_AGE_LOST}"
     return ""
 
 
 def _restore(job: Job, incident: Incident, snapshot: Snapshot, message: str) -> list[Action]:
-    """Give the job back its own reservation and priority."""
+    """Give the job back its own reservation and priority and, if it still waits, its time limit."""
     start = earliest(job, int(snapshot.now)) if incident.skip_delay and job.queued else 0
     inside, held = job.reservation == PREFIX + job.id, job.priority == 0
     steps: list[Action] = [Release(job)] if start and held else []
+    minutes = job.marks.limit if job.queued and not job.deadline else 0
     if incident.is_move:
         marks = _marks_after_move(job, incident, snapshot.reservations.moves[job.id])
+        marks = replace(marks, leave=0, limit=0)
         if start or inside or marks != job.marks:
-            steps.append(Assign(job, "" if inside else job.reservation, marks, start))
-    elif start or inside or job.marks.home:
-        marks = replace(job.marks, home="", priority=0, note=message or job.marks.note)
+            steps.append(Assign(job, "" if inside else job.reservation, marks, start, 0, minutes))
+    elif start or inside or job.marks.home or job.marks.limit or job.marks.leave:
+        note = message or _closing_note(job, snapshot)
+        marks = replace(job.marks, home="", priority=0, leave=0, limit=0, note=note)
         priority = 0 if held else job.marks.priority  # setting a priority would end the hold
-        steps.append(Assign(job, snapshot.reservations.home_of(job), marks, start, priority))
+        home = snapshot.reservations.home_of(job)
+        steps.append(Assign(job, home, marks, start, priority, minutes))
     return steps
+
+
+def _closing_note(job: Job, snapshot: Snapshot) -> str:
+    """Only a job that is seen running again is said to have been restarted."""
+    fence = snapshot.reservations.fences.get(job.id)
+    if not (job.on_nodes and fence and fence.cause and job.nodes.isdisjoint(fence.cause)):
+        return job.marks.note
+    note = f"restarted because {Reason(ReasonCode.NODE_FAILED, fold(fence.cause))}"
+    if job.time_limit < own_limit(job):
+        return f"{note}, for the {job.time_limit // 60:.0f} minutes that it has left"
+    return note
 
 
 def _marks_after_move(job: Job, incident: Incident, fence: Fence) -> Marks:
@@ -191,10 +277,14 @@ def _fence_steps(incident: Incident, snapshot: Snapshot, config: Config) -> list
 
 
 def _evictions(incident: Incident) -> list[Action]:
-    return [
-        Requeue(borrower, str(Reason(ReasonCode.EVICTED, job.handle)), code=ReasonCode.EVICTED)
-        for borrower, job in incident.evictions
-    ]
+    steps: list[Action] = []
+    for borrower, job in incident.evictions:
+        why = Reason(ReasonCode.EVICTED, job.handle)
+        steps.append(Requeue(borrower, str(why), code=why.code))
+        # As it is after the requeue, since only a running job can have a line in its output.
+        waiting = replace(borrower, state="PENDING")
+        steps.append(Tell(waiting, f"requeued because {why}; {_AGE_LOST}", code=why.code))
+    return steps
 
 
 HANDLERS: dict[Phase, Handler] = {
@@ -205,7 +295,7 @@ HANDLERS: dict[Phase, Handler] = {
     Phase.SIGNALLING: _signal,
     Phase.CHECKPOINTING: _hold,
     Phase.LEAVING: _leave,
-    Phase.STOPPING: _hold,
+    Phase.STOPPING: _stop,
     Phase.AWAITING_NODES: _hold,
     Phase.STARTING: _start,
     Phase.LAUNCHING: _hold,

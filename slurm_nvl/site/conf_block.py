@@ -13,7 +13,6 @@ from pathlib import Path
 from slurm_nvl.files import slurmconf
 from slurm_nvl.files.text import read_text
 from slurm_nvl.model.errors import FileError
-from slurm_nvl.site import hooks
 from slurm_nvl.site.changes import Change, writing
 from slurm_nvl.topology.store import content
 
@@ -33,7 +32,7 @@ def _without(path: Path) -> str:
 
     def foreign(block: re.Match[str]) -> str:
         lines = block[1].splitlines(keepends=True)
-        ours = re.compile(f"({'|'.join(_KEYS)})=|epilog\\w*=\\S*/nvl-", re.I)
+        ours = re.compile(f"({'|'.join(_KEYS)})=|(task)?epilog\\w*=\\S*/nvl-", re.I)
         kept = "".join(line for line in lines if not ours.match(line))
         # The block's first line break may be the only one between its neighbours.
         joins = block.end() < len(block.string) and not block.string[: block.start()].endswith("\n")
@@ -62,7 +61,7 @@ def adding(folder: Path, lines: list[str]) -> list[Change]:
     present = [pair for line in lines_left(folder) for pair in line.values.items()]
     for key, _, value in (line.partition("=") for line in lines):
         old = [given for name, given in present if name == key.lower()]
-        if key in hooks.HOOKS:
+        if key == "Epilog":  # of which Slurm takes several
             if value not in old:
                 added.append(f"{key}={value}")
         elif (merged := _merged(key, value, old[-1] if old else "")) not in old[-1:]:

@@ -98,7 +98,7 @@ class _Doctor:
             ("SelectType", "select/cons_tres", "blocks need it"),
             ("TopologyPlugin", "topology/block", "Slurm knows no racks"),
             *((key, "lua", "jobs get no segments") for key in plugins.PLUGINS),
-            *((key, path, "a failed job loses its racks") for key, path in scripts.items()),
+            *((key, path, "a job that fails may lose its racks") for key, path in scripts.items()),
         ):
             yield self._setting(key, re.escape(wanted), wanted, why, FAILURE)
         for key, pattern, wanted, why in (

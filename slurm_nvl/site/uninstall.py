@@ -17,6 +17,7 @@ from pathlib import Path
 from slurm_nvl.daemon.lock import exclusive
 from slurm_nvl.files.text import file_errors
 from slurm_nvl.model.errors import FileError, NvlError
+from slurm_nvl.model.guard import GUARD
 from slurm_nvl.model.hostlist import brief
 from slurm_nvl.model.reports import without_report
 from slurm_nvl.model.settings import Config
@@ -131,6 +132,8 @@ class Removal:
                 add(f"take job {job.handle} out of {SPARES}", take_out)
         if held.spares:
             add(f"delete the reservation {SPARES}", slurm.delete_spares)
+        if held.guard:
+            add(f"delete the reservation {GUARD}", slurm.delete_guard)
         if held.pause is not None:
             add(f"delete the reservation {PAUSE}", slurm.unpause)
         for closure in held.closed.values():

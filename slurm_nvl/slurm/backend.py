@@ -11,6 +11,7 @@ from typing import Protocol
 
 from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.guard import Guard
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.racks import Rack, Topology
 from slurm_nvl.model.snapshot import Job, Node, Reservations, Snapshot
@@ -97,9 +98,12 @@ class Backend(Protocol):
         reservation: str | None = None,
         start_at: int = 0,
         priority: int = 0,
+        minutes: int = 0,
+        least_minutes: int = 0,
     ) -> None:
         """Set what is given. An empty reservation takes the job out of the one that it is in.
 
+        `minutes` is its time limit, and `least_minutes` the shortest one that it accepts.
         Raises JobStarted for a start time if the job no longer waits. Slurm 24.11 takes nothing
         for a job that has ended, and raises JobEnded.
         """
@@ -120,6 +124,15 @@ class Backend(Protocol):
 
     def delete_fence(self, fence: Fence) -> None:
         """Refused while a job that has not ended is in it."""
+
+    def create_guard(self, guard: Guard) -> None:
+        """No job starts on its nodes. It may overlap any reservation. Refused if there is one."""
+
+    def update_guard(self, guard: Guard) -> None:
+        """Its nodes, its end and its jobs. Refused if there is none."""
+
+    def delete_guard(self) -> None:
+        """Refused if there is none."""
 
     def create_spares(self, nodes: Collection[str]) -> None:
         """Reserve these nodes, so that only the jobs that we let in can use them."""

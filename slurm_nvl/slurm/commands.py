@@ -97,10 +97,8 @@ class CommandBackend(Scontrol):
     def _asked_for(self, name: str) -> dict[str, Job]:
         try:
             return self.jobs(f"--jobs={name}")
-        except SlurmError as error:
-            if "Invalid job id" in str(error):
-                return {}
-            raise
+        except JobEnded:
+            return {}
 
     def step_nodes(self, job_id: int, step: int) -> tuple[str, ...]:
         try:

@@ -18,7 +18,7 @@ from slurm_nvl.model.errors import HostlistError
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.racks import Rack, Topology
-from slurm_nvl.model.snapshot import UNREADABLE, Job, Node, Reservation, Reservations
+from slurm_nvl.model.snapshot import EXITED_TAG, UNREADABLE, Job, Node, Reservation, Reservations
 from slurm_nvl.model.spans import read_clock
 from slurm_nvl.slurm.reservations import Listed, told_apart
 
@@ -30,7 +30,9 @@ JOB_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "State", "Reason", "UserName"),
     *("Partition", "QOS", "Reservation", "NodeList", "NumNodes", "ExcNodes", "PriorityLong"),
     *("BatchFlag", "Requeue", "SubmitTime", "TimeLimit", "ReqNodes", "admin_comment"),
-    *("exit_code", "RestartCnt", "StartTime", "Feature"),
+    *("exit_code", "RestartCnt", "StartTime", "Feature", "Name", "Account", "Licenses"),
+    *("Dependency", "EligibleTime", "EndTime", "Deadline", "TimeMin", "BatchHost", "PreemptTime"),
+    "Comment",
 )
 
 Row = Mapping[str, str]
@@ -99,7 +101,7 @@ def by_id(found: Iterable[Job]) -> dict[str, Job]:
 
 
 def job(row: Row) -> Job:
-    task = row["ArrayTaskID"]
+    task, started = row["ArrayTaskID"], _leading_number(row.get("StartTime", ""))
     return Job(
         id=str(int(row["JobID"])),
         state=row["State"],
@@ -121,8 +123,19 @@ def job(row: Row) -> Job:
         het_leader=row["HetJobID"].lstrip("0"),
         marks=_marks(row["admin_comment"]),
         troubled=bool((row["exit_code"] + row["RestartCnt"]).strip("0:")),
-        started=_leading_number(row.get("StartTime", "")),
+        started=started,
         constraint=row.get("Feature", ""),
+        name=row.get("Name", ""),
+        account=row.get("Account", ""),
+        licenses=row.get("Licenses", ""),
+        dependency=row.get("Dependency", ""),
+        eligible=_leading_number(row.get("EligibleTime", "")),
+        finished=_leading_number(row.get("EndTime", "")),
+        deadline=_leading_number(row.get("Deadline", "")),
+        least_time=_seconds(row.get("TimeMin", "0:00")),
+        batch_host=row.get("BatchHost", ""),
+        preempted=bool(_leading_number(row.get("PreemptTime", ""))),
+        exited=row.get("Comment", "").startswith(f"{EXITED_TAG}{started}"),
     )
 
 
@@ -163,5 +176,5 @@ def _reservation(name: str, text: str) -> Listed:
     values = dict(re.findall(r"(\w+)=(?:\(null\)|(\S*))", fields)[::-1])
     nodes, flags = frozenset(expand(values["Nodes"])), values["Flags"].split(",")
     start, end = int(values["StartTime"]), int(values["EndTime"])
-    reservation = Reservation(name, nodes, start, end, maintenance="MAINT" in flags)
+    reservation = Reservation(name, nodes, start, end, "MAINT" in flags, "CoreIDs" not in values)
     return Listed(reservation, values["Users"], "OVERLAP" in flags, comment.strip())

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from slurm_nvl.model.closure import Closure, read_closure
 from slurm_nvl.model.fence import Fence, read_fence
+from slurm_nvl.model.guard import GUARD, read_guard
 from slurm_nvl.model.snapshot import PAUSE, SPARES, Reservation, Reservations
 
 
@@ -18,7 +19,7 @@ class Listed(NamedTuple):
 
 
 def told_apart(listed: Iterable[Listed]) -> Reservations:
-    spares = pause = None
+    spares = pause = guard = None
     fences: dict[str, Fence] = {}
     moves: dict[str, Fence] = {}
     foreign: dict[str, Reservation] = {}
@@ -30,8 +31,10 @@ def told_apart(listed: Iterable[Listed]) -> Reservations:
             pause = comment
         elif each.name == SPARES:
             spares = each
+        elif each.name == GUARD:
+            guard = read_guard(each.nodes, each.end, comment)
         else:
             foreign[each.name] = each
             if closure := read_closure(each.name, each.nodes, comment):
                 closed[closure.rack] = closure
-    return Reservations(spares, fences, foreign, pause, moves, closed)
+    return Reservations(spares, fences, foreign, pause, moves, closed, guard)

@@ -10,6 +10,7 @@ from typing import Any, cast
 from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.errors import JobEnded, JobStarted, NoAnswer, SlurmError
 from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.guard import GUARD, Guard
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.snapshot import BARRED_USER, PAUSE, SPARES, SPARES_LEASE, Job, pause_comment
@@ -77,6 +78,8 @@ class Scontrol(ABC):
         reservation: str | None = None,
         start_at: int = 0,
         priority: int = 0,
+        minutes: int = 0,
+        least_minutes: int = 0,
     ) -> None:
         fields: dict[str, object] = {}
         if marks is not None:
@@ -87,7 +90,13 @@ class Scontrol(ABC):
             fields["StartTime"] = f"uts{start_at}"
         if priority:
             fields["Priority"] = str(priority)
-        self.control("update", JobId=job.handle, **fields)
+        if minutes:
+            fields["TimeLimit"] = minutes
+        if least_minutes:
+            fields["TimeMin"] = least_minutes
+        # The plain id of a heterogeneous job's first component would mean all of them.
+        name = f"{job.id}+0" if job.het_leader == job.id else job.handle
+        self.control("update", JobId=name, **fields)
 
     def notify(self, job: Job, message: str) -> None:
         self.control("notify", job.id, message)
@@ -102,6 +111,16 @@ class Scontrol(ABC):
 
     def delete_fence(self, fence: Fence) -> None:
         self.control("delete", ReservationName=fence.name)
+
+    def create_guard(self, guard: Guard) -> None:
+        fields = _guard_fields(guard)
+        self.control("create", **fields, StartTime="now", Users="root", Flags="IGNORE_JOBS,OVERLAP")
+
+    def update_guard(self, guard: Guard) -> None:
+        self.control("update", **_guard_fields(guard))
+
+    def delete_guard(self) -> None:
+        self.control("delete", ReservationName=GUARD)
 
     def create_spares(self, nodes: Collection[str]) -> None:
         fields, users = _spares_fields(nodes), f"-{BARRED_USER}"
@@ -148,8 +167,21 @@ def _fence_fields(fence: Fence) -> dict[str, str]:
         "ReservationName": fence.name,
         "Nodes": fold(fence.nodes),
         "Comment": fence.comment,
-        "EndTime": f"now+{max(1, fence.until - int(time.time()))}",
+        "EndTime": _relative(fence.until),
     }
+
+
+def _guard_fields(guard: Guard) -> dict[str, str]:
+    return {
+        "ReservationName": GUARD,
+        "Nodes": fold(guard.nodes),
+        "Comment": guard.comment,
+        "EndTime": _relative(guard.until),
+    }
+
+
+def _relative(until: int) -> str:
+    return f"now+{max(1, until - int(time.time()))}"
 
 
 def _closure_fields(closure: Closure) -> dict[str, str]:

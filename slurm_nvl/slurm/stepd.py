@@ -1,19 +1,22 @@
-"""Three requests on slurmstepd's local socket, for which Slurm has no command.
+"""A few requests on slurmstepd's local socket, for which Slurm has no command.
 
 The protocol is private to Slurm, so it is spoken only to releases on which it has been tested.
+Every batch job's exit imports this, so it imports little.
 """
 
 from __future__ import annotations
 
+import os
 import socket
 import struct
-from pathlib import Path
 
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # from here on: the batch, extern and interactive steps
+BATCH_STEP = 0xFFFFFFFB
 
 _TESTED_PROTOCOLS = (42 << 8, 45 << 8)  # 24.11 and 26.05
-_ASK_STATE, _TELL_COMPLETION, _ASK_RANK = 5, 18, 21
-_ENDING = 4
+_ASK_STATE, _ASK_TASKS, _TELL_COMPLETION, _ASK_RANK = 5, 14, 18, 21
+_CANCELLED, _ENDING = 3, 4
+_TASK = struct.Struct("=iIi?i")  # its local and global ids, its pid, whether it has ended, and how
 _TREE_WIDTH = 7
 
 
@@ -36,10 +39,26 @@ def child_ranges(rank: int, count: int) -> list[range]:
     return [range(first, min(first + size, count)) for first in firsts if first < count]
 
 
+def spool_of(node: str, setting: str) -> str:
+    """The folder of a node's sockets, from SlurmdSpoolDir."""
+    return setting.replace("%n", node).replace("%h", socket.gethostname().split(".")[0])
+
+
+def steps_on(node: str, spool: str) -> list[tuple[int, int, str]]:
+    """The job, the step and the socket of each step daemon on this node."""
+    found = []
+    for name in os.listdir(spool) if os.path.isdir(spool) else ():
+        # A third number is the component of a heterogeneous job.
+        job, step, *_ = f"{name.removeprefix(f'{node}_')}.".split(".")
+        if name.startswith(f"{node}_") and job.isdigit() and step.isdigit():
+            found.append((int(job), int(step), os.path.join(spool, name)))
+    return found
+
+
 class StepDaemon:
     """A connection to one step's daemon. Every failure is an OSError."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = path
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(0.5)
@@ -60,6 +79,15 @@ class StepDaemon:
     def is_ending(self) -> bool:
         return self._ask(_ASK_STATE) == _ENDING
 
+    def is_cancelled(self) -> bool:
+        """Slurm has told it to end its tasks."""
+        return self._ask(_ASK_STATE) == _CANCELLED
+
+    def statuses(self) -> list[int | None]:
+        """The wait status of each of its tasks, or None for one that is still running."""
+        tasks = (_TASK.unpack(self._bytes(_TASK.size)) for _ in range(self._ask(_ASK_TASKS)))
+        return [status if ended else None for *_, ended, status in tasks]
+
     def rank(self) -> int:
         return self._ask(_ASK_RANK)
 
@@ -75,7 +103,12 @@ class StepDaemon:
         return self._number()
 
     def _number(self) -> int:
-        data = self._socket.recv(4, socket.MSG_WAITALL)
-        if len(data) != 4:
-            raise OSError("the step daemon hung up")
-        return int(struct.unpack("=i", data)[0])
+        return int(struct.unpack("=i", self._bytes(4))[0])
+
+    def _bytes(self, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            if not (more := self._socket.recv(count - len(data))):
+                raise OSError("the step daemon hung up")
+            data += more
+        return data

@@ -17,6 +17,7 @@ Usage: nvl-{tool} [--nvl-OPTION...] {tool}'s own arguments
   --nvl-full-rack          use a rack's spares too, and go without their protection
   --nvl-borrow             also run on idle spares, and be requeued when one is needed
   --nvl-movable            agree to be signalled and restarted on other nodes, to free a rack
+  --nvl-signal [B:]SIG     the signal on which it checkpoints, if not that of --signal; or none
   --nvl-off                choose no segment
   --nvl-explain[=json]     show what would be submitted, and submit nothing
 

@@ -9,21 +9,25 @@ from slurm_nvl.model.errors import UsageError, suggest
 NUMBERS = ("tp", "cp", "ep", "etp")
 SWITCHES = ("full-rack", "borrow", "movable", "off")
 MAX_GPUS = 4096
+# --nvl-signal, as one number: the signal's own, plus TO_SCRIPT if it is for the batch script.
+SIGNALS = {"none": 0, "hup": 1, "int": 2, "usr1": 10, "usr2": 12, "term": 15, "cont": 18, "urg": 23}
+TO_SCRIPT = 100
 
 Hints = dict[str, int]  # by name, without "--nvl-"; a switch is 1 or 0
 
-_VARIABLES = {f"NVL_{name.upper().replace('-', '_')}": name for name in NUMBERS + SWITCHES}
+_NAMES = (*NUMBERS, *SWITCHES, "signal")
+_VARIABLES = {f"NVL_{name.upper().replace('-', '_')}": name for name in _NAMES}
 _TRUTH = {"1": 1, "yes": 1, "true": 1, "on": 1, "0": 0, "no": 0, "false": 0, "off": 0}
 
 
 def read_flag(word: str, following: Iterator[str]) -> Hints:
     flag, equals, value = word.partition("=")
     name = flag.removeprefix("--nvl-")
-    if name not in NUMBERS + SWITCHES or name == flag:
-        known = [f"--nvl-{name}" for name in (*NUMBERS, *SWITCHES, "explain")]
+    if name not in _NAMES or name == flag:
+        known = [f"--nvl-{name}" for name in (*_NAMES, "explain")]
         raise UsageError(f"{flag!r} is not a hint: {suggest(flag, known)}")
     if not equals:
-        value = next(following, "") if name in NUMBERS else "1"
+        value = "1" if name in SWITCHES else next(following, "")
     return {name: _value(name, value, flag)}
 
 
@@ -40,6 +44,14 @@ def misspelled_variables(environment: Mapping[str, str]) -> list[str]:
 
 def _value(name: str, text: str, spelled: str) -> int:
     text = text.strip().lower()
+    if name == "signal":
+        plain = text.removeprefix("b:")
+        number = SIGNALS.get(plain.removeprefix("sig"))
+        if number is None:
+            raise UsageError(
+                f"{spelled} is {text!r}: give a signal such as USR2 or B:USR1, or none"
+            )
+        return number + TO_SCRIPT if number and plain != text else number
     if name in SWITCHES:
         if text not in _TRUTH:
             raise UsageError(f"{spelled} is {text!r}: use 1 or 0")

@@ -24,7 +24,9 @@ _REASONS = {
     "JobArrayTaskLimit": "Its array has as many tasks running as it allows",
     "Licenses": "It waits for a licence",
     "Partition": "Its partition is down, or does not allow its size or time limit",
-    **dict.fromkeys(("QOS", "Assoc", "Max"), "A limit of its account or QOS holds it back"),
+    "QOS": "A limit of its QOS, or of its partition's, holds it back",
+    "Assoc": "A limit of its account, or of one above that, holds it back",
+    "Max": "A limit of its account or QOS holds it back",
 }
 
 
@@ -36,8 +38,10 @@ def explain(job: Job, snapshot: Snapshot, config: Config, history: History) -> l
     if not config.manages(job.partitions):
         return [*said, "slurm-nvl does not manage its partition."]
     said.append(_segment(job, config))
-    if job.state == "PENDING":
+    if job.queued:
         said += _wait(job, snapshot, config, history)
+    elif job.state == "DEADLINE":
+        said.append("Slurm ended it, because it could no longer finish before its deadline.")
     return [*said, *_restarts(job, snapshot, config)]
 
 
@@ -65,15 +69,22 @@ def _segment(job: Job, config: Config) -> str:
 
 def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Iterator[str]:
     held = snapshot.reservations
-    if fence := held.fences.get(job.id):
-        cause = f"{brief(fence.cause)} failed" if fence.cause else "It ended with an error"
-        yield f"{cause}, and {brief(fence.nodes)} are kept for its restart."
-    elif fence := held.moves.get(job.id):
+    fence = held.fences.get(job.id) or held.moves.get(job.id)
+    if fence and fence.serves:
         doing = "Jobs are being moved for it" if fence.serves == job.id else "It is being moved"
         yield f"{doing}, and it will start on {brief(fence.nodes)}."
-    elif not job.waits_for_nodes:
+    elif fence:
+        cause = f"{brief(fence.cause)} failed" if fence.cause else "It ended with an error"
+        yield f"{cause}, and {brief(fence.nodes)} are kept for its restart."
+    if job.at_requeue_limit:
+        yield "Slurm holds it after too many failed launches, until an administrator releases it."
+    elif job.waits_on_limit or not (fence or job.waits_for_nodes):
         known = (words for start, words in _REASONS.items() if job.reason.startswith(start))
         yield f"{next(known, 'It does not wait for nodes')} (Slurm says: {job.reason})."
+    elif fence:
+        return
+    elif held.guard and not snapshot.partitions_of(held.guard.nodes).isdisjoint(job.partitions):
+        yield "No job starts for the moment, so that one that is restarting keeps its quota."
     elif job.reservation:
         offered = job.reservation == SPARES
         yield "It has been offered spares." if offered else "It waits for its reservation's nodes."
@@ -125,7 +136,7 @@ def _restarts(job: Job, snapshot: Snapshot, config: Config) -> Iterator[str]:
     marks = job.marks
     if marks.restarts:
         most = config.recovery.max_restarts
-        yield f"slurm-nvl has used {marks.restarts} of the {most} restarts that a job may have."
+        yield f"slurm-nvl has used {marks.restarts} of the {most} requeues that a job may have."
     if marks.note:
         yield f"The last word on it: {marks.note}."
     if job.state not in ("RUNNING", "PENDING"):

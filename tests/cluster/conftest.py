@@ -7,6 +7,7 @@ from harness.cluster import cluster as lab_of
 from harness.releases import cluster_of, unpack
 from slurm_nvl.lab.layout import Spec
 from slurm_nvl.lab.roots import SUITES
+from slurm_nvl.lab.slurmconf import SHORT_TIMEOUT
 
 harness.cluster.POLL = 0.15  # nothing is timed here, and looking costs as much as the work
 
@@ -48,3 +49,19 @@ def stock(boot):
 @pytest.fixture
 def accounted(boot):
     yield from boot(1, accounting=True)
+
+
+@pytest.fixture
+def site(boot):
+    yield from boot(3, site="production")
+
+
+@pytest.fixture
+def small_site(boot):
+    yield from boot(1, site="production")
+
+
+@pytest.fixture
+def impatient_site(boot):
+    """For tests in which Slurm is to lose a node, which takes it 300 s by default."""
+    yield from boot(3, site="production", slurmd_timeout=SHORT_TIMEOUT)

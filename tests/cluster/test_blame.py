@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from harness.cluster import by_rack, names, wait
 from harness.story import Story
 
@@ -13,134 +15,171 @@ def alerted(cluster, words):
     wait(f"an alert with {words!r}", lambda: words in cluster.read("/tmp/alerts"))
 
 
-def test_a_rack_whose_switch_fails_is_closed_and_its_job_moves(cluster):
-    cluster.configure(ALERTS)
-    story = Story(cluster)
+def test_a_rack_whose_switch_fails_is_closed_and_its_job_moves(site):
+    site.configure(ALERTS)
+    story = Story(site)
     broken, healthy = by_rack(story.nodes)
-    cluster.crash_application(story.job)
-    cluster.wait_state(story.job, "FAILED")
-    cluster.lab.fail(broken, "switch")
+    site.die_first(story.job)
+    site.lab.fail(broken, "switch")
 
     def elsewhere():
-        job = cluster.job(story.job)
+        job = site.job(story.job)
         return job.state == "RUNNING" and broken not in by_rack(job.nodes) and job.nodes
 
     assert by_rack(wait("the job to move", elsewhere)) == {"r01": 16, healthy: 16}
-    newcomer = cluster.submit("-N1")
-    wait("Slurm to pass it over", lambda: cluster.job(newcomer).reason != "None")
-    status = json.loads(cluster.run("slurm-nvl", "status", "--json"))
+    newcomer = site.submit("-N1")
+    wait("Slurm to pass it over", lambda: site.job(newcomer).reason != "None")
+    status = json.loads(site.run("slurm-nvl", "status", "--json", root=True))
     assert (list(status["closed_racks"]), status["nodes"]["free"]) == ([broken], 0)
-    assert "nvl_closed_racks 1.0" in cluster.run("slurm-nvl", "metrics")
-    assert f"Rack {broken} is closed" in " ".join(cluster.run("slurm-nvl", "why", newcomer).split())
-    alerted(cluster, f"rack {broken} is closed")
-    refused = cluster.attempt("slurm-nvl", "rack", "open", broken, root=True)
+    assert "nvl_closed_racks 1.0" in site.run("slurm-nvl", "metrics", root=True)
+    assert f"Rack {broken} is closed" in " ".join(
+        site.run("slurm-nvl", "why", newcomer, root=True).split()
+    )
+    alerted(site, f"rack {broken} is closed")
+    refused = site.attempt("slurm-nvl", "rack", "open", broken, root=True)
     assert (refused.returncode, "still report a fault" in refused.stderr) == (1, True)
-    assert (cluster.job(newcomer).state, "nvl-paused" in cluster.reservations()) == (
+    assert (site.job(newcomer).state, "nvl-paused" in site.reservations()) == (
         "PENDING",
         False,
     )
 
-    cluster.lab.repair(broken)
-    assert by_rack(cluster.wait_running(newcomer).nodes) == {broken: 1}
+    site.lab.repair(broken)
+    assert by_rack(site.wait_running(newcomer).nodes) == {broken: 1}
 
 
-def test_a_rack_that_is_closed_by_hand_starts_no_job_until_it_is_opened(cluster):
+def test_a_rack_that_is_closed_by_hand_starts_no_job_until_it_is_opened(site):
     team = "create ReservationName=team StartTime=now Duration=600 Users=researcher"
-    job = cluster.start("-N16")
-    (rack,) = by_rack(nodes := cluster.job(job).nodes)
-    cluster.admin(*team.split(), f"Nodes={rack}n[17-18]", "Flags=OVERLAP")
+    job = site.start("-N16")
+    (rack,) = by_rack(nodes := site.job(job).nodes)
+    site.admin(*team.split(), f"Nodes={rack}n[17-18]", "Flags=OVERLAP")
     reason = "tray 7 & $(reboot)"
-    said = cluster.run("slurm-nvl", "rack", "close", rack, "--reason", reason, root=True)
+    said = site.run("slurm-nvl", "rack", "close", rack, "--reason", reason, root=True)
     assert said == f"Rack {rack} is closed. Jobs that still run there: 1.\n"
-    assert f"{rack}: by root: {reason}" in cluster.run("slurm-nvl", "status")
-    assert cluster.attempt("slurm-nvl", "rack", "open", rack).returncode == 1
-    assert "did you mean" in cluster.attempt("slurm-nvl", "rack", "close", "r04", root=True).stderr
-    waiting = cluster.submit("-N1", "--reservation=team", "--time=5")
+    assert f"{rack}: by root: {reason}" in site.run("slurm-nvl", "status", root=True)
+    assert site.attempt("slurm-nvl", "rack", "open", rack).returncode == 1
+    assert "did you mean" in site.attempt("slurm-nvl", "rack", "close", "r04", root=True).stderr
+    waiting = site.submit("-N1", "--reservation=team", "--time=5")
 
-    cluster.crash_application(job)
-    cluster.wait_state(job, "FAILED")
-    cluster.lab.fail(min(nodes))
-    assert rack not in by_rack(cluster.wait_running(job, restarts=1).nodes)
-    cluster.wait_no_fence()
-    assert cluster.job(waiting).state == "PENDING"
+    site.die_first(job)
+    site.lab.fail(min(nodes))
+    assert rack not in by_rack(site.wait_running(job, restarts=1).nodes)
+    site.wait_no_fence()
+    assert site.job(waiting).state == "PENDING"
 
-    cluster.run("slurm-nvl", "rack", "open", rack, root=True)
-    cluster.wait_running(waiting)
+    site.run("slurm-nvl", "rack", "open", rack, root=True)
+    site.wait_running(waiting)
 
 
-def test_idle_nodes_that_fall_silent_return_by_themselves_and_use_up_no_cap(cluster):
-    cluster.add_to_slurm_conf("ReturnToService=1")
-    story = Story(cluster, nodes=8)
+def test_idle_nodes_that_fall_silent_return_by_themselves_and_use_up_no_cap(impatient_site):
+    site = impatient_site
+    story = Story(site, nodes=8)
     silent = names("r01n[01-04],r02n[01-04]") | {min(names("r03n[01-16]") - story.nodes)}
     assert silent.isdisjoint(story.nodes)
     for node in silent:
-        cluster.lab.fail(node, "crash")
+        site.lab.fail(node, "crash")
 
     def down():
-        return {node for node, states in cluster.node_states().items() if "down" in states}
+        return {node for node, states in site.node_states().items() if "down" in states}
 
     wait("Slurm to lose them", lambda: down() == silent)
-    wait("the daemon to have seen that", lambda: len(cluster.spares()) < 6)
+    wait("the daemon to have seen that", lambda: len(site.spares()) < 6)
     for node in silent:
-        cluster.lab.repair(node, resume=False)
+        site.lab.repair(node, resume=False)
     wait("them to return", lambda: not down())
-    assert cluster.drained() == set()
+    assert site.drained() == set()
     assert story.fail().kept_racks
 
 
-def test_a_reboot_that_was_asked_for_is_no_reason_to_run_a_failed_job_again(small):
-    small.add_to_slurm_conf("RebootProgram=/bin/true")
-    job = small.start("-N4")
-    node = min(small.job(job).nodes)
-    small.admin("reboot", "ASAP", node)
-    small.crash_application(job)
-    wait("the reboot", lambda: "reboot_issued" in small.node_states()[node])
-    assert small.fences(), "the reboot must begin while the job's verdict is awaited"
-    small.wait_no_fence()
-    assert (small.job(job).state, small.job(job).restarts) == ("FAILED", 0)
+def test_a_reboot_that_was_asked_for_is_no_reason_to_run_a_failed_job_again(small_site):
+    small_site.add_to_slurm_conf("RebootProgram=/bin/true")
+    small_site.without_task_epilog()
+    job = small_site.start("-N4")
+    small_site.wait_for_age(job, 3)
+    node = min(small_site.job(job).nodes)
+    small_site.admin("reboot", "ASAP", node)
+    small_site.crash_application(job)
+    wait("the reboot", lambda: "reboot_issued" in small_site.node_states()[node])
+    assert small_site.fences(), "the reboot must begin while the job's verdict is awaited"
+    small_site.wait_no_fence()
+    assert (small_site.job(job).state, small_site.job(job).restarts) == ("FAILED", 0)
 
 
-def test_a_fault_on_a_node_that_is_drained_for_an_upgrade_is_told_and_journalled(small):
-    small.configure(ALERTS)
-    small.admin("update", "NodeName=r01n01", "State=DRAIN", "Reason=upgrade")
-    small.lab.fail("r01n01")
-    alerted(small, "r01n01 reported a fault (Xid 79)")
-    assert "Xid 79" in small.run("slurm-nvl", "events", "--node", "r01n01", root=True)
-    assert small.reason("r01n01") == "upgrade"
+def test_a_fault_on_a_node_that_is_drained_for_an_upgrade_is_told_and_journalled(small_site):
+    small_site.configure(ALERTS)
+    small_site.admin("update", "NodeName=r01n01", "State=DRAIN", "Reason=upgrade")
+    small_site.lab.fail("r01n01")
+    alerted(small_site, "r01n01 reported a fault (Xid 79)")
+    assert "Xid 79" in small_site.run("slurm-nvl", "events", "--node", "r01n01", root=True)
+    assert small_site.reason("r01n01") == "upgrade"
 
 
-def test_slurms_own_drains_for_lost_gpus_and_imex_start_a_recovery(small):
-    job = small.start("-N4")
+def test_slurms_own_drains_for_lost_gpus_and_imex_start_a_recovery(small_site):
+    job = small_site.start("-N4")
     reasons = ("gres/gpu:gb200 count too low (3 < 4)", "switch_g_job_postfini failed")
     for restarts, reason in enumerate(reasons, 1):
-        node = min(small.job(job).nodes)
-        small.admin("update", f"NodeName={node}", "State=DRAIN", f"Reason={reason}")
-        assert node not in small.wait_for_tasks(job, restarts, limit=30).nodes
-        small.wait_no_fence()
+        node = min(small_site.job(job).nodes)
+        small_site.admin("update", f"NodeName={node}", "State=DRAIN", f"Reason={reason}")
+        assert node not in small_site.wait_for_tasks(job, restarts, limit=30).nodes
+        small_site.wait_no_fence()
 
 
-def test_no_step_is_taken_on_a_topology_that_could_not_be_read(small):
+def test_no_step_is_taken_on_a_topology_that_could_not_be_read(small_site):
     """The controller goes away between two calls of a pass, and scontrol still exits with 0."""
-    small.lab.service("daemon", "stop")
-    spares = small.spares()
-    conf = small.read("/etc/slurm/slurm.conf") + "\nSlurmctldPort=6999\nMessageTimeout=1\n"
-    small.write("/etc/slurm/unreachable.conf", conf)
+    small_site.lab.service("daemon", "stop")
+    spares = small_site.spares()
+    conf = small_site.read("/etc/slurm/slurm.conf") + "\nSlurmctldPort=6999\nMessageTimeout=1\n"
+    small_site.write("/etc/slurm/unreachable.conf", conf)
     script = '#!/bin/sh\n[ "$2" = topology ] && export SLURM_CONF=/etc/slurm/unreachable.conf\n'
-    small.write("/usr/local/bin/scontrol", script + 'exec /usr/bin/scontrol "$@"\n', "755")
-    assert small.attempt("scontrol", "show", "topology").returncode == 0
-    done = small.cron()
-    assert small.spares() == spares != set()
+    small_site.write("/usr/local/bin/scontrol", script + 'exec /usr/bin/scontrol "$@"\n', "755")
+    assert small_site.attempt("scontrol", "show", "topology").returncode == 0
+    done = small_site.cron()
+    assert small_site.spares() == spares != set()
     assert (done.returncode, "slurm_load_topo" in done.stderr) == (1, True)
 
 
-def test_with_a_full_state_folder_no_fence_is_made_and_status_and_doctor_say_why(small):
-    small.lab.service("daemon", "stop")
-    job = small.start("-N4")
+def test_with_a_full_state_folder_no_fence_is_made_and_status_and_doctor_say_why(small_site):
+    small_site.lab.service("daemon", "stop")
+    job = small_site.start("-N4")
     fill = f"mount -t tmpfs -o size=256k,uid=slurm,mode=700 full {STATE_DIR}; "
-    small.run("sh", "-c", f"{fill} cat /dev/zero >{STATE_DIR}/filler; true", root=True)
-    small.crash_application(job)
-    small.wait_state(job, "FAILED")
-    assert small.fences() == {}
+    small_site.run("sh", "-c", f"{fill} cat /dev/zero >{STATE_DIR}/filler; true", root=True)
+    small_site.crash_application(job)
+    small_site.wait_state(job, "FAILED")
+    assert small_site.fences() == {}
     for command in ("status", "doctor"):
-        said = " ".join(small.attempt("slurm-nvl", command, root=True).stdout.split())
+        said = " ".join(small_site.attempt("slurm-nvl", command, root=True).stdout.split())
         assert f"{STATE_DIR} is full" in said
+
+
+@pytest.mark.parametrize("nodes", [1, 4])
+def test_a_job_whose_gpu_vanishes_with_no_xid_is_restarted_without_that_node(small_site, nodes):
+    story = Story(small_site, nodes=nodes)
+    victim = max(story.nodes)
+    small_site.lab.fail(victim, "gpu")
+    small_site.crash_application(story.job)
+    assert victim not in small_site.wait_running(story.job, restarts=1, limit=30).nodes
+    assert small_site.reason(victim) == "nvl: 3 of 4 GPUs are present"
+
+
+def test_a_probe_that_hangs_is_waited_for_beyond_the_grace(small_site):
+    small_site.configure(
+        "recovery: {fault_grace: 5}\nhealth: {probe_timeout: 8, rules: {hung-gpus: failed}}"
+    )
+    story = Story(small_site, nodes=2)
+    small_site.wait_for_age(story.job, 5)
+    gpus = f"/var/lib/gpus/{max(story.nodes)}.xml"
+    small_site.run("sh", "-c", f"rm {gpus}; mkfifo {gpus}", root=True)
+    small_site.crash_application(story.job)
+    assert story.nodes - small_site.wait_running(story.job, 1, limit=40).nodes == {max(story.nodes)}
+
+
+@pytest.mark.parametrize("watcher", ["start", "stop"])
+def test_a_failed_jobs_node_is_probed_before_the_next_job_gets_it(small_site, watcher):
+    """A job that may not be requeued gets no hold, so here the Epilog alone must see to it."""
+    small_site.lab.service("watcher", watcher)
+    job = small_site.start("-N1", "--no-requeue")
+    (node,) = small_site.job(job).nodes
+    following = small_site.submit("-N1", f"--nodelist={node}")
+    small_site.lab.fail(node, "gpu")
+    small_site.crash_application(job)
+    small_site.wait_state(job, "FAILED")
+    assert (small_site.drained(), small_site.job(following).state) == ({node}, "PENDING")

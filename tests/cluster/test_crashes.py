@@ -39,8 +39,7 @@ def test_kill_at_every_journalled_step(cluster):
     for point in itertools.count(1):
         before = cluster.wait_for_tasks(story.job, restarts=point - 1).nodes
         victim = min(before)
-        cluster.crash_application(story.job)
-        cluster.wait_state(story.job, "FAILED")
+        cluster.die_first(story.job)
         report_fault(cluster, victim)
         kind = run_until_killed(cluster, point)
 
@@ -179,7 +178,9 @@ def test_overlapping_runs_recover_once_and_a_dry_run_not_at_all(cluster):
 @pytest.mark.parametrize("bug", ["raise SystemExit(3)", "import time; time.sleep(9999)"])
 def test_a_bug_in_our_hook_neither_drains_nor_stalls_a_node(cluster, bug):
     cluster.write("/opt/slurm-nvl/slurm_nvl/daemon/hook.py", bug)
+    cluster.write("/opt/slurm-nvl/slurm_nvl/supervisor/hold.py", "raise SystemExit(3)")
     story = Story(cluster)
+    cluster.wait_for_age(story.job, 3)
     story.add_rival()
     cluster.crash_application(story.job)
     wait("the rival to get the nodes", lambda: cluster.job(story.rival).state != "PENDING")

@@ -21,7 +21,7 @@ import yaml
 from ClusterShell.NodeSet import NodeSet
 
 from slurm_nvl.lab.lab import Lab
-from slurm_nvl.lab.layout import WATCHER_READY_FILE, Spec
+from slurm_nvl.lab.layout import USER, WATCHER_READY_FILE, Spec
 from slurm_nvl.model.errors import LabError
 
 TRAINING = """#!/bin/bash
@@ -66,11 +66,12 @@ class JobView:
 class Cluster:
     def __init__(self, lab: Lab, version: str, stop: threading.Event | None = None) -> None:
         self.lab, self.version, self._stop = lab, version, stop
+        self.stock = lab.spec.stock
 
-    def run(self, *command: str, root: bool = False, stdin: str = "") -> str:
+    def run(self, *command: str, root: bool = False, stdin: str = "", user: str = USER) -> str:
         if self._stop and self._stop.is_set():
             raise LabError("the drill was stopped")
-        return self.lab.run(*command, root=root, stdin=stdin)
+        return self.lab.run(*command, root=root, stdin=stdin, user=user)
 
     def attempt(
         self, *command: str, root: bool = False, stdin: str = ""
@@ -126,14 +127,37 @@ class Cluster:
         as_slurm = ("setpriv", "--reuid=slurm", "--regid=slurm", "--clear-groups", "env", "-C", "/")
         return self.attempt(*as_slurm, "slurm-nvl", "daemon", "--once", root=True)
 
-    def submit(self, *options: str, script: str = TRAINING, using: str = "sbatch") -> str:
-        return self.run(using, "--parsable", *options, stdin=script).strip()
+    def submit(
+        self, *options: str, script: str = TRAINING, using: str = "sbatch", user: str = USER
+    ) -> str:
+        """With whole nodes, as on the plain site, unless the options say how it shares them."""
+        words = list(options)
+        says = any(word.startswith(("--exclusive", "--mem", "-c")) for word in options)
+        if self.lab.spec.production and not says:
+            words = ["--exclusive"]
+            for option in options:
+                words += [":", "--exclusive"] if option == ":" else [option]
+        return self.run(using, "--parsable", *words, stdin=script, user=user).strip()
 
-    def start(self, *options: str, using: str = "sbatch") -> str:
+    def start(
+        self, *options: str, using: str = "sbatch", script: str = TRAINING, user: str = USER
+    ) -> str:
         """Submit a training job, and wait until its tasks run."""
-        job = self.submit(*options, using=using)
+        job = self.submit(*options, using=using, script=script, user=user)
         self.wait_for_tasks(job)
         return job
+
+    def field(self, job: str, name: str) -> str:
+        """One of squeue's, with times in seconds since the epoch."""
+        command = ("squeue", "-h", "-t", "all", f"--jobs={job}", f"--Format={name}:|")
+        listed = self.run("env", "SLURM_TIME_FORMAT=%s", *command, root=True)
+        return listed.splitlines()[0].removesuffix("|")
+
+    def output(self, job: str) -> str:
+        return self.read(f"/home/{USER}/slurm-{job}.out")
+
+    def why(self, job: str) -> str:
+        return " ".join(self.run("slurm-nvl", "why", job).split())
 
     def wait_for_tasks(self, job: str, restarts: int = 0, limit: float = 60) -> JobView:
         """Wait for the job to run, with a task on each of its nodes."""
@@ -148,6 +172,13 @@ class Cluster:
 
         return wait(f"job {job} to run after {restarts} restarts", running, limit)
 
+    def wait_for_age(self, job: str, seconds: float) -> None:
+        """The hooks spend less on a job that has only just started."""
+        started = int(self.field(job, "StartTime"))
+        wait(
+            f"job {job} to have run for {seconds:g} s", lambda: time.time() > started + seconds + 1
+        )
+
     def wait_state(self, job: str, state: str) -> None:
         wait(f"job {job} to be {state}", lambda: self.job(job).state == state)
 
@@ -156,13 +187,24 @@ class Cluster:
 
     def crash_application(self, job: str) -> None:
         """The tasks die, as they do of a bug or of a GPU that has gone."""
-        self.run("scancel", "--signal=USR1", job)
+        self.run("scancel", "--signal=USR1", job, root=True)
+
+    def die_first(self, job: str) -> None:
+        """Crash the application, and wait until the job's script has ended."""
+        script = f"job{int(self.field(job, 'JobID')):05}/slurm_script"
+        self.crash_application(job)
+        wait("the script to end", lambda: self.attempt("pgrep", "-f", script).returncode == 1)
+
+    def without_task_epilog(self) -> None:
+        """As where it cannot run, such as inside a job's container. A failed job is then FAILED."""
+        self.write("/etc/slurm/nvl-task-epilog.sh", "#!/bin/sh\n", "755")
 
     def jobs(self, *options: str) -> dict[str, JobView]:
         fields = "JobArrayID HetJobID HetJobOffset State NodeList RestartCnt Reservation Reason"
         columns = ",".join(f"{name}:|" for name in [*fields.split(), "admin_comment"])
         found = {}
-        for line in self.run("squeue", "-hr", "-t", "all", "-O", columns, *options).splitlines():
+        listed = self.run("squeue", "-hr", "-t", "all", "-O", columns, *options, root=True)
+        for line in listed.splitlines():
             job, het, part, state, nodes, restarts, reservation, reason, note, _ = line.split("|")
             inside = "" if reservation == "(null)" else reservation
             view = JobView(state, names(nodes), int(restarts), inside, reason, note)
@@ -177,7 +219,7 @@ class Cluster:
         """The nodes on which a training task is really running."""
         script = "pgrep -fx '[a-z/]*sleep infinity' | sed 's|.*|/proc/&/environ|' | "
         script += "xargs -r grep -hazs '^SLURMD_NODENAME='; true"
-        return set(re.findall(r"=(\w+)", self.run("sh", "-c", script)))
+        return set(re.findall(r"=(\w+)", self.run("sh", "-c", script, root=True)))
 
     def node_states(self) -> dict[str, set[str]]:
         lines = self.run("sinfo", "-hN", "-O", "NodeList:|,StateComplete:|").split()
@@ -193,7 +235,7 @@ class Cluster:
         return "nvl failed" in self.run("scontrol", "show", "node", node)
 
     def reservations(self) -> dict[str, set[str]]:
-        text = self.run("scontrol", "-o", "show", "reservation")
+        text = self.admin("-o", "show", "reservation")
         found = re.findall(r"^ReservationName=(\S+) .*? Nodes=(\S*)", text, re.M)
         return {name: names(nodes) for name, nodes in found}
 

@@ -1,4 +1,4 @@
-"""The daemon and the controller's hook on a cluster in memory, where they can be killed at will."""
+"""The daemon and the Epilog's fence on a cluster in memory, where they can be killed at will."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ WRITES = (
     *("requeue", "release", "update_job", "notify", "signal"),
     *("create_fence", "update_fence", "delete_fence"),
     *("create_spares", "update_spares", "delete_spares", "pause"),
-    *("create_closure", "delete_closure"),
+    *("create_closure", "delete_closure", "create_guard", "update_guard", "delete_guard"),
 )
 
 
@@ -96,7 +96,7 @@ class Site:
         self.cluster.sleep(seconds)
 
     def _epilog(self, variables: Mapping[str, str]) -> None:
-        """As gate.sh lets through: jobs of several nodes that have failed."""
+        """As where no TaskEpilog has held the job: any of several nodes that has failed."""
         several = any(mark in variables["SLURM_JOB_NODELIST"] for mark in "[,")
         if several and variables["SLURM_JOB_EXIT_CODE"] != "0":
             with contextlib.suppress(NvlError):

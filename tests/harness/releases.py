@@ -6,12 +6,14 @@ import base64
 import contextlib
 import subprocess
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import slurm_nvl
-from harness.cluster import Cluster, cluster
+from harness.cluster import Cluster, cluster, wait
 from slurm_nvl.lab.layout import CODE_DIR, Spec
+from slurm_nvl.lab.production import GPU_PARTITIONS
 from slurm_nvl.model.errors import LabError
 
 RELEASED = "6320bfe"
@@ -39,6 +41,11 @@ def unpack(commit: str, folder: Path) -> Path:
 @contextlib.contextmanager
 def cluster_of(code: Path, spec: Spec) -> Iterator[Cluster]:
     """A lab that the package in this folder boots, sets up and runs."""
+    if spec.production:
+        with cluster(replace(spec, stock=True)) as booted:
+            _install(code, booted)
+            yield booted
+        return
     with contextlib.ExitStack() as stack:
         # A lab is started from the folder that the package says it is in.
         with mock.patch.object(slurm_nvl, "__file__", str(code / "slurm_nvl" / "__init__.py")):
@@ -46,9 +53,35 @@ def cluster_of(code: Path, spec: Spec) -> Iterator[Cluster]:
         yield booted
 
 
+def _install(code: Path, lab: Cluster) -> None:
+    """An earlier release has no production site, so it is installed in this checkout's.
+
+    The lab's own commands, and its watchers, stay this checkout's.
+    """
+    _copy(code, "/opt/earlier", lab)
+    script = f"""
+        sed -i 's|{CODE_DIR}|/opt/earlier|' /usr/local/lib/python3*/dist-packages/slurm-nvl.pth
+        sed -i '1a import sys; sys.path.insert(0, "/opt/earlier")' /usr/local/bin/*nvl*
+        cd /etc/slurm
+        echo 'partitions: [{", ".join(GPU_PARTITIONS)}]' >nvl.yaml
+        echo 'health: {{kernel_log: "/var/log/kernel/{{node}}"}}' >>nvl.yaml
+        (echo node,rack; sinfo -hN -p batch -o %N | sed -E 's/(...).*/&,\\1/') >inventory.csv
+        slurm-nvl init --inventory inventory.csv --edit-slurm-conf"""
+    lab.run("sh", "-ec", script, root=True)
+    lab.add_to_slurm_conf()
+    for service in ("watcher", "daemon"):
+        lab.lab.service(service, "start")
+    wait("the spares", lab.spares)
+    lab.stock = False
+
+
+def _copy(code: Path, to: str, lab: Cluster) -> None:
+    tar = ["tar", "-cz", "--exclude=__pycache__", "--owner=0", "--mode=go=rX", "slurm_nvl"]
+    packed = base64.b64encode(subprocess.check_output(tar, cwd=code)).decode()
+    script = f"mkdir -p {to} && cd {to} && rm -rf slurm_nvl && base64 -d | tar -xz"
+    lab.run("sh", "-c", script, root=True, stdin=packed)
+
+
 def upgrade(lab: Cluster) -> None:
     """Replace the lab's package by this checkout's, as pip would."""
-    tar = ["tar", "-cz", "--exclude=__pycache__", "--owner=0", "--mode=go=rX", "slurm_nvl"]
-    packed = base64.b64encode(subprocess.check_output(tar, cwd=CHECKOUT)).decode()
-    script = f"cd {CODE_DIR} && rm -r slurm_nvl && base64 -d | tar -xz"
-    lab.run("sh", "-c", script, root=True, stdin=packed)
+    _copy(CHECKOUT, str(CODE_DIR), lab)

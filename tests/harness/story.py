@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from harness.cluster import Cluster, by_rack, wait
+from harness.cluster import TRAINING, Cluster, by_rack, wait
 from slurm_nvl.lab.layout import kernel_log
 
 ORDERS = ("probe", "slurm", "job")  # who notices the fault first
@@ -31,12 +31,14 @@ class Outcome:
 
 
 class Story:
-    def __init__(self, cluster: Cluster, *options: str, nodes: int = 32) -> None:
-        self.cluster, self.stock = cluster, cluster.lab.spec.stock
+    def __init__(
+        self, cluster: Cluster, *options: str, nodes: int = 32, script: str = TRAINING
+    ) -> None:
+        self.cluster, self.stock = cluster, cluster.stock
         self._options = [f"-N{nodes}"]
         if self.stock:
             self._options.append("--segment=16")
-        self.job = cluster.start("-J", "training", *self._options, *options)
+        self.job = cluster.start("-J", "training", *self._options, *options, script=script)
         self.nodes = cluster.job(self.job).nodes
         self.rival, self._restarts = "", 0
 
@@ -62,21 +64,22 @@ class Story:
         """Break one node, and wait for the job to run again.
 
         Stock Slurm is given a perfect health check, which sets the node down at once. With `cron`,
-        the daemon is run once only if the fault leaves the job running. In the other orders the
-        epilog hooks must restart the job without it.
+        the daemon is run once, when the fault has been reported or Slurm has requeued the job.
         """
         cluster, victim = self.cluster, sorted(self.nodes)[rank]
         if order == "job":
-            cluster.crash_application(self.job)
-            cluster.wait_state(self.job, "FAILED")
+            cluster.die_first(self.job)
         start = time.time()
         if self.stock:
             cluster.admin("update", f"NodeName={victim}", "State=DOWN", "Reason=Xid 79")
         else:
             cluster.lab.fail(victim, "crash" if order == "slurm" else "xid")
         meanwhile(victim)
-        if cron and order == "probe":
-            wait("the watcher's report", lambda: cluster.reported(victim))
+        if cron:
+            if order == "slurm":
+                wait("the fence", cluster.fences, limit=120)
+            else:
+                wait("the watcher's report", lambda: cluster.reported(victim))
             cluster.cron().check_returncode()
         self._restarts += 1
         after = cluster.wait_running(self.job, self._restarts, limit=300).nodes

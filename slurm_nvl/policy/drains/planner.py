@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import cached_property
 
 from slurm_nvl.model.actions import Action, ClearReport, Drain, Plan, SetDown, Trip
 from slurm_nvl.model.history import History
@@ -91,7 +92,12 @@ class _Drains:
         return []
 
     def _busy(self, node: Node) -> bool:
-        return node.name in self.snapshot.occupants or node.name in self.recovering_for
+        had_a_job = node.name in self.recovering_for or node.name in self._lost_batch_hosts
+        return had_a_job or node.name in self.snapshot.occupants
+
+    @cached_property
+    def _lost_batch_hosts(self) -> set[str]:
+        return {job.batch_host for job in self.snapshot.jobs.values() if job.lost_its_script}
 
     def _stuck(self, node: Node) -> bool:
         """One that answers gets more time to end the old run, which could disturb the new one."""
@@ -109,7 +115,8 @@ class _Drains:
             # One that had no job, or that answers again, is left to the site's ReturnToService.
             if "down" in node.states and node.lost and self._busy(node):
                 return Fault("lost by Slurm, not responding")
-            if node.completing and self._silent_past_grace(node):
+            waited_for = any(job.exited for job in self.snapshot.occupants.get(node.name, ()))
+            if waited_for or (node.completing and self._silent_past_grace(node)):
                 return Fault("not responding since its job failed")
         if "drain" in node.states and node.reason.startswith(self.config.health.fault_reasons):
             return Fault(node.reason[:100])

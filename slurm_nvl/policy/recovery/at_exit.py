@@ -1,4 +1,4 @@
-"""The incident that the controller's hook opens for a job that has just failed.
+"""The incident that a node's Epilog opens for a job that has left RUNNING without us.
 
 The job's nodes wait for the hook, so it reads only the reservations and blames no node. The daemon
 derives the same incident from the fence, and goes on from there.
@@ -14,8 +14,9 @@ from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.incident import Cause, Incident, Phase, incident_id
 from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
-from slurm_nvl.model.snapshot import Reservations, Snapshot
-from slurm_nvl.policy.phases import steps_for
+from slurm_nvl.model.snapshot import Job, Reservations, Snapshot
+from slurm_nvl.policy.phases import postponements, steps_for
+from slurm_nvl.policy.time_left import due_time
 
 
 class EndedJob(NamedTuple):
@@ -25,17 +26,30 @@ class EndedJob(NamedTuple):
     user: str
     nodes: frozenset[str]
     reservation: str
+    started: int = 0
 
 
-def plan_exit(job: EndedJob, held: Reservations, config: Config, now: int) -> list[Action]:
+def plan_exit(
+    job: EndedJob, held: Reservations, config: Config, now: int, listed: Job | None = None
+) -> list[Action]:
+    """`listed` is the job as Slurm shows it now."""
+    if listed and (listed.preempted or not listed.batch):
+        return []
     # If the job was being moved, that fence becomes its recovery's.
     held = replace(held, fences={**held.fences, **held.moves}, moves={})
-    incident = _incident(job, held, config, now)
-    snapshot = Snapshot(now, racks=(), nodes={}, jobs={}, reservations=held)
-    return steps_for(incident, snapshot, config) if incident else []
+    due = due_time(replace(listed, started=job.started)) if listed else 0
+    incident = _incident(job, held, config, now, due)
+    if incident is None:
+        return []
+    jobs = {job.id: listed} if listed else {}
+    snapshot = Snapshot(now, racks=(), nodes={}, jobs=jobs, reservations=held)
+    steps = steps_for(incident, snapshot, config)
+    return steps + postponements(incident, snapshot) if listed else steps
 
 
-def _incident(job: EndedJob, held: Reservations, config: Config, now: int) -> Incident | None:
+def _incident(
+    job: EndedJob, held: Reservations, config: Config, now: int, due: int
+) -> Incident | None:
     """None if there is nothing for the hook to do."""
     if config.daemon.observe_only or held.pause is not None:
         return None
@@ -43,18 +57,19 @@ def _incident(job: EndedJob, held: Reservations, config: Config, now: int) -> In
     if old and old.origin == job.nodes and job.reservation != old.name:
         return None  # the daemon was first
     until = now + int(config.recovery.fence_lease)
-    # In a closed rack the fence keeps no job out, but it is the only record of where this one ran.
-    closures = {closure.name for closure in held.closed.values()}
-    sites = replace(held, foreign={n: r for n, r in held.foreign.items() if n not in closures})
-    taken = sites.site_nodes(now, until, but=job.reservation)
+    # Under maintenance the fence keeps no job out, but it is the only record of where this one ran.
+    maintenance = (other.name for other in held.foreign.values() if other.maintenance)
+    taken = held.site_nodes(now, until, but=",".join([job.reservation, *maintenance]))
     for other in held.fences.values():
         if other is not old:
             taken |= other.nodes
     nodes = job.nodes - taken or (old.nodes if old else frozenset())
     if not nodes:
         return None
-    overlap, unknown = job.reservation in held.foreign, old.unknown if old else ()
-    fence = Fence(job.id, job.user, nodes, job.nodes, now, until, overlap=overlap, unknown=unknown)
+    at_home = any(name in held.foreign for name in job.reservation.split(","))
+    fence = Fence(job.id, job.user, nodes, job.nodes, now, until, due=due)
+    overlap, unknown = at_home or bool(held.partly_reserved), old.unknown if old else ()
+    fence = replace(fence, overlap=overlap, unknown=unknown)
     return Incident(
         incident_id(job.id, now),
         Cause.JOB_FAILURE,

@@ -15,11 +15,14 @@ from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import QUEUED, Job, Snapshot
 from slurm_nvl.policy.recovery import refusals
 from slurm_nvl.policy.recovery.placement import Pool
+from slurm_nvl.policy.recovery.successors import released_by
 from slurm_nvl.policy.restart import keep, restart_obstacle
 from slurm_nvl.policy.spares.lending import is_borrower
+from slurm_nvl.policy.time_left import due_time, restart_limit
 
 _FAILED = ("FAILED", "NODE_FAIL")
 _NOT_YET_REQUEUED = ("RUNNING", *_FAILED)
+_LIMIT_SETTLES = 5  # seconds after a requeue by which Slurm's reason for the job is a fresh one
 
 
 def find_recoveries(
@@ -62,14 +65,22 @@ def _affected_jobs(snapshot: Snapshot, config: Config, failed: set[str]) -> list
     """Each is one job, or all the components of a heterogeneous one, which restart together."""
     jobs, fences = snapshot.jobs.values(), snapshot.reservations.fences
     hit = [job for node in failed for job in snapshot.occupants.get(node, ())]
+    hit += (
+        [job for job in jobs if job.batch_host in failed and job.lost_its_script] if failed else []
+    )
     hit = [job for job in hit if config.manages(job.partitions)]
-    # A job that is still out of its site reservation must be put back, even if its fence expired.
-    hit += [job for job in jobs if job.id in fences or (job.marks.home and not job.ended)]
+    hit += [job for job in jobs if job.id in fences or _still_changed(job, snapshot)]
     groups: dict[str, list[Job]] = {job.het_leader or job.id: [] for job in hit}
     for job in jobs if groups else ():
         if (leader := job.het_leader or job.id) in groups:
             groups[leader].append(job)
     return [sorted(group, key=lambda job: int(job.id)) for group in groups.values()]
+
+
+def _still_changed(job: Job, snapshot: Snapshot) -> bool:
+    """It must get back its site reservation and its time limit, even if its fence has expired."""
+    changed = job.marks.home or (job.marks.limit and job.id not in snapshot.reservations.moves)
+    return bool(changed) and not job.ended
 
 
 class _Recovery:
@@ -123,7 +134,15 @@ class _Recovery:
         if now > self.gives_up_at:
             limit = self.config.recovery.give_up_after
             return self._closing(Reason(ReasonCode.RESTART_TIMED_OUT, limit), skip_delay=True)
+        if self._blocked_by_limit():
+            return self._closing(Reason(ReasonCode.LIMIT_REACHED, self.lead.reason))
         return self._restarting()
+
+    def _blocked_by_limit(self) -> bool:
+        """Its nodes would idle for as long as another job has its share, which may be for days."""
+        let_in = self.lead.reservation == PREFIX + self.lead.id
+        settled = self.now > self.lead.submitted + _LIMIT_SETTLES
+        return let_in and settled and self.lead.waits_on_limit
 
     def _outcome(self) -> Reason | None:
         """Why there is nothing left to recover, if that is so."""
@@ -131,6 +150,8 @@ class _Recovery:
             return Reason(ReasonCode.RUNNING)
         if self.state not in ("COMPLETING", *QUEUED, *_NOT_YET_REQUEUED):
             return Reason(ReasonCode.JOB_STATE, self.state)
+        if self.state in QUEUED and self.lead.at_requeue_limit:
+            return Reason(ReasonCode.REQUEUE_LIMIT)
         if self.state in QUEUED and any(job.held_on_purpose for job in self.jobs):
             return Reason(ReasonCode.HELD)
         return None
@@ -138,6 +159,9 @@ class _Recovery:
     def _obstacle(self) -> Reason | None:
         if self.refused.requeue_given_up and self.state in _NOT_YET_REQUEUED and self.blamed:
             return Reason(ReasonCode.REQUEUE_REFUSED)
+        ended = self.state in _FAILED and self.blamed
+        if ended and (successor := released_by(self.lead, self.snapshot)):
+            return Reason(ReasonCode.SUCCESSOR_RELEASED, successor.handle)
         # A job that has been let into its fence already has this restart in its count.
         let_in = self.state in QUEUED and self.lead.reservation == PREFIX + self.lead.id
         return restart_obstacle(self.lead, self.config, uncounted=1 if let_in else 0)
@@ -155,7 +179,7 @@ class _Recovery:
             return replace(unfenced, reason=Reason(ReasonCode.FENCE_REFUSED, fold(self.blamed)))
         fences, short = self._place()
         if self.state in _NOT_YET_REQUEUED:
-            phase, deadline = Phase.REQUEUEING, self._requeue_deadline()
+            phase, deadline = self._before_requeue(fences)
         elif self.state == "COMPLETING":
             phase, deadline = Phase.STOPPING, self.gives_up_at
             if not fences:
@@ -170,6 +194,18 @@ class _Recovery:
         short = short and bool(fences)
         return self._in(phase, deadline, fences=fences, evictions=evictions, short=short)
 
+    def _before_requeue(self, fences: tuple[Fence, ...]) -> tuple[Phase, float]:
+        """A job that checkpoints on a signal gets it first, and a bounded time to answer."""
+        job, wait = self.lead, self.config.recovery.checkpoint_wait
+        has_script = job.state == "RUNNING" and not job.lost_its_script
+        if job.marks.signal and wait and has_script and fences and fences[0].job == job.id:
+            signalled = fences[0].signalled
+            if not signalled and self.now < self.since + wait:
+                return Phase.SIGNALLING, self.since + wait
+            if self.now < signalled + wait:
+                return Phase.CHECKPOINTING, signalled + wait
+        return Phase.REQUEUEING, self._requeue_deadline()
+
     def _requeue_deadline(self) -> float:
         return self.refused.deadline or self.gives_up_at
 
@@ -182,25 +218,34 @@ class _Recovery:
             origin, old = self._origin(job), self.fences.get(job.id)
             if not origin <= self.snapshot.rack_of.keys():
                 continue  # a component that ran outside the racks
-            placed = self.pool.place(job, origin, old.nodes if old else frozenset())
+            limit = restart_limit(job, origin, self._due(job), self.snapshot)
+            as_restarted = replace(job, time_limit=limit)
+            placed = self.pool.place(as_restarted, origin, old.nodes if old else frozenset())
             short = short or placed is None
-            nodes = placed or self.pool.survivors(job, origin)
+            nodes = placed or self.pool.survivors(as_restarted, origin)
             self.pool.claim(job.id, nodes)
             if nodes:
                 fences.append(self._fence(job, nodes))
         return tuple(fences), short
 
     def _fence(self, job: Job, nodes: frozenset[str]) -> Fence:
-        overlap = bool(self.held.home_of(job))
+        overlap = bool(self.held.home_of(job) or self.held.partly_reserved)
         new = Fence(job.id, job.user, nodes, nodes, since=0, until=0, overlap=overlap)
+        old, origin = self.fences.get(job.id, new), self._origin(job)
         return replace(
-            self.fences.get(job.id, new),
+            old,
             nodes=nodes,
-            origin=self._origin(job),
+            origin=origin,
             since=self.since,
             cause=self.blamed,
             opened=self.opened if self.opened < self.since else 0,
+            signalled=old.signalled if old.origin == origin else 0,
+            due=self._due(job),
         )
+
+    def _due(self, job: Job) -> int:
+        fence = self.fences.get(job.id)
+        return due_time(job) if job.on_nodes or not fence else fence.due
 
     def _evictions(self, fences: tuple[Fence, ...]) -> tuple[Eviction, ...]:
         found: dict[str, Eviction] = {}
@@ -214,14 +259,15 @@ class _Recovery:
         """Whether Slurm's best choice, with the job let into its fence, is to start it there.
 
         A job that lacks nodes is let in too, so that it is first in line for any that come free.
-        A job from a site reservation is not: its overlapping fence would open every other one.
+        One whose fence overlaps the site's reservations is not, as that would open all of them.
         """
         if any(keep(fence, self.fences.get(fence.job), self.now, self.config) for fence in fences):
             return False  # the fence is written first
         nodes = {node for fence in fences for node in fence.nodes}
         return not (
             any(self.snapshot.nodes[node].passed_over for node in nodes)
-            or nodes & self.held.spare_nodes
+            or nodes & (self.held.spare_nodes | self.held.guarded_nodes)
+            or (short and any(fence.overlap for fence in fences))
             or (short and any(map(self.held.home_of, self.jobs)))
         )
 
@@ -229,7 +275,7 @@ class _Recovery:
         """The nodes of the run that this recovery is about."""
         fence = self.fences.get(job.id)
         if job.on_nodes:
-            return job.nodes
+            return job.ran_on
         ran_since = fence and job.state in _FAILED and not job.nodes <= fence.origin
         return fence.origin if fence and not ran_since else frozenset()
 
@@ -247,7 +293,8 @@ class _Recovery:
         """True for a borrower, inside a maintenance window, or if -w names the failed node."""
         if any(job.required & self.blamed for job in self.jobs):
             return True
-        homes = [self.held.foreign.get(self.held.home_of(job)) for job in self.jobs]
+        names = (name for job in self.jobs for name in self.held.home_of(job).split(","))
+        homes = map(self.held.foreign.get, names)
         return is_borrower(self.lead, self.config) or any(h and h.maintenance for h in homes)
 
     def _holding(self, phase: Phase, deadline: float) -> Incident:

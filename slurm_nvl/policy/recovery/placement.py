@@ -20,6 +20,7 @@ class Pool:
     def __init__(self, snapshot: Snapshot, config: Config, failed: set[str]) -> None:
         self._snapshot, self._config, self._failed = snapshot, config, failed
         self._spares = snapshot.reservations.spare_nodes
+        self._partly_reserved = snapshot.reservations.partly_reserved
         self._moving = {n for fence in snapshot.reservations.moves.values() for n in fence.nodes}
         # The hook of a job that has just failed is about to fence these.
         self._claims = {
@@ -79,6 +80,9 @@ class Pool:
                 return None
             best = min(rooms, key=lambda room: self._room_cost(room, size, job, held))
             chosen.update(best[:size])
+        if job.marks.topo:  # any other job in one of its racks would keep it from starting
+            for rack in {self._snapshot.rack_of[node] for node in chosen}:
+                chosen.update(offer(rack))
         return frozenset(chosen)
 
     def _others(self, node: str, job: Job) -> list[Job]:
@@ -102,6 +106,7 @@ class Pool:
         return (
             node not in origin,
             self._snapshot.nodes[node].asleep,
+            node in self._partly_reserved,
             bool(self._others(node, job)),
             self._snapshot.nodes[node].completing and node not in origin,
             node not in held,

@@ -28,9 +28,10 @@ def is_borrower(job: Job, config: Config) -> bool:
 def plan_lending(snapshot: Snapshot, config: Config, spares: frozenset[str], plan: Plan) -> None:
     """Offer idle spares to waiting borrowers, and end the offers that are used or stale."""
     reservations, now = snapshot.reservations, snapshot.now
+    lends = config.lending.enabled and not reservations.guard  # a borrower may be after a quota too
     idle = {
         node
-        for node in (spares & reservations.spare_nodes if config.lending.enabled else ())
+        for node in (spares & reservations.spare_nodes if lends else ())
         if node not in snapshot.occupants and not snapshot.nodes[node].completing
     }
     jobs = [

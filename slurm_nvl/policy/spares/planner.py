@@ -67,12 +67,21 @@ class _Chooser:
         self.snapshot, self.config, self.failed = snapshot, config, failed
         self.held = snapshot.reservations.spare_nodes
         self.fenced = {node for fence in fences for node in fence.nodes}
+        exclusive = (f for f in fences if (job := snapshot.jobs.get(f.job)) and job.marks.topo)
+        self.fenced_exclusively = {node for fence in exclusive for node in fence.nodes}
+        self.partly_reserved = snapshot.reservations.partly_reserved
         self.involved = {node for fence in fences for node in fence.involved}
         self.reserved = snapshot.reservations.site_nodes(snapshot.now, snapshot.now)
 
     def choose(self, racks: Collection[Rack]) -> frozenset[str]:
-        opened = self._opened_for_full_rack_job() if racks else []
+        opened = [*self._opened_for_full_rack_job(), *self._held_exclusively()] if racks else []
         return frozenset(n for rack in racks if rack not in opened for n in self._spares_of(rack))
+
+    def _held_exclusively(self) -> set[Rack]:
+        """An --exclusive=topo job's racks, whose free nodes are its spares with no reservation."""
+        nodes = {n for n, jobs in self.snapshot.occupants.items() if jobs[0].marks.topo}
+        nodes |= self.fenced_exclusively
+        return {rack for node in nodes if (rack := self.snapshot.rack_of.get(node))}
 
     def _healthy(self, rack: Rack) -> list[str]:
         return [
@@ -123,7 +132,8 @@ class _Chooser:
         trusted = node not in self.returning, node not in self.doubtful
         completing, asleep = self.snapshot.nodes[node].completing, self.snapshot.nodes[node].asleep
         due = max(job.due for job in jobs) if busy else 0
-        return busy, due, asleep, *trusted, node not in self.held, bool(jobs), completing
+        shared = node in self.partly_reserved
+        return busy, due, asleep, shared, *trusted, node not in self.held, bool(jobs), completing
 
     def _opened_for_full_rack_job(self) -> list[Rack]:
         """The racks that hold no spares for now, so that a job can have the whole of them.
@@ -131,22 +141,31 @@ class _Chooser:
         Idle racks open for any such job. Busy ones open only for the job at the head of the queue.
         """
         waiting = [job for job in self.snapshot.jobs.values() if job.waits_for_nodes]
-        wanting = [job for job in waiting if job.marks.full_rack and job.marks.segment]
-        wanting = [job for job in wanting if job.id not in self.snapshot.reservations.moves]
-        if not wanting or not self.config.submit.allow_full_rack:
-            return []
+        allowed = self.config.submit.allow_full_rack
+        wanting = [
+            job
+            for job in waiting
+            if job.marks.topo or (allowed and job.marks.full_rack and job.marks.segment)
+            if job.id not in self.snapshot.reservations.moves
+        ]
         occupants = self.snapshot.occupants
         for job in sorted(wanting, key=lambda job: job.rank):
             permitted = Eligibility(job, self.snapshot, needed_for=0).permitted
+            segment = job.marks.segment or min(job.size, self.config.rack.nodes) or 1
             lacking: dict[Rack, int] = {}
             for rack in self.snapshot.racks:
                 usable = [
                     node for node in permitted(self._healthy(rack)) if node not in self.fenced
                 ]
-                if len(usable) >= job.marks.segment:
+                if len(usable) < segment:
+                    continue
+                if not job.marks.topo:
                     idle = sum(node not in occupants for node in usable)
-                    lacking[rack] = max(0, job.marks.segment - idle)
-            count = math.ceil(job.size / job.marks.segment)
+                    lacking[rack] = max(0, segment - idle)
+                elif self.reserved.isdisjoint(rack.nodes):
+                    # Slurm keeps it out of any rack that has a job or a reserved node.
+                    lacking[rack] = sum(node in occupants for node in rack.nodes)
+            count = math.ceil(job.size / segment)
             racks = sorted(lacking, key=lacking.__getitem__)[:count]
             rivals = (other for other in waiting if set(other.partitions) & set(job.partitions))
             first = all(job.rank <= other.rank for other in rivals)

@@ -1,14 +1,59 @@
-# Epilog: keep this node COMPLETING, and so out of the scheduler's reach, until the job's fence is
-# up or another reservation of ours covers the node. The pauses grow, to spare the controller.
-# After a failed launch Slurm kills its own epilog at once, so the job's last node sets the fence.
-export SLURM_NVL_CONFIG=@CONFIG@
-timeout -s KILL 6 sh -c '
-    for pause in 0.4 0.6 1 1 2; do
-        scontrol show reservation "nvl-fence-$SLURM_JOB_ID" && break
-        scontrol show node "$SLURMD_NODENAME" | grep "^ *ReservationName=nvl-" && break
-        [ "$pause,${SLURM_JOB_EXIT_CODE:-0}" = 0.6,0 ] &&
-            scontrol show hostnames "$SLURM_JOB_NODELIST" | tail -n 1 | grep -Fx "$SLURMD_NODENAME" &&
-            cd / && "$0" -m slurm_nvl.daemon.hook --fence-only
-        sleep $pause
-    done' @PYTHON@ </dev/null >/dev/null 2>&1
+# Epilog. While it runs, this node is COMPLETING, and so out of the scheduler's reach.
+exec </dev/null >/dev/null 2>&1
+cd / || exit 0
+checks=@CHECKS@ run=$SLURM_JOB_ID.${SLURM_JOB_START_TIME:-0}
+
+# Wait for the job's fence. Any node may be the dead one, so three of them try to make it.
+fence() {
+    timeout -s KILL 6 sh -c '
+        fenced() { scontrol show reservation "nvl-fence-$SLURM_JOB_ID"; }
+        if [ "$1" = 0 ]; then
+            [ "${SLURM_JOB_RESERVATION:-}" != "nvl-fence-$SLURM_JOB_ID" ] && fenced && exit
+            squeue -hj "$SLURM_JOB_ID" -t all -O PreemptTime | grep "[0-9]" && exit
+        fi
+        set -- $(scontrol show hostnames "$SLURM_JOB_NODELIST")
+        eval "first=\$1 middle=\${$((($# + 1) / 2))} last=\${$#}"
+        case "$SLURMD_NODENAME" in "$first" | "$last") exec "$0" -m slurm_nvl.daemon.hook --fence-only ;; esac
+        for pause in 0.4 0.6 1 1 2; do
+            sleep $pause
+            fenced && exit
+            scontrol show node "$SLURMD_NODENAME" | grep -E "^ *ReservationName=nvl-(fence|spares)" && exit
+            [ "$pause,$SLURMD_NODENAME" = "0.6,$middle" ] && exec "$0" -m slurm_nvl.daemon.hook --fence-only
+        done' @PYTHON@ "$status"
+}
+
+# Have this node probed, and drain it if it has failed. With "wait" unset, only ask for the probe.
+probe() {
+    if [ ! -e "$checks/checked/$run" ] && [ -d "$checks/asked" ]; then
+        ln -sT none "$checks/asked/$run"  # anyone may write there, so no file is opened
+        [ "$wait" ] || return
+        # A watcher that has not taken the request within two seconds is not running.
+        for tenths in $(seq $((10 * (@PROBING@ + 5)))); do
+            [ -e "$checks/checked/$run" ] && break
+            [ "$tenths" -gt 20 ] && [ -L "$checks/asked/$run" ] && break
+            sleep 0.1
+        done
+    fi
+    [ -e "$checks/checked/$run" ] && [ ! -s "$checks/checked/$run" ] && return
+    [ "$wait" ] || [ -s "$checks/checked/$run" ] || return
+    # With no watcher, this keeps the count of checks itself.
+    [ -d "$checks/asked" ] || { mkdir -p "$checks/checked" && : >"$checks/checked/$run"; }
+    PATH=$PATH:/usr/local/bin:/usr/sbin timeout -s KILL 55 @PYTHON@ -m slurm_nvl health check --drain
+}
+
+if [ "$status" -le 1 ]; then
+    [ "$several" ] && fence
+    exit 0
+fi
+# The job failed by its own account. The budget: a short job gets nothing if it is one of a storm.
+wait=yes
+if [ "$ran" -lt @GRACE@ ]; then
+    [ -d "$checks/asked" ] || find "$checks/checked" -type f -mmin +1 -delete
+    [ "$(find "$checks/checked" -name '[0-9]*' ! -name '*.held' -mmin -1 | wc -l)" -ge 3 ] && wait=
+fi
+# If the TaskEpilog has not held it for a verdict on its nodes, its fence stands in for that.
+if [ ! -e "$checks/asked/$run.held" ] && [ ! -e "$checks/checked/$run.held" ]; then
+    [ "$several" ] && [ "$wait" ] && [ "$ran" -ge 3 ] && fence
+fi
+probe
 exit 0

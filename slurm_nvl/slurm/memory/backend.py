@@ -8,6 +8,7 @@ from dataclasses import replace
 from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.errors import JobEnded, JobStarted, SlurmError
 from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.guard import GUARD, Guard
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.racks import Rack, Topology, cut_to
 from slurm_nvl.model.snapshot import (
@@ -136,6 +137,8 @@ class MemoryBackend:
         reservation: str | None = None,
         start_at: int = 0,
         priority: int = 0,
+        minutes: int = 0,
+        least_minutes: int = 0,
     ) -> None:
         current, cluster = self._unfinished(job.id), self.cluster
         if reservation:
@@ -148,10 +151,15 @@ class MemoryBackend:
             cluster.change_job(job.id, reservation=reservation)
         if priority:
             cluster.change_job(job.id, priority=priority)
+        if minutes:
+            cluster.change_job(job.id, time_limit=60 * minutes)
+        if least_minutes:
+            cluster.change_job(job.id, least_time=60 * least_minutes)
         if start_at:
             if current.on_nodes:
                 raise JobStarted(f"job {job.id} has started")
             cluster.start_times[job.id] = start_at
+            cluster.change_job(job.id, eligible=start_at)
 
     def notify(self, job: Job, message: str) -> None:
         _require(self._current(job.id).on_nodes, f"job {job.id} is not running")
@@ -183,6 +191,20 @@ class MemoryBackend:
 
     def delete_fence(self, fence: Fence) -> None:
         self._delete(fence.name)
+
+    def create_guard(self, guard: Guard) -> None:
+        now, comment = int(self.cluster.now), guard.comment
+        end = max(guard.until, now + 1)
+        self._create(
+            GUARD, StoredReservation(guard.nodes, now, end, "root", overlap=True, comment=comment)
+        )
+
+    def update_guard(self, guard: Guard) -> None:
+        old, end = self._reservation(GUARD), max(guard.until, int(self.cluster.now) + 1)
+        self._store(GUARD, replace(old, nodes=guard.nodes, end=end, comment=guard.comment))
+
+    def delete_guard(self) -> None:
+        self._delete(GUARD)
 
     def create_spares(self, nodes: Collection[str]) -> None:
         now, users = int(self.cluster.now), f"-{BARRED_USER}"

@@ -19,7 +19,7 @@ local function warn_of_misspelled_variables()
   for name in ("\0" .. (contents("/proc/self/environ") or "")):gmatch("[^%w%p ]+(NVL_[%w_]*)=") do
     if os.getenv(name) and not VARIABLES[name] then
       say(quoted(name) .. " is not a hint, and is ignored: use NVL_TP, NVL_CP, NVL_EP, NVL_ETP, "
-        .. "NVL_FULL_RACK, NVL_BORROW, NVL_MOVABLE or NVL_OFF")
+        .. "NVL_FULL_RACK, NVL_BORROW, NVL_MOVABLE, NVL_SIGNAL or NVL_OFF")
     end
   end
 end
@@ -69,6 +69,15 @@ local function read_hints(options, component, handover)
   return hints, added
 end
 
+-- Slurm gives --signal back as "[R][B]:NAME[@TIME]", or with a number where it knows no name.
+local function own_signal(options)
+  local flags, name = (options["signal"] or ""):match("^(R?B?):(%w+)")
+  name = name or (options["signal"] or ""):match("^%w+")
+  local to_script, plain = flags and flags:find("B"), tonumber(name or "")
+  if plain then return plain > 0 and plain < TO_SCRIPT and plain + (to_script and TO_SCRIPT or 0) end
+  return name and signal_number(name, to_script)
+end
+
 -- Slurm carries --extra over to a job's later components, which must not inherit an earlier one's
 -- handover. So the value that we last wrote is remembered, beside the one that the user typed.
 local written, typed
@@ -82,6 +91,8 @@ local function pre_submit(options, component)
   local handover, text = split_handover(typed)
   local hints, added = read_hints(options, component, handover)
   if not hints then return slurm.ERROR end
+  local warns = options["type"] == "sbatch" and own_signal(options)
+  if warns then added[#added + 1] = string.format("warns=%d", warns) end
   local limits = not settings.sets_segment and limits_of(options["partition"])
   local job = not settings.sets_segment and read_job(options)
   local segment = limits and not job.segment and decide(job, hints, limits).segment

@@ -6,7 +6,10 @@ local IS_NUMBER = { tp = true, cp = true, ep = true, etp = true,
   ["full-rack"] = false, borrow = false, movable = false, off = false }
 local TRUTH = { ["1"] = 1, yes = 1, ["true"] = 1, on = 1, ["0"] = 0, no = 0, ["false"] = 0, off = 0 }
 local MAX_GPUS = 4096
-local VARIABLES = {}
+-- The hint "signal" is one number: the signal's own, plus TO_SCRIPT if it is for the batch script.
+local SIGNALS = { none = 0, hup = 1, int = 2, usr1 = 10, usr2 = 12, term = 15, cont = 18, urg = 23 }
+local TO_SCRIPT = 100
+local VARIABLES = { NVL_SIGNAL = "signal" }
 for name in pairs(IS_NUMBER) do VARIABLES["NVL_" .. name:upper():gsub("-", "_")] = name end
 
 local function items(list)
@@ -17,8 +20,18 @@ local function quoted(text)
   return "'" .. text:sub(1, 40):gsub("[^%w%p ]", "?") .. "'"
 end
 
+local function signal_number(name, to_script)
+  local number = SIGNALS[name:lower():gsub("^sig", "")]
+  return number and number > 0 and to_script and number + TO_SCRIPT or number
+end
+
 local function set_hint(hints, name, text, spelled)
   text = text:sub(1, 40):lower():match("^%s*(.-)%s*$")
+  if name == "signal" then
+    hints.signal = signal_number(text:gsub("^b:", ""), text:find("^b:"))
+    return not hints.signal and string.format(
+      "%s is %s: give a signal such as USR2 or B:USR1, or none", spelled, quoted(text)) or nil
+  end
   local value = TRUTH[text]
   if IS_NUMBER[name] then
     value = text:find("^%d+$") and tonumber(text)
@@ -43,11 +56,11 @@ local function read_line(hints, text)
   for word in following do
     local flag, equals, value = word:match("^([^=]*)(=?)(.*)")
     local name = flag:match("^%-%-nvl%-(.*)")
-    if IS_NUMBER[name or ""] == nil then
+    if IS_NUMBER[name or ""] == nil and name ~= "signal" then
       return quoted(flag) .. " is not a hint: use --nvl-tp, --nvl-cp, --nvl-ep, --nvl-etp, "
-        .. "--nvl-full-rack, --nvl-borrow, --nvl-movable or --nvl-off"
+        .. "--nvl-full-rack, --nvl-borrow, --nvl-movable, --nvl-signal or --nvl-off"
     end
-    if equals == "" then value = IS_NUMBER[name] and (following() or "") or "1" end
+    if equals == "" then value = IS_NUMBER[name] ~= false and (following() or "") or "1" end
     local mistake = set_hint(hints, name, value, flag)
     if mistake then return mistake end
   end
@@ -96,6 +109,7 @@ end
 --   script   the filter has read the #NVL lines of the later components
 --   own=N    the user gave --segment=N
 --   set=N    the filter chose --segment=N
+--   warns=N  the job's --signal, which Slurm does not show to job_submit.lua
 -- Returns its fields and, if there is a handover, the user's own text before it.
 local function split_handover(extra)
   local at = (" " .. (extra or "")):match("^.*() ")
@@ -109,4 +123,5 @@ local function take_handed_over(hints, handover)
     local value = handover[name]
     if value and value <= MAX_GPUS and (value > 0 or not is_number) then hints[name] = value end
   end
+  hints.signal = handover.signal or hints.signal or handover.warns
 end

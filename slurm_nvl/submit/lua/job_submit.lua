@@ -3,6 +3,7 @@
 -- A job is changed only after every check, so that an error here leaves it as it was submitted.
 
 local SPARES, RUNNING = "nvl-spares", 1
+local SHARED_TOPO, EXCLUSIVE_TOPO_BIT, EXPEDITE_BIT = 4, 16, 45  -- from slurm.h
 local USE_WRAPPER = ": submit it with nvl-sbatch, nvl-salloc or nvl-srun"
 
 -- Slurm fills an unset number with one of the two highest values of its width.
@@ -117,7 +118,22 @@ local function gpus_by_node(desc, job, segment, limits)
   return changes
 end
 
-local function admin_comment(desc, result, hints)
+local function has_bit(flags, bit)
+  return math.floor((flags or 0) / 2 ^ bit) % 2 == 1
+end
+
+-- Whether the job is to share no rack, which squeue does not show in every case.
+local function wants_racks_alone(desc, partitions)
+  if desc.shared == SHARED_TOPO then return true end
+  for name, partition in pairs(partitions) do
+    local asked = desc.partition and ("," .. desc.partition .. ","):find("," .. name .. ",", 1, true)
+    if asked or (not desc.partition and partition.flag_default == 1) then
+      if has_bit(partition.flags, EXCLUSIVE_TOPO_BIT) then return true end
+    end
+  end
+end
+
+local function admin_comment(desc, result, hints, partitions)
   local kept, group = {}, hints.off ~= 1 and group_size(hints)
   if result.segment then kept[#kept + 1] = string.format("segment=%d", result.segment) end
   if group then kept[#kept + 1] = string.format("group=%.0f", group) end
@@ -125,6 +141,13 @@ local function admin_comment(desc, result, hints)
   for _, name in ipairs({ "borrow", "movable", "off" }) do
     if hints[name] == 1 then kept[#kept + 1] = name end
   end
+  local signal = hints.signal or 0
+  if signal % TO_SCRIPT > 0 then
+    kept[#kept + 1] = string.format("signal=%d", signal % TO_SCRIPT)
+    if signal > TO_SCRIPT then kept[#kept + 1] = "to-script" end
+  end
+  if wants_racks_alone(desc, partitions) then kept[#kept + 1] = "topo" end
+  if has_bit(desc.bitflags, EXPEDITE_BIT) then kept[#kept + 1] = "expedite" end
   if not kept[1] then return nil end
   -- The twin of Marks.__str__ in model/marks.py.
   local sites, ours = desc.admin_comment, "nvl:" .. table.concat(kept, ",")
@@ -156,7 +179,7 @@ local function submit(desc, partitions)
     result = without_segment(desc, result, hints, handover)
   end
   if result.refusal then return refuse(result.refusal, result.suggests_flag) end
-  local comment = admin_comment(desc, result, hints)
+  local comment = admin_comment(desc, result, hints, partitions)
   local as_asked = settings.sets_segment or limits.mode ~= "enforce"
   local changes = as_asked and {} or gpus_by_node(desc, job, result.segment, limits)
 

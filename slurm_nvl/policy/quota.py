@@ -1,0 +1,74 @@
+"""When the quota guard (model/guard.py) stands, and over which nodes."""
+
+from __future__ import annotations
+
+from slurm_nvl.model.actions import Action, DropGuard, Plan, SetGuard
+from slurm_nvl.model.guard import Guard
+from slurm_nvl.model.incident import Cause, Incident, Phase
+from slurm_nvl.model.reasons import ReasonCode
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import Job, Snapshot
+
+LEASE = 20  # seconds for which a guard outlives the daemon, at most
+
+# A job that has had its signal may requeue itself at any moment.
+_AT_RISK = (
+    *(Phase.SIGNALLING, Phase.CHECKPOINTING, Phase.REQUEUEING, Phase.LEAVING),
+    *(Phase.STOPPING, Phase.AWAITING_NODES, Phase.STARTING),
+)
+
+
+def plan_guard(
+    incidents: list[Incident], snapshot: Snapshot, config: Config, plan: Plan
+) -> list[Action]:
+    """The step that is to come before any of the incidents' own."""
+    old, now = snapshot.reservations.guard, int(snapshot.now)
+    guarded: dict[str, Incident] = {}
+    partitions: set[str] = set()
+    for incident in incidents:
+        if _at_risk(incident, now, config):
+            rivals = _rivals(incident, snapshot)
+            # Behind a guard, rivals wait for nodes and no longer show which limit they had met.
+            if rivals or (old and incident.job_id in old.jobs):
+                guarded[incident.job_id] = incident
+                partitions.update(name for rival in rivals for name in rival.partitions)
+    nodes = {name for name, node in snapshot.nodes.items() if node.partitions & partitions}
+    if guarded and old:
+        nodes |= old.nodes
+    nodes -= {node for each in incidents for node in _needed_by(each, snapshot)}
+    if not (guarded and nodes):
+        return [DropGuard(old, code=ReasonCode.QUOTA_SAFE)] if old else []
+    guard = Guard(frozenset(guarded), frozenset(nodes), now + LEASE)
+    if old and (old.jobs, old.nodes) == (guard.jobs, guard.nodes) and now < old.until - LEASE / 2:
+        plan.run_again_at(old.until - LEASE / 2, now)
+        return []
+    first = guarded[min(guarded)]
+    return [SetGuard(guard, new=old is None, code=ReasonCode.QUOTA_AT_RISK, incident=first)]
+
+
+def _at_risk(incident: Incident, now: int, config: Config) -> bool:
+    """Not while it waits for room, which may take minutes that the whole queue would lose."""
+    if incident.phase not in _AT_RISK or incident.short or not (incident.fences and incident.jobs):
+        return False
+    if incident.cause is Cause.JOB_FAILURE or incident.job_id == incident.serves:
+        return False
+    return now < min(fence.since for fence in incident.fences) + config.recovery.quota_hold
+
+
+def _rivals(incident: Incident, snapshot: Snapshot) -> list[Job]:
+    held = snapshot.reservations
+    return [
+        other
+        for other in snapshot.jobs.values()
+        if any(map(other.competes_with, incident.jobs))
+        if other.id not in held.fences and other.id not in held.moves
+    ]
+
+
+def _needed_by(incident: Incident, snapshot: Snapshot) -> set[str]:
+    """Even in its own fence, a job starts on no node that another reservation has."""
+    nodes = {node for fence in incident.fences for node in fence.nodes}
+    if any(job.marks.topo for job in incident.jobs):
+        racks = filter(None, map(snapshot.rack_of.get, nodes))
+        return nodes.union(*(rack.nodes for rack in racks))
+    return nodes

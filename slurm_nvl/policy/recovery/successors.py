@@ -1,0 +1,39 @@
+"""Whether a job's end has set another one going, beside which it must not be started again."""
+
+from __future__ import annotations
+
+import re
+
+from slurm_nvl.model.snapshot import Job, Snapshot
+
+
+def released_by(job: Job, snapshot: Snapshot) -> Job | None:
+    """For a job that has reached FAILED: a job that was waiting for that, if there may be one.
+
+    Slurm forgets a dependency once it is met. So another job of the same owner counts if it became
+    eligible only after this one's end, or has started since under the same name.
+    """
+    numbers = "|".join(filter(None, (job.id, job.array_task)))
+    names_it = re.compile(rf"after(any|notok)(:[0-9_]+)*:({numbers})(?![0-9_])")
+    for other in snapshot.jobs.values():
+        if other.id == job.id or other.state == "CANCELLED":
+            continue
+        if other.queued and names_it.search(other.dependency):
+            return other
+        siblings = any(mine and mine == its for mine, its in _families(job, other))
+        if other.user != job.user or siblings or not job.finished:
+            continue
+        same_name = bool(job.name) and other.name == job.name
+        if other.queued and "singleton" in other.dependency and same_name:
+            return other
+        if other.troubled and not other.ended:
+            continue  # a requeue, too, makes a job eligible anew
+        was_released = other.submitted <= job.finished <= other.eligible <= snapshot.now
+        took_over = same_name and not other.queued and other.started >= job.finished
+        if not other.dependency and (was_released or took_over):
+            return other
+    return None
+
+
+def _families(job: Job, other: Job) -> list[tuple[str, str]]:
+    return [(job.array, other.array), (job.het_leader, other.het_leader)]

@@ -1,0 +1,24 @@
+# TaskEpilog. It runs as the job's owner, after each task of a step and after the batch script.
+# The job stays RUNNING until it returns. Slurm takes only one, so the site's own runs from here.
+chained=@CHAINED@
+status=0
+if [ "$chained" ]; then
+    "$chained"
+    status=$?
+fi
+case "${SLURM_JOB_PARTITION:-}" in @PARTITIONS@) ;; *) exit $status ;; esac
+spool=@SPOOL@
+# A script that a step has submitted inherits that step's id, so the step's socket is what counts.
+case "$spool" in *%n*) spool=${spool%%%n*}$SLURMD_NODENAME${spool#*%n} ;; esac
+sockets=$spool/${SLURMD_NODENAME}_$SLURM_JOB_ID
+for socket in "$sockets.${SLURM_STEP_ID:-none}" "$sockets.${SLURM_STEP_ID:-none}".*; do
+    [ -S "$socket" ] || continue
+    # Only a restarted job needs a record of its steps' failures, and only beside its script.
+    [ "${SLURM_RESTART_COUNT:-0}" != 0 ] && [ "${SLURM_LOCALID:-0}" -lt 8 ] || exit $status
+    [ -S "$sockets.4294967291" ] || exit $status
+done
+export PATH=@PATH@ SLURM_NVL_CONFIG=@CONFIG@
+# Slurm gives this no time limit. Every wait inside is bounded, and this bounds a fault of ours.
+timeout -s KILL $((@GRACE@ + 150)) @PYTHON@ -I -c \
+    'from slurm_nvl.supervisor.task_epilog import main; main()' "$spool" </dev/null >/dev/null 2>&1
+exit $status

@@ -1,0 +1,47 @@
+"""What a job can ask of Slurm about itself, with no more than its owner's rights."""
+
+from __future__ import annotations
+
+import tempfile
+
+from slurm_nvl.model.errors import SlurmError
+from slurm_nvl.model.snapshot import Job
+from slurm_nvl.slurm import output
+from slurm_nvl.slurm.commands import CommandBackend
+
+_COPY_LIMIT = "3"  # seconds, for a node that does not answer
+
+
+class OwnJob(CommandBackend):
+    def components(self, job_id: str) -> list[Job]:
+        """The job, and then any other components of a heterogeneous one."""
+        found = self._asked_for(job_id).values()
+        own = (job for job in found if job_id in (job.id, job.het_leader))
+        return sorted(own, key=lambda job: int(job.id))
+
+    def leave_file(self, job: Job, path: str) -> bool:
+        """Make an empty file on each of the job's nodes. False unless all of them have it.
+
+        No step is started for this: one that is killed while it launches delays the job's end.
+        """
+        component = f"{job.het_leader}+{int(job.id) - int(job.het_leader or 0)}"
+        target = f"--jobid={component if job.het_leader else job.handle}"
+        with tempfile.NamedTemporaryFile("w") as empty:
+            print(file=empty, flush=True)  # sbcast sends nothing for a file with no bytes
+            try:
+                self._run("sbcast", "--force", f"--timeout={_COPY_LIMIT}", target, empty.name, path)
+            except SlurmError:
+                return False
+        return True
+
+    def ping(self, job: Job) -> None:
+        """Have the controller call each of the job's nodes, and so learn which do not answer."""
+        self.signal(job.handle, "URG", script=False)  # which programs ignore
+
+    def comment(self, job: Job) -> str:
+        reader = output.RecordReader(("JobID", "Comment"), lambda row: row)
+        rows = self._read(reader, "squeue", f"--jobs={job.id}")
+        return next((row["Comment"] for row in rows if row["JobID"] == job.id), "")
+
+    def set_comment(self, job: Job, comment: str) -> None:
+        self.control("update", JobId=job.handle, Comment=comment)

@@ -1,0 +1,133 @@
+"""The TaskEpilog's second part: keep a failed job RUNNING until there is a verdict on its nodes.
+
+If one has failed, the daemon requeues the job from RUNNING, as it would any other, so its
+dependents never see it end. If none has, this returns and the job ends as it would have.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from slurm_nvl.config import load_config
+from slurm_nvl.files.places import ASKED, CHECKED, CHECKS_FOLDER, HELD_SUFFIX
+from slurm_nvl.model.errors import SlurmError
+from slurm_nvl.model.hostlist import fold
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import EXITED_TAG, Job
+from slurm_nvl.policy import hold as rules
+from slurm_nvl.slurm.own_job import OwnJob
+from slurm_nvl.slurm.stepd import StepDaemon
+
+_GLANCE = 0.05  # seconds between looks at the step daemon, which cost the controller nothing
+_POLL = 1  # and between calls to the controller
+
+
+class _Over(Exception):
+    """Slurm is ending this run, by a requeue or otherwise."""
+
+
+def hold_own_job(script_socket: str, ran_for: float, failed: bool) -> None:
+    config, job_id = load_config(), os.environ["SLURM_JOB_ID"]
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "SBCAST_"))]:
+        if name not in ("SLURM_CONF", "SLURM_JOB_START_TIME"):
+            del os.environ[name]  # the owner's settings would change what the commands do
+    with contextlib.suppress(_Over):
+        _Hold(job_id, script_socket, config).run(ran_for, failed)
+
+
+class _Hold:
+    def __init__(self, job_id: str, script_socket: str, config: Config) -> None:
+        self._id, self._socket, self._config = job_id, script_socket, config
+        self._slurm = OwnJob(config.daemon.command_timeout)
+        self._request = f"{CHECKS_FOLDER}/{ASKED}/{job_id}.{os.environ['SLURM_JOB_START_TIME']}"
+        self._began = time.time()
+        self._jobs: list[Job] = []
+        self._own_comment: str | None = None  # while the job's Comment has our tag
+
+    def run(self, ran_for: float, failed: bool) -> None:
+        while not self._look():
+            if time.time() > self._began + rules.EXTENSION:
+                return
+            self._wait_until(time.time() + _POLL)
+        job = self._jobs[0]
+        seconds = rules.allowance(job, ran_for, _recent_failures(), self._config) if failed else 0
+        if not seconds or self._paused():
+            return
+        reached = self._leave_on_each_node(self._request)
+        end = min(self._began + seconds, rules.latest_end(job))
+        last = min(end + rules.EXTENSION, rules.latest_end(job))
+        try:
+            while time.time() < end or (time.time() < last and self._in_trouble()):
+                if not reached:
+                    self._ping()
+                left = end - time.time()
+                self._wait_until(time.time() + (left if 0 < left < _POLL else _POLL))
+                self._look()
+        finally:
+            if self._own_comment is not None:
+                with contextlib.suppress(SlurmError):
+                    self._slurm.set_comment(job, self._own_comment)
+        if reached:
+            self._leave_on_each_node(self._request + HELD_SUFFIX)
+
+    def _look(self) -> bool:
+        """Read the job anew, and requeue it if the daemon has marked it so. False on an error."""
+        try:
+            jobs = self._slurm.components(self._id)
+            if not jobs or not jobs[0].on_nodes or jobs[0].preempted:
+                raise _Over
+            self._jobs = jobs
+            if jobs[0].marks.leave >= time.time():
+                self._slurm.requeue(jobs[0])
+                raise _Over
+        except SlurmError:
+            return False
+        return True
+
+    def _wait_until(self, moment: float) -> None:
+        while time.time() < moment:
+            with contextlib.suppress(OSError), StepDaemon(self._socket) as daemon:
+                if daemon.is_cancelled():
+                    raise _Over
+            time.sleep(_GLANCE)
+
+    def _paused(self) -> bool:
+        with contextlib.suppress(SlurmError):
+            return self._slurm.reservations().pause is not None
+        return False
+
+    def _leave_on_each_node(self, path: str) -> bool:
+        failures = [job for job in self._jobs if not self._slurm.leave_file(job, path)]
+        return not failures
+
+    def _ping(self) -> None:
+        for job in self._jobs:
+            with contextlib.suppress(SlurmError):
+                self._slurm.ping(job)
+
+    def _in_trouble(self) -> bool:
+        """Also true while the controller is away, as the daemon cannot act then either."""
+        names = fold(node for job in self._jobs for node in job.nodes)
+        try:
+            nodes = self._slurm.nodes(f"--nodes={names}").values()
+            if self._own_comment is None and any(node.silent for node in nodes):
+                self._say_that_it_has_exited(self._jobs[0])
+        except SlurmError:
+            return True
+        return rules.in_trouble(nodes, self._config)
+
+    def _say_that_it_has_exited(self, job: Job) -> None:
+        """The daemon leaves a silent node alone for as long as its job seems to be working."""
+        comment = self._slurm.comment(job)
+        self._slurm.set_comment(job, f"{EXITED_TAG}{job.started} {comment}".rstrip())
+        self._own_comment = comment
+
+
+def _recent_failures() -> int:
+    with contextlib.suppress(OSError):
+        answers = Path(CHECKS_FOLDER, CHECKED).glob("[0-9]*[0-9]")
+        return sum(time.time() - path.stat().st_mtime < 60 for path in answers)
+    return 0

@@ -1,0 +1,82 @@
+"""The TaskEpilog's first part: has the job failed? Every batch job runs it, so it is light.
+
+Slurm tells a TaskEpilog no exit status. The script's comes from its step daemon, and the steps'
+from the controller. The controller keeps that one across a requeue, so in a restarted job each
+step's first tasks on the script's node leave a mark if they fail.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+
+from slurm_nvl.slurm import stepd
+from slurm_nvl.slurm.derived import exit_record
+
+_STEP_END_WAIT = 2  # seconds that a step whose tasks are over is given to report to the controller
+_LEAST_RUN = 1  # seconds: an array's task that fails sooner is not worth even a second look
+
+
+def main() -> None:
+    job, node = os.environ["SLURM_JOB_ID"], os.environ["SLURMD_NODENAME"]
+    found = stepd.steps_on(node, stepd.spool_of(node, sys.argv[1]))
+    sockets = [(step, path) for number, step, path in found if str(number) == job]
+    script = next((path for step, path in sockets if step == stepd.BATCH_STEP), None)
+    if script is None:
+        return
+    steps = [path for step, path in sockets if step < stepd.FIRST_SPECIAL_STEP]
+    mark = f"/tmp/slurm-nvl-{job}.{os.environ['SLURM_JOB_START_TIME']}.step-failed"
+    with stepd.StepDaemon(script) as daemon:
+        (status,), cancelled = daemon.statuses(), daemon.is_cancelled()
+    if status is None:  # a step's task has ended, and the script goes on
+        if not cancelled and any(any(_statuses(path)) for path in steps):
+            with contextlib.suppress(FileExistsError):
+                os.close(os.open(mark, os.O_CREAT | os.O_EXCL, 0o600))
+        return
+    marked = _take(mark)
+    ran_for = time.time() - os.stat(script).st_mtime
+    restarted = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    fleeting = ran_for < _LEAST_RUN and "SLURM_ARRAY_TASK_ID" in os.environ
+    if cancelled or (fleeting and not restarted):
+        return
+    failed = bool(status) or marked or _a_step_fails_now(steps)
+    if not failed:
+        step_failed, signalled = exit_record(job)
+        failed = step_failed and not restarted
+        if not (failed or signalled):
+            return
+    from slurm_nvl.supervisor.hold import hold_own_job
+
+    hold_own_job(script, ran_for, failed)
+
+
+def _take(mark: str) -> bool:
+    try:
+        mine = os.lstat(mark).st_uid == os.getuid()
+        os.unlink(mark)
+    except OSError:
+        return False
+    return mine
+
+
+def _statuses(path: str) -> list[int | None]:
+    try:
+        with stepd.StepDaemon(path) as daemon:
+            return daemon.statuses()
+    except OSError:  # it has ended
+        return []
+
+
+def _a_step_fails_now(steps: list[str]) -> bool:
+    """srun returns before the controller has heard how its step ended, so this waits for that."""
+    deadline = time.monotonic() + _STEP_END_WAIT
+    for path in steps:
+        while (statuses := _statuses(path)) and time.monotonic() < deadline:
+            if any(statuses):
+                return True
+            if None in statuses:
+                break  # it runs in the background, and ends with the job
+            time.sleep(0.005)
+    return False

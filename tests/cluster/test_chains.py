@@ -1,0 +1,123 @@
+"""A restart is not an end: the jobs that wait for this one go on waiting."""
+
+import time
+
+import pytest
+
+from harness.cluster import wait
+from harness.story import Story
+
+# Its first run lasts until it fails. Later ones last until the file "finish" is there.
+LINK = """#!/bin/bash
+echo "run ${SLURM_RESTART_COUNT:-0}"
+if [ -z "${SLURM_RESTART_COUNT:-}" ]; then srun sleep infinity || exit 1; fi
+until [ -e finish ]; do sleep 0.2; done
+"""
+ECHO_DONE = "#!/bin/bash\nsrun sleep infinity\necho done\n"
+QUICK = "#!/bin/sh\n"
+
+
+def die_first(site, job, node):
+    """The script ends, and its node's Xid is logged 3 s later."""
+    site.die_first(job)
+    time.sleep(3)  # the scenario itself, and no wait for anything
+    site.lab.fail(node)
+
+
+def successor_of(site, job, kind):
+    dependency = kind if kind == "singleton" else f"{kind}:{job}"
+    return site.submit("-N1", "-J", "training", f"--dependency={dependency}", script=QUICK)
+
+
+@pytest.mark.parametrize("kind", ["singleton", "afterany", "afterok"])
+def test_a_successor_waits_for_the_real_end_of_a_job_that_dies_first(small_site, kind):
+    site, story = small_site, Story(small_site, nodes=4, script=LINK)
+    successor = successor_of(site, story.job, kind)
+    die_first(site, story.job, max(story.nodes))
+    assert story.nodes - site.wait_running(story.job, 1, limit=30).nodes == {max(story.nodes)}
+    site.wait_no_fence()
+    assert (site.job(successor).state, site.job(successor).reason) == ("PENDING", "Dependency")
+    site.run("touch", "finish")
+    site.wait_state(successor, "COMPLETED")
+    assert site.job(story.job).state == "COMPLETED"
+
+
+def test_a_script_that_fails_with_no_step_is_restarted(small_site):
+    site, script = small_site, "#!/bin/sh\nuntil [ -e die ]; do sleep 0.1; done\nrm die\nexit 1\n"
+    job = site.submit("-N1", "-J", "training", script=script)
+    (node,) = site.wait_running(job).nodes
+    successor = successor_of(site, job, "singleton")
+    site.run("touch", "die")
+    wait("the script to end", lambda: site.attempt("test", "-e", "die").returncode)
+    time.sleep(3)
+    site.lab.fail(node)
+    assert node not in site.wait_running(job, restarts=1, limit=30).nodes
+    assert site.job(successor).state == "PENDING"
+
+
+def test_a_script_that_hides_its_steps_failure_is_restarted_each_time(small_site):
+    site, story = small_site, Story(small_site, nodes=4, script=ECHO_DONE)
+    for restarts in (1, 2):  # Slurm keeps the first run's failure on record, beside the second's
+        victim = max(site.wait_for_tasks(story.job, restarts - 1).nodes)
+        die_first(site, story.job, victim)
+        assert victim not in site.wait_running(story.job, restarts, limit=30).nodes
+    assert site.output(story.job).count("done\n") == 2
+    assert site.attempt("sh", "-c", "ls /tmp/slurm-nvl-*").returncode
+
+
+def test_a_run_whose_steps_all_succeed_is_not_held_for_an_earlier_runs_failure(small_site):
+    site = small_site
+    site.configure("recovery: {fault_grace: 600}")  # a hold would outlast every wait of this test
+    story = Story(site, nodes=4, script=LINK + "srun true\n")
+    after = story.fail(rank=0, order="job").after
+    site.run("touch", "finish")
+    site.wait_state(story.job, "COMPLETED")
+    site.lab.fail(min(after))
+    wait("the drain", lambda: min(after) in site.drained())
+    assert (site.job(story.job).state, site.job(story.job).restarts) == ("COMPLETED", 1)
+
+
+def test_a_job_that_a_step_has_submitted_is_held_like_any_other(small_site):
+    """It inherits that step's variables, by which its script could pass for a step's task."""
+    site, options = small_site, ("--parsable", "-N2", "--exclusive")
+    job = site.run(
+        "env", "SLURM_STEP_ID=0", "SLURM_LOCALID=0", "sbatch", *options, stdin=LINK
+    ).strip()
+    victim = max(site.wait_for_tasks(job).nodes)
+    successor = successor_of(site, job, "afterany")
+    die_first(site, job, victim)
+    site.wait_running(job, restarts=1, limit=30)
+    assert site.job(successor).state == "PENDING"
+
+
+@pytest.mark.parametrize("kind", ["singleton", "afterany"])
+def test_a_job_that_has_reached_failed_is_not_revived_beside_its_successor(small_site, kind):
+    site = small_site
+    site.without_task_epilog()
+    story = Story(site, nodes=4, script=LINK)
+    dependency = kind if kind == "singleton" else f"{kind}:{story.job}"
+    name = "training" if kind == "singleton" else "next"
+    successor = site.submit("-N4", "-J", name, f"--dependency={dependency}")
+    site.wait_for_age(story.job, 3)
+    site.crash_application(story.job)
+    site.wait_running(successor)
+    assert site.fences(), "the fault must come while the job's verdict is awaited"
+    site.lab.fail(max(story.nodes))
+    site.wait_no_fence()
+    assert (site.job(story.job).state, site.job(story.job).restarts) == ("FAILED", 0)
+    assert f"has let job {successor} go ahead" in site.run("slurm-nvl", "events", root=True)
+
+
+def test_a_job_that_has_reached_failed_with_no_successor_is_revived(small_site):
+    small_site.without_task_epilog()
+    story = Story(small_site, nodes=4)
+    small_site.wait_for_age(story.job, 3)
+    small_site.crash_application(story.job)
+    small_site.wait_state(story.job, "FAILED")
+    assert story.fail(rank=0).kept_racks
+
+
+def test_the_sites_own_task_epilog_still_runs_for_each_task_and_the_script(small_site):
+    job = small_site.submit("-N2", script="#!/bin/sh\nsrun true\n")
+    small_site.wait_state(job, "COMPLETED")
+    assert len(small_site.read("/var/log/slurm/site/TaskEpilog-researcher").splitlines()) == 3

@@ -1,0 +1,62 @@
+"""With no fault, a cluster behaves as stock Slurm does. scripts/benchmark harm has the times."""
+
+import re
+
+import pytest
+
+from harness.cluster import by_rack, names, wait
+from harness.story import Story
+
+
+def fences_made(cluster):
+    return cluster.read("/var/log/slurm/slurmctld.log").count("Created reservation=nvl-fence")
+
+
+def test_a_storm_of_failures_makes_no_fence_and_few_calls(cluster):
+    cluster.lab.service("daemon", "stop")  # whose own calls would be counted
+    cluster.run("sdiag", "--reset", root=True)
+    cluster.submit("-N2", "--array=1-72", script="#!/bin/sh\nexit 1\n")
+    wait("the array", lambda: not cluster.run("squeue", "-h"), limit=120)
+    counted = r"REQUEST_(?:NODE|RESERVATION)_INFO\w* +\( *\d+\) count:(\d+)"
+    calls = sum(map(int, re.findall(counted, cluster.run("sdiag", root=True))))
+    assert (fences_made(cluster), calls < 72) == (0, True), calls
+    assert {view.state for view in cluster.jobs().values()} == {"FAILED"}
+
+
+def test_no_epilog_of_ours_runs_on_the_controller(small):
+    """On Slurm 24.11 any such script leaves freed nodes idle until the next backfill."""
+    assert not re.search("^EpilogSlurmctld.*nvl", small.admin("show", "config"), re.M)
+
+
+def test_a_preempted_jobs_nodes_are_not_fenced(small_site):
+    site = small_site
+    victim = site.start("-N16", "--partition=preemptible", "--qos=scavenger", user="bob")
+    site.wait_running(site.submit("-N16", "--qos=urgent"))
+    assert (fences_made(site), site.job(victim).restarts) == (0, 1)
+
+
+@pytest.mark.parametrize("asked_by", ["job", "partition"])
+def test_a_job_that_shares_no_rack_runs_and_restarts_in_place(site, asked_by):
+    options = ["--exclusive=topo"]
+    if asked_by == "partition":
+        site.add_to_slurm_conf("PartitionName=alone ExclusiveTopo=YES")
+        options = ["--partition=alone"]
+    job = site.submit("-N16", *options)
+    before = site.wait_for_tasks(job, limit=45).nodes
+    wait("the other racks' spares", lambda: len(site.spares()) == 4)
+    site.lab.fail(min(before))
+    after = site.wait_running(job, restarts=1, limit=30).nodes
+    assert (before - after, by_rack(after)) == ({min(before)}, by_rack(before))
+    site.run("scancel", job)
+    wait("its rack's spare", lambda: len(site.spares()) == 5)
+
+
+def test_a_reservation_of_a_few_cores_takes_neither_spares_nor_fence(small_site):
+    site, cores = small_site, "create ReservationName=cores StartTime=now Duration=1-0 Users=root"
+    site.lab.service("daemon", "stop")
+    site.admin("delete", "ReservationName=nvl-spares")
+    site.admin(*cores.split(), "Nodes=r01n[01-18]", "TRESPerNode=cpu=1")
+    site.lab.service("daemon", "start")
+    assert wait("the spares", site.spares, limit=20) == names("r01n[17-18]")
+    assert Story(site, "-c1", nodes=16).fail().kept_racks
+    assert fences_made(site) == 1
