@@ -46,6 +46,7 @@ def hold(
         frozenset(expand(environment["SLURM_JOB_NODELIST"])),
         environment.get("SLURM_JOB_RESERVATION", ""),
         int(environment.get("SLURM_JOB_START_TIME", 0)),
+        environment.get("SLURM_JOB_EXIT_CODE") != "0",
     )
     held, listed = slurm.reservations(), slurm.job(job.id) if job.started else None
     for step in plan_exit(job, held, config, int(clock.time()), listed):

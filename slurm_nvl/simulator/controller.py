@@ -189,9 +189,9 @@ class SimulatedController:
             case actions.Assign():
                 self._assign(step)
             case actions.Tell(job, message):
-                task = self._tasks[job.id]
-                task.marks = replace(task.marks, note=message)
-                self._show(task)
+                if task := self._tasks.get(job.id):  # an evicted borrower is not in view
+                    task.marks = replace(task.marks, note=message)
+                    self._show(task)
             case actions.Warn():  # the hourly cap on moves is counted from the jobs' marks
                 snapshot = replace(self._snapshot(self._jobs, ()), nodes={})
                 self._history.observe(snapshot, self._config.returns)

@@ -32,7 +32,7 @@ class _Over(Exception):
 def hold_own_job(script_socket: str, ran_for: float, failed: bool) -> None:
     config, job_id = load_config(), os.environ["SLURM_JOB_ID"]
     for name in [name for name in os.environ if name.startswith(("SLURM_", "SBCAST_"))]:
-        if name not in ("SLURM_CONF", "SLURM_JOB_START_TIME"):
+        if name != "SLURM_CONF":
             del os.environ[name]  # the owner's settings would change what the commands do
     with contextlib.suppress(_Over):
         _Hold(job_id, script_socket, config).run(ran_for, failed)
@@ -42,7 +42,6 @@ class _Hold:
     def __init__(self, job_id: str, script_socket: str, config: Config) -> None:
         self._id, self._socket, self._config = job_id, script_socket, config
         self._slurm = OwnJob(config.daemon.command_timeout)
-        self._request = f"{CHECKS_FOLDER}/{ASKED}/{job_id}.{os.environ['SLURM_JOB_START_TIME']}"
         self._began = time.time()
         self._jobs: list[Job] = []
         self._own_comment: str | None = None  # while the job's Comment has our tag
@@ -56,7 +55,7 @@ class _Hold:
         seconds = rules.allowance(job, ran_for, _recent_failures(), self._config) if failed else 0
         if not seconds or self._paused():
             return
-        reached = self._leave_on_each_node(self._request)
+        reached = self._leave_on_each_node("")
         end = min(self._began + seconds, rules.latest_end(job))
         last = min(end + rules.EXTENSION, rules.latest_end(job))
         try:
@@ -71,7 +70,7 @@ class _Hold:
                 with contextlib.suppress(SlurmError):
                     self._slurm.set_comment(job, self._own_comment)
         if reached:
-            self._leave_on_each_node(self._request + HELD_SUFFIX)
+            self._leave_on_each_node(HELD_SUFFIX)
 
     def _look(self) -> bool:
         """Read the job anew, and requeue it if the daemon has marked it so. False on an error."""
@@ -99,9 +98,12 @@ class _Hold:
             return self._slurm.reservations().pause is not None
         return False
 
-    def _leave_on_each_node(self, path: str) -> bool:
-        failures = [job for job in self._jobs if not self._slurm.leave_file(job, path)]
-        return not failures
+    def _leave_on_each_node(self, suffix: str) -> bool:
+        """Ask each watcher for a check; or, with HELD_SUFFIX, tell each Epilog of the hold."""
+        folder = f"{CHECKS_FOLDER}/{ASKED}"
+        paths = {job: f"{folder}/{job.id}.{job.started}{suffix}" for job in self._jobs}
+        reached = [self._slurm.leave_file(job, path) for job, path in paths.items()]
+        return all(reached)
 
     def _ping(self) -> None:
         for job in self._jobs:

@@ -27,7 +27,8 @@ def main() -> None:
     if script is None:
         return
     steps = [path for step, path in sockets if step < stepd.FIRST_SPECIAL_STEP]
-    mark = f"/tmp/slurm-nvl-{job}.{os.environ['SLURM_JOB_START_TIME']}.step-failed"
+    restarts = os.environ.get("SLURM_RESTART_COUNT", "0")
+    mark = f"/tmp/slurm-nvl-{job}.{restarts}.step-failed"
     with stepd.StepDaemon(script) as daemon:
         (status,), cancelled = daemon.statuses(), daemon.is_cancelled()
     if status is None:  # a step's task has ended, and the script goes on
@@ -37,7 +38,7 @@ def main() -> None:
         return
     marked = _take(mark)
     ran_for = time.time() - os.stat(script).st_mtime
-    restarted = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    restarted = restarts != "0"
     fleeting = ran_for < _LEAST_RUN and "SLURM_ARRAY_TASK_ID" in os.environ
     if cancelled or (fleeting and not restarted):
         return

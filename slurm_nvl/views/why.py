@@ -24,9 +24,7 @@ _REASONS = {
     "JobArrayTaskLimit": "Its array has as many tasks running as it allows",
     "Licenses": "It waits for a licence",
     "Partition": "Its partition is down, or does not allow its size or time limit",
-    "QOS": "A limit of its QOS, or of its partition's, holds it back",
-    "Assoc": "A limit of its account, or of one above that, holds it back",
-    "Max": "A limit of its account or QOS holds it back",
+    **dict.fromkeys(("QOS", "Assoc", "Max"), "A limit of its account or QOS holds it back"),
 }
 
 

@@ -59,7 +59,7 @@ def test_the_guard_of_a_daemon_that_dies_ends_by_itself(site):
     site.lab.service("daemon", "start")
     site.wait_no_fence(limit=30)  # and not after the 180 s for which it would wait for room
     assert "a limit keeps it from starting: QOSGrpNodeLimit" in site.job(job).comment
-    assert "A limit of its QOS" in site.why(job)
+    wait("why to name the limit", lambda: "holds it back (Slurm says: QOSGrpN" in site.why(job))
     assert "restarted" not in site.why(job)
 
 
@@ -167,6 +167,6 @@ def test_a_no_kill_job_whose_batch_host_dies_is_recovered(small_site):
     site, story = small_site, Story(small_site, "--no-kill", nodes=4)
     host = site.field(story.job, "BatchHost")
     site.lab.fail(host, "crash")
-    site.admin("update", f"NodeName={host}", "State=DOWN", "Reason=Not responding")
+    site.admin("update", f"NodeName={host}", "State=DOWN", "Reason=smoke")
     after = site.wait_running(story.job, restarts=1, limit=100).nodes
     assert (story.nodes - after, len(after)) == ({host}, 4)

@@ -39,13 +39,13 @@ def test_a_preempted_jobs_nodes_are_not_fenced(small_site):
 def test_a_job_that_shares_no_rack_runs_and_restarts_in_place(site, asked_by):
     options = ["--exclusive=topo"]
     if asked_by == "partition":
-        site.add_to_slurm_conf("PartitionName=alone ExclusiveTopo=YES")
-        options = ["--partition=alone"]
+        site.admin("update", "PartitionName=batch", "ExclusiveTopo=YES")
+        options = []
     job = site.submit("-N16", *options)
     before = site.wait_for_tasks(job, limit=45).nodes
     wait("the other racks' spares", lambda: len(site.spares()) == 4)
     site.lab.fail(min(before))
-    after = site.wait_running(job, restarts=1, limit=30).nodes
+    after = site.wait_for_tasks(job, restarts=1, limit=30).nodes
     assert (before - after, by_rack(after)) == ({min(before)}, by_rack(before))
     site.run("scancel", job)
     wait("its rack's spare", lambda: len(site.spares()) == 5)

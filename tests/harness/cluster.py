@@ -196,8 +196,9 @@ class Cluster:
         wait("the script to end", lambda: self.attempt("pgrep", "-f", script).returncode == 1)
 
     def without_task_epilog(self) -> None:
-        """As where it cannot run, such as inside a job's container. A failed job is then FAILED."""
-        self.write("/etc/slurm/nvl-task-epilog.sh", "#!/bin/sh\n", "755")
+        """As on a site that has not added that line. A job that fails is then FAILED at once."""
+        self.write("/etc/slurm/nvl-task-epilog.sh", "#!/bin/sh\n", "755")  # spares a reconfigure
+        self.run("sed", "-i", "/^TaskEpilog=/d", "/etc/slurm/slurm.conf", root=True)
 
     def jobs(self, *options: str) -> dict[str, JobView]:
         fields = "JobArrayID HetJobID HetJobOffset State NodeList RestartCnt Reservation Reason"

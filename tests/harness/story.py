@@ -82,7 +82,9 @@ class Story:
                 wait("the watcher's report", lambda: cluster.reported(victim))
             cluster.cron().check_returncode()
         self._restarts += 1
-        after = cluster.wait_running(self.job, self._restarts, limit=300).nodes
+        after = cluster.wait_running(
+            self.job, self._restarts, limit=300 if self.stock else 120
+        ).nodes
         end = time.time()
         if not self.stock and order != "slurm":  # the moment at which the Xid was logged
             start = float(cluster.run("stat", "--format=%.3Y", str(kernel_log(victim))))

@@ -16,6 +16,7 @@ from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Reservations, Snapshot
 from slurm_nvl.policy.phases import postponements, steps_for
+from slurm_nvl.policy.spares.lending import is_borrower
 from slurm_nvl.policy.time_left import due_time
 
 
@@ -27,6 +28,7 @@ class EndedJob(NamedTuple):
     nodes: frozenset[str]
     reservation: str
     started: int = 0
+    failed: bool = True  # and was not ended by Slurm or by us
 
 
 def plan_exit(
@@ -35,6 +37,8 @@ def plan_exit(
     """`listed` is the job as Slurm shows it now."""
     if listed and (listed.preempted or not listed.batch):
         return []
+    if listed and is_borrower(listed, config) and not job.failed:
+        return []  # it was evicted
     # If the job was being moved, that fence becomes its recovery's.
     held = replace(held, fences={**held.fences, **held.moves}, moves={})
     due = due_time(replace(listed, started=job.started)) if listed else 0

@@ -65,9 +65,7 @@ def _affected_jobs(snapshot: Snapshot, config: Config, failed: set[str]) -> list
     """Each is one job, or all the components of a heterogeneous one, which restart together."""
     jobs, fences = snapshot.jobs.values(), snapshot.reservations.fences
     hit = [job for node in failed for job in snapshot.occupants.get(node, ())]
-    hit += (
-        [job for job in jobs if job.batch_host in failed and job.lost_its_script] if failed else []
-    )
+    hit += [job for job in jobs if job.lost_its_script and job.batch_host in snapshot.rack_of]
     hit = [job for job in hit if config.manages(job.partitions)]
     hit += [job for job in jobs if job.id in fences or _still_changed(job, snapshot)]
     groups: dict[str, list[Job]] = {job.het_leader or job.id: [] for job in hit}
@@ -282,7 +280,8 @@ class _Recovery:
     def _blamed(self, failed: set[str]) -> frozenset[str]:
         origin = {node for job in self.jobs for node in self._origin(job)}
         origin &= self.snapshot.rack_of.keys()
-        blamed = origin & failed
+        # Slurm takes a job's batch host away only when that is down, even if it is back by now.
+        blamed = origin & (failed | {job.batch_host for job in self.jobs if job.lost_its_script})
         if not self.lead.on_nodes:
             blamed |= {node for node in origin if self.snapshot.nodes[node].failed_to_launch}
         if self.state in ("COMPLETING", *QUEUED):  # a quick repair does not undo the requeue

@@ -40,6 +40,8 @@ def plan_lending(snapshot: Snapshot, config: Config, spares: frozenset[str], pla
         if job.reservation == SPARES or (idle and job.state == "PENDING" and not job.reservation)
         if job.reservation or (is_borrower(job, config) and job.id not in reservations.moves)
     ]
+    evicted = {each.borrower.id for incident in plan.incidents for each in incident.evictions}
+    jobs = [job for job in jobs if job.id not in evicted]  # whose marks this plan changes already
     # Jobs that already have an offer come first, so that their nodes are not offered twice.
     for job in sorted(jobs, key=lambda job: (not job.reservation, job.rank)):
         has_offer = bool(job.reservation)

@@ -53,7 +53,10 @@ if [ "$ran" -lt @GRACE@ ]; then
 fi
 # If the TaskEpilog has not held it for a verdict on its nodes, its fence stands in for that.
 if [ ! -e "$checks/asked/$run.held" ] && [ ! -e "$checks/checked/$run.held" ]; then
-    [ "$several" ] && [ "$wait" ] && [ "$ran" -ge 3 ] && fence
+    # Where there is a TaskEpilog, a short job that it did not hold is one of a storm.
+    least=3
+    grep -qis '^ *TaskEpilog=.*/nvl-task-epilog' "${SLURM_CONF:-}" && least=@GRACE@
+    [ "$several" ] && [ "$wait" ] && [ "$ran" -ge "$least" ] && fence
 fi
 probe
 exit 0
