@@ -9,6 +9,7 @@ import click
 from drills import (
     defrag_cost,
     generation,
+    harm,
     health_cost,
     options,
     overhead,
@@ -20,6 +21,7 @@ from drills.simulator import policies, speed
 
 _PARTS = {
     "recovery": recovery_time.main,
+    "harm": harm.main,
     "release": release.main,
     "overhead": overhead.main,
     "health": health_cost.main,

@@ -15,13 +15,15 @@ from harness.cluster import cluster
 from harness.story import ORDERS, Story
 from slurm_nvl.cli.common import say
 from slurm_nvl.lab.layout import Spec
+from slurm_nvl.lab.slurmconf import SHORT_TIMEOUT
 
 _FORMS = ("resident", "cron")
 
 
 def _race(release: str, order: str, form: str, run: int, stop: threading.Event) -> float | None:
     """The seconds that it took, or None if the job lost its racks. Each run hits another rank."""
-    with cluster(Spec(3, release), stop=stop) as lab:
+    timeout = SHORT_TIMEOUT if order == "slurm" else 0
+    with cluster(Spec(3, release, site="production", slurmd_timeout=timeout), stop=stop) as lab:
         if form == "cron":
             lab.lab.service("daemon", "stop")
         try:

@@ -13,26 +13,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import click
 
 from drills import options
-from harness.cluster import Cluster, cluster, wait
+from harness.cluster import cluster, wait
 from harness.story import Outcome, Story
 from slurm_nvl.cli.common import say
 from slurm_nvl.lab.layout import Spec
 
-_HOOK_TIMER = """
-import os, statistics, subprocess, sys, time
-job = dict(SLURM_JOB_EXIT_CODE="0", SLURM_JOB_NODELIST="n[1-32]", SLURM_JOB_ID="1")
-times = {path: [] for path in sys.argv[1:]}
-for _ in range(300):
-    for path in times:
-        start = time.perf_counter()
-        subprocess.run([path], env=job, check=True)
-        times[path].append(time.perf_counter() - start)
-print(*(statistics.median(found) * 1000 for found in times.values()))
-"""
-
 
 def _ours(release: str, run: int, borrowers: bool = False, pgid: bool = False) -> Outcome:
-    with cluster(Spec(3, release)) as lab:
+    with cluster(Spec(3, release, site="production")) as lab:
         if pgid:
             # proctrack/pgid kills srun along with the batch script. Each slurmstepd then spends
             # some seconds trying to reach that srun, which keeps the job COMPLETING.
@@ -51,7 +39,7 @@ def _ours(release: str, run: int, borrowers: bool = False, pgid: bool = False) -
 
 def _stock(release: str, flags: list[str], down: threading.Event, stop: threading.Event) -> Outcome:
     try:
-        with cluster(Spec(3, release, stock=True), stop=stop) as lab:
+        with cluster(Spec(3, release, stock=True, site="production"), stop=stop) as lab:
             if flags:
                 lab.add_to_slurm_conf("SlurmctldParameters=enable_expedited_requeue")
             story = Story(lab, *flags)
@@ -84,40 +72,6 @@ def _row(name: str, outcomes: list[Outcome], baseline: list[Outcome]) -> str:
     return f"  {name:28} {median:8.2f} {max(times):8.2f} {ratio:9.1f}x  {kept}"
 
 
-def _hook_cost(lab: Cluster) -> str:
-    lab.write("/tmp/empty.sh", "#!/bin/sh\n", "755")
-    hooks = [f"/etc/slurm/nvl-epilog-{name}.sh" for name in ("node", "controller")]
-    timed = lab.run("python3", "-", "/tmp/empty.sh", *hooks, stdin=_HOOK_TIMER)
-    empty, node, controller = map(float, timed.split())
-    return (
-        f"  hooks on a healthy exit: node {node:.2f} ms ({node / empty:.2f}x an empty script), "
-        f"controller {controller:.2f} ms ({controller / empty:.2f}x)"
-    )
-
-
-def _exit_seconds(lab: Cluster) -> float:
-    """From a healthy 32-node job's last line to its nodes being free."""
-    script = "#!/bin/sh\nsrun true\nsleep 0.5\ndate +%s.%N\n"
-    watcher = 'until squeue -h -t all -j "$0" -o %T | grep -q COMPLETED; do sleep 0.01; done; '
-    watcher += 'date +%s.%N; cat "slurm-$0.out"'
-    job = lab.submit("-N32", "--segment=16", script=script)
-    freed, ended = lab.run("timeout", "60", "sh", "-c", watcher, job).split()
-    return float(freed) - float(ended)
-
-
-def _exit_cost(release: str, runs: int) -> list[str]:
-    with cluster(Spec(3, release)) as ours, cluster(Spec(3, release, stock=True)) as stock:
-        stock.write("/tmp/empty.sh", "#!/bin/sh\n", "755")
-        stock.add_to_slurm_conf("Epilog=/tmp/empty.sh", "EpilogSlurmctld=/tmp/empty.sh")
-        pairs = [(_exit_seconds(ours), _exit_seconds(stock)) for _ in range(runs)]
-        hooked, bare = (statistics.median(side) * 1000 for side in zip(*pairs, strict=True))
-        return [
-            _hook_cost(ours),
-            f"  a healthy 32-node job frees its nodes in {hooked:.0f} ms, "
-            f"{hooked / bare:.2f}x the {bare:.0f} ms of stock with empty hooks",
-        ]
-
-
 @click.command("recovery")
 @options.releases
 @click.option("--runs", type=click.IntRange(1), default=10, show_default=True)
@@ -142,4 +96,3 @@ def main(releases: tuple[str, ...], runs: int, side_runs: int) -> None:
         click.echo(f"Slurm {release:24} median s  worst s  vs. stock  kept racks")
         for name, outcomes in rows.items():
             click.echo(_row(name, outcomes, rows["stock"]))
-        click.echo("\n".join(_exit_cost(release, runs)))

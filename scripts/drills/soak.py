@@ -5,30 +5,32 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
+import threading
 import time
 from collections import Counter
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
 from typing import TextIO
 
 import click
 
 from drills import options
-from harness.cluster import Cluster, JobView, by_rack, cluster, names, wait
+from drills.soak_jobs import Jobs, Outage
+from harness.cluster import Cluster, JobView, by_rack, cluster, wait
 from slurm_nvl.cli.common import say
 from slurm_nvl.lab.layout import Spec
+from slurm_nvl.lab.slurmconf import SHORT_TIMEOUT
 from slurm_nvl.model.errors import LabError
 
 _RACKS = 4
-_SEGMENTS = {32: 16, 24: 8, 16: 16, 8: 8, 4: 4, 2: 2}  # by job size
-_QUEUE = 14  # unfinished jobs, far more than fit
+_QUEUE = 20  # unfinished jobs, far more than fit
 _BROKEN_AT_ONCE = 5
-# It works until it is told to finish, so it can only be lost or complete. Each run logs its place.
-_JOB = """#!/bin/bash
-echo "$SLURM_JOB_ID $SLURM_JOB_NODELIST" >>placements
-srun sh -c 'until [ -e "finish-$SLURM_JOB_ID" ]; do sleep 2; done' || exit
-echo "$SLURM_JOB_ID" >>completions
-"""
+_RACK_FAULT_EVERY = 70  # faults
+_ENDED = ("COMPLETED", "FAILED", "CANCELLED", "NODE_FAIL")
+_LOGS = (
+    *("/var/log/slurm/daemon.out", "/var/log/slurm/watcher.out", "/var/log/slurm/slurmctld.log"),
+    "/tmp/soak/runs",
+)
 
 
 class _Fault(Enum):
@@ -38,13 +40,8 @@ class _Fault(Enum):
     XID_AND_JOB_DIES = "job dies too"
     SET_DOWN = "set down"
     CRASH = "crash"
+    GPU_VANISHES = "GPU vanishes"
     XID_ON_ANY_NODE = "any node"
-
-
-@dataclass(frozen=True)
-class _Submitted:
-    size: int
-    borrower: bool
 
 
 class Soak:
@@ -52,10 +49,10 @@ class Soak:
 
     def __init__(self, lab: Cluster, seed: int) -> None:
         self.lab, self.random = lab, random.Random(seed)
-        self.jobs: dict[str, _Submitted] = {}
+        self.jobs = Jobs(lab, self.random)
         self.finishing: set[str] = set()
-        self.given_up: set[str] = set()  # lost jobs, which no later repair waits for
-        self.broken: list[str] = []
+        self.broken: dict[str, Outage] = {}
+        self.outages: list[Outage] = []
         self.counts: Counter[str] = Counter()
         self.problems: set[str] = set()
 
@@ -78,11 +75,15 @@ class Soak:
 
     def _round(self) -> None:
         jobs = self.lab.jobs()
-        self._keep_queue_busy(jobs)
+        for _ in range((_QUEUE - sum(view.state not in _ENDED for view in jobs.values())) // 2):
+            self.jobs.submit_one()
         running = [job for job, view in jobs.items() if view.state == "RUNNING"]
         targets = [job for job in running if job not in self.finishing]
         if not targets:
             time.sleep(1)
+            return
+        if self.counts["(rack)"] < (self.counts["faults"] + 40) // _RACK_FAULT_EVERY:
+            self._rack_fault()
             return
         for _ in range(self.random.choice([1, 1, 1, 2, 3])):
             self._fault(jobs[job := self.random.choice(targets)], job)
@@ -97,44 +98,72 @@ class Soak:
             self.lab.lab.service("slurmctld", "restart")
             wait("the controller", lambda: "is UP" in self.lab.attempt("scontrol", "ping").stdout)
             self.counts["controller restarts"] += 1
+        elif chance < 0.45:
+            self._blip()
         time.sleep(self.random.uniform(0, 3))
         self._check_drains()
         while len(self.broken) > _BROKEN_AT_ONCE:
-            self._repair(self.broken[0])
-        if self.random.random() < 0.4:
-            self._finish(self.random.choice(targets))
-        say(", ".join(f"{count} {what}" for what, count in sorted(self.counts.items())))
+            self._repair(next(iter(self.broken)))
+        if self.random.random() < 0.6:
+            self.finishing.add(job := self.random.choice(targets))
+            self.jobs.finish(job)
+        say(f"{self.lab.version}: {self.summary()}; {len(self.problems)} problems")
 
-    def _keep_queue_busy(self, jobs: dict[str, JobView]) -> None:
-        for _ in range(_QUEUE - sum(view.state != "COMPLETED" for view in jobs.values())):
-            borrower = self.random.random() < 0.35
-            size = self.random.choice([1, 2] if borrower else list(_SEGMENTS))
-            using = ["--nvl-borrow"] if borrower else []
-            program = "nvl-sbatch" if borrower else "sbatch"
-            job = self.lab.submit(*using, f"-N{size}", script=_JOB, using=program)
-            self.jobs[job] = _Submitted(size, borrower)
+    def summary(self) -> str:
+        return ", ".join(f"{count} {what}" for what, count in sorted(self.counts.items()))
 
     def _fault(self, view: JobView, job: str) -> None:
-        (kind,) = self.random.choices(list(_Fault), [50, 20, 15, 3, 12])
+        (kind,) = self.random.choices(list(_Fault), [40, 22, 13, 3, 10, 12])
         nodes = self.lab.lab.spec.nodes if kind is _Fault.XID_ON_ANY_NODE else sorted(view.nodes)
-        node = self.random.choice(nodes)
-        kills_job = kind in (_Fault.XID_AND_JOB_DIES, _Fault.CRASH)
-        if node in self.broken or (self.jobs[job].size == 1 and kills_job):
+        node, now = self.random.choice(nodes), self.lab.job(job)
+        # A vanished GPU is found only through its job's death, so that job must be at work there.
+        at_work = now.state == "RUNNING" and node in now.nodes
+        if kind is _Fault.GPU_VANISHES:
+            at_work = at_work and now.nodes.isdisjoint(self.broken) and node in self._working(job)
+        if node in self.broken or (kind is _Fault.GPU_VANISHES and not at_work):
             return
-        self.broken.append(node)
-        self.counts["faults"] += 1
-        self.counts[f"({kind.value})"] += 1
+        self.broken[node] = self._outage({node}, kind.value)
         if kind is _Fault.SET_DOWN:
             self.lab.admin("update", f"NodeName={node}", "State=DOWN", "Reason=soak")
-            return
-        now = self.lab.job(job)
-        if kind is _Fault.XID_AND_JOB_DIES and now.state == "RUNNING" and node in now.nodes:
-            self.lab.attempt("scancel", "--signal=USR1", job)
-        self.lab.lab.fail(node, "crash" if kind is _Fault.CRASH else "xid")
+        elif kind is _Fault.GPU_VANISHES:
+            self.lab.lab.fail(node, "gpu")
+            self.lab.attempt("scancel", "--signal=USR1", job, root=True)
+        else:
+            if kind is _Fault.XID_AND_JOB_DIES and at_work:
+                self.lab.attempt("scancel", "--signal=USR1", job, root=True)
+                time.sleep(self.random.choice([0, 0, 1, 2]))
+            self.lab.lab.fail(node, "crash" if kind is _Fault.CRASH else "xid")
 
-    def _finish(self, job: str) -> None:
-        self.finishing.add(job)
-        self.lab.run("touch", f"finish-{job}")
+    def _working(self, job: str) -> set[str]:
+        return self.lab.tasks(f"[a-z/]*sh -c until.* {job}")
+
+    def _outage(self, nodes: set[str], kind: str) -> Outage:
+        self.counts["faults"] += 1
+        self.counts[f"({kind})"] += 1
+        self.outages.append(Outage(nodes, time.time()))
+        return self.outages[-1]
+
+    def _blip(self) -> None:
+        """Some nodes stand still for less than Slurm's time-outs. That is no fault of theirs."""
+        healthy = [node for node in self.lab.lab.spec.nodes if node not in self.broken]
+        self.lab.lab.blip(self.random.sample(healthy, 9), self.random.uniform(1, 3))
+        self.counts["blips"] += 1
+
+    def _rack_fault(self) -> None:
+        rack = self.random.choice(self.lab.lab.spec.inventory.racks)
+        outage, closure = self._outage(set(rack.nodes), "rack"), f"nvl-closed-{rack.name}"
+        self.lab.lab.fail(rack.name, "switch")
+
+        def emptied() -> bool:
+            views = (view for view in self.lab.jobs().values() if view.state not in _ENDED)
+            left = all(view.nodes.isdisjoint(rack.nodes) for view in views)
+            return left and closure in self.lab.reservations()
+
+        wait(f"rack {rack.name} to be closed, and its jobs to leave", emptied, limit=150)
+        self.lab.lab.repair(rack.name)
+        wait(f"rack {rack.name} to open", lambda: closure not in self.lab.reservations())
+        for each in (outage, *(self.broken.pop(n) for n in rack.nodes if n in self.broken)):
+            each.end = time.time()
 
     def _repair(self, node: str) -> None:
         """Repair a node as a technician would: once it is drained and its jobs are dealt with."""
@@ -142,19 +171,14 @@ class Soak:
         def ready() -> bool:
             states = self.lab.node_states()[node]
             out = states & {"drain", "down"} and not states & {"allocated", "mixed", "completing"}
-            return bool(out) and not (self._failed_on(node) - self.given_up)
+            return bool(out)
 
         try:
             wait(f"{node} to be taken out of service", ready, limit=150)
         except TimeoutError as error:
             self.problems.add(str(error))
-            self.given_up |= self._failed_on(node)
         self.lab.lab.repair(node)
-        self.broken.remove(node)
-
-    def _failed_on(self, node: str) -> set[str]:
-        jobs = self.lab.jobs().items()
-        return {job for job, view in jobs if view.state == "FAILED" and node in view.nodes}
+        self.broken.pop(node).end = time.time()
 
     def _check_drains(self) -> None:
         for node, states in self.lab.node_states().items():
@@ -164,12 +188,11 @@ class Soak:
     def _wind_down(self) -> None:
         for node in list(self.broken):
             self._repair(node)
-        self.lab.run("touch", *(f"finish-{job}" for job in self.jobs))
-        active = ("PENDING", "RUNNING", "COMPLETING")
+        self.jobs.finish()
         with contextlib.suppress(TimeoutError):  # the audit names what is left
             wait(
                 "the queue to empty",
-                lambda: all(view.state not in active for view in self.lab.jobs().values()),
+                lambda: all(view.state in _ENDED for view in self.lab.jobs().values()),
                 limit=400,
             )
             self.lab.wait_no_fence()
@@ -177,54 +200,62 @@ class Soak:
 
     def _audit(self) -> None:
         self._check_drains()
-        jobs, completed = self.lab.jobs(), set(self.lab.run("cat", "completions").split())
-        for job in self.jobs:
-            if job not in jobs or jobs[job].state != "COMPLETED" or job not in completed:
-                said = self.lab.attempt("tail", "-n2", f"slurm-{job}.out").stdout
-                self.problems.add(f"job {job} was lost: {jobs.get(job)}, ending with {said!r}")
-        for line in self.lab.run("cat", "placements").splitlines():
-            job, listed = line.split()
-            segment = _SEGMENTS.get(self.jobs[job].size, 1)
-            if any(count % segment for count in by_rack(names(listed)).values()):
-                self.problems.add(f"job {job} had a segment across racks: {listed}")
-            self.counts["launches"] += 1
+        self.problems.update(self.jobs.audit(self.outages, self.counts))
         reservations = self.lab.reservations()
         if list(by_rack(reservations.pop("nvl-spares", ())).values()) != [2] * _RACKS:
             self.problems.add("the spares did not come back")
-        self.problems |= {f"reservation {name} was leaked" for name in reservations}
+        leaked = (name for name in reservations if name.startswith("nvl-"))
+        self.problems |= {f"reservation {name} was leaked" for name in leaked}
         if "Traceback" in self.lab.read("/var/log/slurm/daemon.out"):
             self.problems.add("the daemon crashed")
-        self.counts["jobs"] = len(self.jobs)
+        self.counts["quota guards"] = self.lab.read(_LOGS[0]).count(" let jobs start again")
+
+
+def _soak(
+    release: str, faults: int, seed: int, minutes: float, stop: threading.Event
+) -> tuple[Soak, str]:
+    """Gives the lab's logs too."""
+    spec = Spec(_RACKS, release, site="production", slurmd_timeout=SHORT_TIMEOUT)
+    with cluster(spec, stop=stop) as lab:
+        soak = Soak(lab, seed)
+        try:
+            soak.run(faults, time.monotonic() + 60 * minutes)
+        except (LabError, TimeoutError) as error:
+            soak.problems.add(f"the soak stopped: {error}")
+        return soak, "".join(map(lab.read, _LOGS))
 
 
 @click.command("soak")
 @options.releases
 @click.option("--faults", type=click.IntRange(1), default=200, show_default=True)
 @click.option("--seed", type=int, default=1, show_default=True)
-@click.option("--minutes", type=float, default=40, show_default=True, help="Limit per release.")
+@click.option(
+    "--minutes", type=float, default=40, show_default=True, help="The longest it may take."
+)
 @click.option("--log", type=click.File("w"), help="Save the daemon's and controller's logs here.")
 def main(
     releases: tuple[str, ...], faults: int, seed: int, minutes: float, log: TextIO | None
 ) -> None:
-    """Break nodes, kill the daemon and restart the controller under a busy queue; then audit."""
-    clean = True
-    for release in releases:
-        with cluster(Spec(_RACKS, release)) as lab:
-            soak = Soak(lab, seed)
-            try:
-                soak.run(faults, time.monotonic() + 60 * minutes)
-            except (LabError, TimeoutError) as error:
-                soak.problems.add(f"the soak stopped: {error}")
-            if log:
-                files = "/var/log/slurm/daemon.out /var/lib/slurm-nvl/hook.log "
-                files += "/var/log/slurm/watcher.out /var/log/slurm/slurmctld.log"
-                log.write("".join(map(lab.read, files.split())))
-        counts = ", ".join(f"{count} {what}" for what, count in sorted(soak.counts.items()))
-        click.echo(f"Slurm {lab.version}, seed {seed}: {counts}")
-        verdict = "no job lost, no segment across racks, no healthy node drained, no leak"
+    """Break nodes and racks, kill the daemon and restart the controller on a busy production site.
+
+    The releases run side by side. Then each is audited.
+    """
+    stop = threading.Event()
+    with ThreadPoolExecutor(len(releases)) as pool:
+        try:
+            results = list(pool.map(lambda r: _soak(r, faults, seed, minutes, stop), releases))
+        finally:
+            stop.set()
+    for soak, logs in results:
+        click.echo(f"Slurm {soak.lab.version}, seed {seed}: {soak.summary()}")
+        verdict = (
+            "no job lost, stranded, run twice at once or run again with no fault; "
+            "no segment across racks, no healthy node drained, no leak"
+        )
         click.echo("\n".join(f"  {line}" for line in sorted(soak.problems) or [verdict]))
-        clean = clean and not soak.problems
-    sys.exit(0 if clean else 1)
+        if log:
+            log.write(f"== Slurm {soak.lab.version}\n{logs}")
+    sys.exit(1 if any(soak.problems for soak, _ in results) else 0)
 
 
 if __name__ == "__main__":

@@ -32,6 +32,16 @@ def fail(node: str, how: str) -> None:
             log.write(_XID)
 
 
+def blip(seconds: str, *nodes: str) -> None:
+    try:
+        for node in nodes:
+            services.freeze(node)
+        time.sleep(float(seconds))
+    finally:
+        for node in nodes:
+            services.freeze(node, signal.SIGCONT)
+
+
 def fail_switch(*nodes: str) -> None:
     for node in nodes:
         with open(layout.kernel_log(node), "a") as log:

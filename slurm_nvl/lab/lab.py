@@ -146,6 +146,10 @@ class Lab:
         else:
             self._inside("fail", self._known(node), how)
 
+    def blip(self, nodes: Sequence[str], seconds: float) -> None:
+        """Freeze these nodes for so long, as a network's brief outage would seem to Slurm."""
+        self._inside("blip", str(seconds), *map(self._known, nodes))
+
     def repair(self, node: str, resume: bool = True) -> None:
         """`node` may be a rack too."""
         if any(rack.name == node for rack in self.spec.inventory.racks):

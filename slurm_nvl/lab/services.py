@@ -95,12 +95,12 @@ def stop(name: str, number: signal.Signals) -> None:
         process.send(number, wait=60)
 
 
-def freeze(node: str) -> None:
-    """Stop every process of a node where it stands, with its sockets left open."""
+def freeze(node: str, number: signal.Signals = signal.SIGSTOP) -> None:
+    """Stop every process of a node where it stands, with its sockets left open. SIGCONT thaws."""
     if process := running(node):
         for _ in range(2):  # again, for anything forked meanwhile
             for member in process.descendants()[1:]:  # [0] is the node's init
-                member.send(signal.SIGSTOP)
+                member.send(number)
 
 
 def power_off(node: str) -> None:

@@ -216,11 +216,11 @@ class Cluster:
         options = [f"--jobs={job}"] if job.isdigit() else []
         return self.jobs(*options)[job]
 
-    def tasks(self) -> set[str]:
-        """The nodes on which a training task is really running."""
-        script = "pgrep -fx '[a-z/]*sleep infinity' | sed 's|.*|/proc/&/environ|' | "
+    def tasks(self, command: str = "[a-z/]*sleep infinity") -> set[str]:
+        """The nodes on which a task is really running. `command` is a pattern of its whole line."""
+        script = """pgrep -fx "$0" | sed 's|.*|/proc/&/environ|' | """
         script += "xargs -r grep -hazs '^SLURMD_NODENAME='; true"
-        return set(re.findall(r"=(\w+)", self.run("sh", "-c", script, root=True)))
+        return set(re.findall(r"=(\w+)", self.run("sh", "-c", script, command, root=True)))
 
     def node_states(self) -> dict[str, set[str]]:
         lines = self.run("sinfo", "-hN", "-O", "NodeList:|,StateComplete:|").split()
