@@ -12,7 +12,6 @@ import os
 import re
 import threading
 import time
-from collections import deque
 from pathlib import Path
 
 from slurm_nvl.files.places import ASKED, CHECKED, HELD_SUFFIX
@@ -21,8 +20,7 @@ from slurm_nvl.model.rules import FAILED
 
 _NAME = re.compile(rf"[0-9]{{1,10}}\.[0-9]{{1,12}}({re.escape(HELD_SUFFIX)})?")
 _MOST_FILES = 200  # that are read at a time, and that are kept
-# After this many checks within a minute, the next ones are this many seconds apart.
-_BURST, _GAP = 3, 3
+_GAP = 3  # seconds from the start of one check to the next
 _log = logging.getLogger(__name__)
 
 
@@ -33,17 +31,15 @@ class Requests:
             path.mkdir(exist_ok=True)
             path.chmod(mode)
         self._waiting: set[str] = set()
-        self._began: deque[float] = deque(maxlen=_BURST)
+        self._next = 0.0
         self._probing = threading.Thread()
 
     def serve(self) -> None:
         """Take new requests, and start a check if one is due. It waits for nothing."""
         with contextlib.suppress(OSError):
             self._take()
-        now, began = time.monotonic(), self._began
-        rationed = len(began) == _BURST and now - began[0] < 60 and now - began[-1] < _GAP
-        if self._waiting and not (rationed or self._probing.is_alive()):
-            began.append(now)
+        if self._waiting and time.monotonic() >= self._next and not self._probing.is_alive():
+            self._next = time.monotonic() + _GAP
             self._probing = threading.Thread(target=self._check, args=[self._waiting], daemon=True)
             self._waiting = set()
             self._probing.start()

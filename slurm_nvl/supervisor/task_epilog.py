@@ -16,12 +16,11 @@ from slurm_nvl.slurm import stepd
 from slurm_nvl.slurm.derived import exit_record
 
 _STEP_END_WAIT = 2  # seconds that a step whose tasks are over is given to report to the controller
-_LEAST_RUN = 1  # seconds: an array's task that fails sooner is not worth even a second look
 
 
 def main() -> None:
     job, node = os.environ["SLURM_JOB_ID"], os.environ["SLURMD_NODENAME"]
-    found = stepd.steps_on(node, stepd.spool_of(node, sys.argv[1]))
+    found = stepd.steps_on(node, sys.argv[1])
     sockets = [(step, path) for number, step, path in found if str(number) == job]
     script = next((path for step, path in sockets if step == stepd.BATCH_STEP), None)
     if script is None:
@@ -38,14 +37,12 @@ def main() -> None:
         return
     marked = _take(mark)
     ran_for = time.time() - os.stat(script).st_mtime
-    restarted = restarts != "0"
-    fleeting = ran_for < _LEAST_RUN and "SLURM_ARRAY_TASK_ID" in os.environ
-    if cancelled or (fleeting and not restarted):
+    if cancelled:
         return
     failed = bool(status) or marked or _a_step_fails_now(steps)
     if not failed:
         step_failed, signalled = exit_record(job)
-        failed = step_failed and not restarted
+        failed = step_failed and restarts == "0"
         if not (failed or signalled):
             return
     from slurm_nvl.supervisor.hold import hold_own_job

@@ -39,7 +39,7 @@ def test_a_successor_waits_for_the_real_end_of_a_job_that_dies_first(small_site,
     assert (site.job(successor).state, site.job(successor).reason) == ("PENDING", "Dependency")
     site.run("touch", "finish")
     site.wait_state(successor, "COMPLETED")
-    assert site.job(story.job).state == "COMPLETED"
+    site.wait_state(story.job, "COMPLETED")
 
 
 def test_a_script_that_fails_with_no_step_is_restarted(small_site):

@@ -45,18 +45,20 @@ if [ "$status" -le 1 ]; then
     [ "$several" ] && fence
     exit 0
 fi
-# The job failed by its own account. The budget: a short job gets nothing if it is one of a storm.
+# The job failed by its own account. One that ran for a minute gets everything; in a storm of short
+# ones, the node is let go at once and probed when the watcher has time.
 wait=yes
-if [ "$ran" -lt @GRACE@ ]; then
+if [ "$ran" -lt 60 ]; then
     [ -d "$checks/asked" ] || find "$checks/checked" -type f -mmin +1 -delete
-    [ "$(find "$checks/checked" -name '[0-9]*' ! -name '*.held' -mmin -1 | wc -l)" -ge 3 ] && wait=
+    storm=$((ran < 3 ? 1 : 3))
+    set -- $(find "$checks/checked" -name '[0-9]*[0-9]' -mmin -1)
+    [ $# -ge $storm ] && wait=
 fi
-# If the TaskEpilog has not held it for a verdict on its nodes, its fence stands in for that.
-if [ ! -e "$checks/asked/$run.held" ] && [ ! -e "$checks/checked/$run.held" ]; then
-    # Where there is a TaskEpilog, a short job that it did not hold is one of a storm.
-    least=3
-    grep -qis '^ *TaskEpilog=.*/nvl-task-epilog' "${SLURM_CONF:-}" && least=@GRACE@
-    [ "$several" ] && [ "$wait" ] && [ "$ran" -ge "$least" ] && fence
+# If the TaskEpilog has not held it for a verdict on its nodes, a fence stands in for that. Where
+# there is a TaskEpilog, it has left a short job out on purpose.
+if [ "$several" ] && [ "$wait" ] && [ "$ran" -ge 3 ] &&
+    [ ! -e "$checks/asked/$run.held" ] && [ ! -e "$checks/checked/$run.held" ]; then
+    [ "$ran" -lt 60 ] && grep -qis '^ *TaskEpilog=.*/nvl-task-epilog' "${SLURM_CONF:-}" || fence
 fi
 probe
 exit 0

@@ -8,16 +8,22 @@ if [ "$chained" ]; then
 fi
 case "${SLURM_JOB_PARTITION:-}" in @PARTITIONS@) ;; *) exit $status ;; esac
 spool=@SPOOL@
-# A script that a step has submitted inherits that step's id, so the step's socket is what counts.
+case "$spool" in *%h*) spool=${spool%%%h*}$(PATH=@PATH@ hostname -s)${spool#*%h} ;; esac
 case "$spool" in *%n*) spool=${spool%%%n*}$SLURMD_NODENAME${spool#*%n} ;; esac
 sockets=$spool/${SLURMD_NODENAME}_$SLURM_JOB_ID
+script=$sockets.4294967291
+# A script that a step has submitted inherits that step's id, so the step's socket is what counts.
 for socket in "$sockets.${SLURM_STEP_ID:-none}" "$sockets.${SLURM_STEP_ID:-none}".*; do
     [ -S "$socket" ] || continue
     # Only a restarted job needs a record of its steps' failures, and only beside its script.
     [ "${SLURM_RESTART_COUNT:-0}" != 0 ] && [ "${SLURM_LOCALID:-0}" -lt 8 ] || exit $status
-    [ -S "$sockets.4294967291" ] || exit $status
+    [ -S "$script" ] || exit $status
 done
 export PATH=@PATH@ SLURM_NVL_CONFIG=@CONFIG@
+# An array's task that ends within about a second has lost nothing, and there may be thousands.
+if [ "${SLURM_ARRAY_TASK_ID:-}" ] && [ "${SLURM_RESTART_COUNT:-0}" = 0 ]; then
+    [ "$(find "$script" -mmin -0.02 2>/dev/null)" ] && exit $status
+fi
 # Slurm gives this no time limit. Every wait inside is bounded, and this bounds a fault of ours.
 timeout -s KILL $((@GRACE@ + 150)) @PYTHON@ -I -c \
     'from slurm_nvl.supervisor.task_epilog import main; main()' "$spool" </dev/null >/dev/null 2>&1
