@@ -37,12 +37,11 @@ def main() -> None:
         return
     marked = _take(mark)
     ran_for = time.time() - os.stat(script).st_mtime
-    if cancelled:
-        return
-    failed = bool(status) or marked or _a_step_fails_now(steps)
+    # The signal that a job checkpoints on may be SIGTERM, so a cancelled one is asked about too.
+    failed = not cancelled and (bool(status) or marked or _a_step_fails_now(steps))
     if not failed:
         step_failed, signalled = exit_record(job)
-        failed = step_failed and restarts == "0"
+        failed = not cancelled and step_failed and restarts == "0"
         if not (failed or signalled):
             return
     from slurm_nvl.supervisor.hold import hold_own_job

@@ -97,7 +97,7 @@ def test_doctor_finds_each_thing_that_is_broken(small):
     assert usual == {"ProctrackType", "SwitchType"}
     small.lab.service("daemon", "stop")
     conf = small.read("/etc/slurm/slurm.conf")
-    small.write("/etc/slurm/slurm.conf", re.sub("(EpilogSlurmctld|JobSubmitP|JobFile).*", "", conf))
+    small.write("/etc/slurm/slurm.conf", re.sub("(TaskEpilog|JobSubmitP|JobFile).*", "", conf))
     small.add_to_slurm_conf("KillWait=90", "JobRequeue=0")
     damage = """
         cd /etc/slurm; echo 'submit: {mode: advise}' >>nvl.yaml; chmod 666 nvl-health.sh
@@ -108,7 +108,7 @@ def test_doctor_finds_each_thing_that_is_broken(small):
     """
     small.run("sh", "-ec", damage, root=True)
     assert findings(small) - usual == {
-        *("EpilogSlurmctld", "JobSubmitPlugins", "JobFileAppend", "JobRequeue", "KillWait", "IMEX"),
+        *("TaskEpilog", "JobSubmitPlugins", "JobFileAppend", "JobRequeue", "KillWait", "IMEX"),
         *("files", "hooks", "code", "state", "daemon", "topology file", "node weights", "mode"),
     }
 

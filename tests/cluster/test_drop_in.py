@@ -136,20 +136,24 @@ print(json.dumps([job.job_id, job.results()]))
 """
 
 
-@pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "wrapped"])
-def test_submitit(cluster, wrapped):
-    if wrapped:
-        cluster.run("ln", "-s", "nvl-sbatch", "/usr/local/bin/sbatch", root=True)
+def install_submitit(cluster):
     for name in ("submitit", "cloudpickle", "typing_extensions"):
         path = Path(importlib.import_module(name).__file__)
         path = path.parent if path.stem == "__init__" else path
         packed = subprocess.check_output(["tar", "-cC", path.parent, path.name])
         subprocess.run(cluster.lab.command(["tar", "-x"]), input=packed, check=True)
+
+
+@pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "wrapped"])
+def test_submitit(cluster, wrapped):
+    if wrapped:
+        cluster.run("ln", "-s", "nvl-sbatch", "/usr/local/bin/sbatch", root=True)
+    install_submitit(cluster)
     job, hosts = json.loads(
         cluster.run("timeout", "200", "python3", "-c", SUBMITIT).splitlines()[-1]
     )
     assert list(by_rack(hosts).values()) == [16, 16]
-    assert cluster.job(job).comment == "nvl:segment=16"
+    assert cluster.job(job).comment == "nvl:segment=16,signal=12"
 
 
 def test_verify(cluster):
@@ -187,19 +191,65 @@ def test_guides_command_lines(cluster):
         assert counts == [int(count) for count in split.split("+")], line
 
 
-def test_guides_script_resumes_from_its_checkpoint(cluster):
+def install_guides_script(cluster, program=PROGRAM):
     (script,) = re.findall(r"```bash\n(#!/bin/bash\n.*?)```", GUIDE, re.S)
-    cluster.write("/usr/local/bin/torchrun", PROGRAM, "755")
+    cluster.write("/usr/local/bin/torchrun", program, "755")
     cluster.write("/tmp/train.sh", script)
+
+
+def test_guides_script_resumes_from_its_checkpoint(cluster):
+    install_guides_script(cluster)
     job = cluster.run("sbatch", "--parsable", "/tmp/train.sh").strip()
     nodes = cluster.wait_for_tasks(job).nodes
     assert "--resume" not in cluster.run("cat", "launched")
     cluster.run(
-        "sh", "-c", f"rm launched; touch checkpoints/{job}/step-90.pt checkpoints/{job}/step-100.pt"
+        "sh",
+        "-c",
+        "rm launched; touch checkpoints/train.sh/step-90.pt checkpoints/train.sh/step-100.pt",
     )
     cluster.lab.fail(min(nodes))
     after = cluster.wait_for_tasks(job, restarts=1).nodes
     launched = wait("the launches", lambda: cluster.run("cat", "launched").splitlines())
     assert {line.split()[0] for line in launched} == after
-    assert all(f"--resume checkpoints/{job}/step-100.pt" in line for line in launched)
+    assert all("--resume checkpoints/train.sh/step-100.pt" in line for line in launched)
     assert all(f"{min(after)}:29500" in line for line in launched)
+
+
+def test_guides_script_ends_when_one_rank_does(cluster):
+    install_guides_script(
+        cluster, '#!/bin/sh\n[ "$SLURM_NODEID" = 7 ] && sleep 2 && exit 1\nexec sleep 999\n'
+    )
+    cluster.wait_state(cluster.run("sbatch", "--parsable", "/tmp/train.sh").strip(), "FAILED")
+
+
+def test_guides_chain_has_one_link_running_through_a_restart(cluster):
+    install_guides_script(cluster)
+    (recipe,) = re.findall(r"```bash\n(for .*?)```", GUIDE, re.S)
+    cluster.run("sh", "-ec", f"cp /tmp/train.sh .; {recipe}")
+    first, *later = sorted(cluster.jobs(), key=int)
+    victim = min(cluster.wait_for_tasks(first).nodes)
+    cluster.lab.fail(victim, "gpu")
+    cluster.crash_application(first)
+    assert victim not in cluster.wait_running(first, restarts=1).nodes
+    assert [cluster.job(job).reason for job in later] == ["Dependency"] * 2
+
+
+def test_guides_submitit_job_goes_on_from_where_it_was(small_site):
+    site = small_site
+    install_submitit(site)
+    (recipe,) = re.findall(r"```python\n(.*?)```", GUIDE, re.S)
+    one_step = "def train_one_step(state):\n    print('step', state, flush=True); time.sleep(0.2)\n"
+    site.run("python3", "-c", f"import time\n{one_step}{recipe}")
+    (job,) = site.jobs()
+
+    def steps():
+        return re.findall(r"^step (\d+)", site.read(f"/home/researcher/logs/{job}_0_log.out"), re.M)
+
+    wait("some progress", lambda: len(steps()) > 5)
+    victim = max(site.job(job).nodes)
+    site.lab.fail(victim)
+    # Without its signal, the job would ignore SIGTERM for all of KillWait, which is 30 s.
+    assert victim not in site.wait_running(job, restarts=1, limit=25).nodes
+    count = len(steps())
+    wait("more progress", lambda: len(steps()) > count)
+    assert steps().count("0") == 1

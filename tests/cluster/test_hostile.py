@@ -41,8 +41,7 @@ def test_hostile_jobs_are_recovered_and_shown_like_any_other(cluster):
     for job in jobs:
         before = cluster.job(job).nodes
         if job == jobs[0]:  # so that the hooks meet its text too
-            cluster.crash_application(job)
-            cluster.wait_state(job, "FAILED")
+            cluster.die_first(job)
         cluster.lab.fail(min(before))
         after = cluster.wait_for_tasks(job, restarts=1).nodes
         assert (before - after, by_rack(after)) == ({min(before)}, by_rack(before))

@@ -224,4 +224,5 @@ def test_site_with_its_own_plugin_and_partitions(cluster):
     job = cluster.start("-N32")
     assert "Comment=seen" in cluster.admin("show", "job", job)
     cluster.crash_application(job)
-    wait("the hooks to know the partition", cluster.fences)
+    checks = ("find", "/run/lab/checks", "-name", f"{job}.*")
+    wait("the hooks to know the partition", lambda: cluster.run(*checks, root=True))

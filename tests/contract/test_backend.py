@@ -8,6 +8,7 @@ import pytest
 from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.errors import JobEnded, JobStarted, NoAnswer, SlurmError
 from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.guard import Guard
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.snapshot import SPARES, SPARES_LEASE
@@ -259,3 +260,33 @@ def test_a_pause_is_in_no_jobs_way(site):
     running(site, 18)
     slurm.unpause()
     assert slurm.reservations().pause is None
+
+
+def test_a_guard_keeps_jobs_off_its_nodes_until_it_is_deleted(site):
+    slurm, until = site.slurm, int(site.time()) + 120
+    site.reserve("team", "r01n18", "root")
+    guard = Guard(frozenset({"7", "8"}), nodes("r01n[01-18]"), until)
+    with refused():
+        slurm.update_guard(guard)
+    slurm.create_guard(guard)
+    with refused():
+        slurm.create_guard(guard)
+    slurm.create_fence(fence(site, "7", "r01n17"))
+    job = site.submit(4)
+    site.wait("Slurm to pass it over", lambda: slurm.job(job).reason != "None")
+    slurm.update_guard(smaller := replace(guard, jobs=frozenset({"7"}), nodes=nodes("r01n[03-18]")))
+    held = slurm.reservations()
+    assert (replace(held.guard, until=until), list(held.foreign)) == (smaller, ["team"])
+    assert slurm.job(job).state == "PENDING"
+    slurm.delete_guard()
+    job_in(site, job, "RUNNING")
+    with refused():
+        slurm.delete_guard()
+
+
+def test_a_waiting_jobs_time_limit_and_least_time(site):
+    site.reserve("all", "r01n[01-18]", "root")
+    slurm, number = site.slurm, site.submit(1)
+    slurm.update_job(slurm.job(number), minutes=90)
+    slurm.update_job(slurm.job(number), least_minutes=30)
+    assert (slurm.job(number).time_limit, slurm.job(number).least_time) == (5400, 1800)

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings, strategies as st
 from lupa.lua51 import LuaRuntime
 
-from slurm_nvl.model.errors import Refused
+from slurm_nvl.model.errors import Refused, UsageError
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.modes import MODES
 from slurm_nvl.policy.segments import Limits
-from slurm_nvl.submit import script, tools
+from slurm_nvl.submit import hints, script, tools
 from slurm_nvl.submit.options import CommandLine
 from slurm_nvl.submit.plugins import PLUGINS, render_plugin
 from slurm_nvl.submit.policy import Policy
@@ -279,3 +279,28 @@ def test_sites_plugin_runs_first_and_can_refuse(tmp_path):
     controller = Controller(site=site)
     assert controller.submit()[1].segment_size == 8
     assert controller.submit(name="banned")[0] == 7
+
+
+@pytest.mark.parametrize(
+    ("text", "marks"),
+    [
+        ("USR2", Marks(signal=12)),
+        ("B:SIGusr1", Marks(signal=10, to_script=True)),
+        ("none", Marks()),
+        ("KILL", None),
+        ("B:", None),
+    ],
+)
+def test_a_named_signal_overrides_the_jobs_own_in_lua_and_python_alike(text, marks):
+    script_text = f"#!/bin/sh\n#NVL --nvl-signal {text}\n"
+    status, job = Controller().submit(script=script_text, extra="nvl:warns=15")
+    if marks is None:
+        assert status == -1
+        with pytest.raises(UsageError, match="give a signal such as USR2"):
+            hints.read_flag("--nvl-signal", iter([text]))
+        return
+    assert Marks.parse(job.admin_comment or "") == marks
+    handover = "nvl:wrapped,signal={signal},warns=15".format(
+        **hints.read_flag("--nvl-signal", iter([text]))
+    )
+    assert Controller().submit(extra=handover)[1].admin_comment == job.admin_comment

@@ -11,7 +11,8 @@ from pages import ROOT
 from slurm_nvl.config import load_config
 from slurm_nvl.lab import container, layout, roots
 from slurm_nvl.model.errors import FileError
-from slurm_nvl.site import conf_block, generated
+from slurm_nvl.model.settings import Config
+from slurm_nvl.site import conf_block, generated, hooks
 from slurm_nvl.site.install import install
 from slurm_nvl.site.uninstall import Removal
 from slurm_nvl.slurm.conf import read_slurm_conf
@@ -142,3 +143,18 @@ def test_the_docker_files_match_the_lab():
     service = yaml.safe_load((ROOT / "docker" / "compose.yaml").read_text())["services"]["lab"]
     given = [service[key] for key in ("cap_add", "security_opt", "devices")]
     assert given == [container.CAPABILITIES, container.SECURITY, container.DEVICES]
+
+
+@pytest.mark.parametrize("added_by", ["init", "the administrator, in its place", "nobody"])
+def test_the_sites_task_epilog_stays_chained_however_often_init_runs(tmp_path, added_by):
+    conf, ours = tmp_path / "slurm.conf", tmp_path / "nvl-task-epilog.sh"
+    conf.write_text('TaskEpilog="/opt/site\'s hooks/end.sh"\n')
+    for _ in range(2):
+        make(generated.changes(tmp_path, Config(), tmp_path, read_slurm_conf(tmp_path), (24, 11)))
+        if added_by == "init":
+            make(conf_block.adding(tmp_path, generated.conf_lines(tmp_path)))
+        elif added_by != "nobody":
+            conf.write_text(f"TaskEpilog={ours}\n")
+        assert hooks.chained_by(ours.read_text()) == "/opt/site's hooks/end.sh"
+    conf.write_text("")
+    assert generated.sites_task_epilog(tmp_path) == ""

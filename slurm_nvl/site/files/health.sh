@@ -1,4 +1,5 @@
-# Checks this node and reports to the daemon: as HealthCheckProgram, from cron, or as an Epilog.
+# Checks this node and reports to the daemon: as HealthCheckProgram, or from cron. Earlier sites
+# have it as an Epilog too.
 # It always exits with 0, since Slurm drains a node whose epilog fails.
 export PATH=@PATH@:/usr/local/bin:/usr/sbin SLURM_NVL_CONFIG=@CONFIG@
 if [ -n "${SLURM_JOB_ID:-}" ]; then

@@ -1,0 +1,33 @@
+"""What a node's watcher makes of the files that any user may leave for it."""
+
+import os
+
+from harness.cluster import wait
+from slurm_nvl.health.checker import Checked
+from slurm_nvl.health.requests import Requests
+
+
+class Counting:
+    node, checks = "a01", 0
+
+    def check_after_failure(self):
+        self.checks += 1
+        return Checked("failed", "a GPU is gone", [])
+
+
+def test_only_names_are_read_and_a_flood_gets_one_check(tmp_path):
+    requests = Requests(tmp_path, checker := Counting())
+    asked, checked, precious = tmp_path / "asked", tmp_path / "checked", tmp_path / "precious"
+    precious.write_text("kept")
+    (asked / "1.100").symlink_to(precious)
+    os.mkfifo(asked / "2.100")
+    (asked / "3.100").mkdir()
+    for name in ("4.100.held", "5.100\n", "..5", "$(reboot)", *(f"{n}.200" for n in range(50))):
+        (asked / name).write_text("failed")
+    requests.serve()
+    wait("the answers", lambda: len(list(checked.glob("[0-9]*"))) == 53)
+    (asked / "6.100").touch()
+    requests.serve()
+    assert (checker.checks, os.listdir(asked), precious.read_text()) == (1, ["3.100"], "kept")
+    answers = [(checked / name).read_text() for name in ("1.100", "2.100", "4.100.held")]
+    assert answers == ["failed", "failed", ""]
