@@ -30,6 +30,7 @@ _KINDS = {
 # place. The jobs of a chain, and an array's tasks, share a lock that no two may hold at once.
 _SCRIPT = """#!/bin/bash
 umask 0
+@SETTINGS@
 me=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 echo "$me $SLURM_JOB_ID $(date +%s.%N) $SLURM_JOB_NODELIST" >>runs
 exec 9>>"lock-$SLURM_JOB_NAME"
@@ -68,10 +69,10 @@ class Jobs:
         user, name = self._random.choice(list(ACCOUNTS)), f"job{len(self.submitted)}"
 
         def submit(*options: str, after: str = "") -> str:
-            variables = f"--export=ALL,AFTER={after},STATUS={int(kind == 'buggy')}"
-            common = (f"-N{size}", "-J", name, f"--chdir={FOLDER}", variables)
+            script = _SCRIPT.replace("@SETTINGS@", f"AFTER={after} STATUS={int(kind == 'buggy')}")
+            common = (f"-N{size}", "-J", name, f"--chdir={FOLDER}")
             using = "nvl-sbatch" if kind == "borrower" else "sbatch"
-            job = self._lab.submit(*common, *options, script=_SCRIPT, using=using, user=user)
+            job = self._lab.submit(*common, *options, script=script, using=using, user=user)
             for each in [f"{job}_{task}" for task in range(3)] if kind == "array" else [job]:
                 self.submitted[each] = _Submitted(kind, size)
             return job
@@ -105,7 +106,7 @@ class Jobs:
         for job, submitted in self.submitted.items():
             counts["launches"] += len(runs[job])
             if not _as_planned(submitted, views.get(job)) or f"ended-{job}" not in ended:
-                said = lab.attempt("tail", "-n3", f"{FOLDER}/slurm-{job}.out", root=True).stdout
+                said = lab.attempt("tail", "-n6", f"{FOLDER}/slurm-{job}.out", root=True).stdout
                 yield f"job {job} was lost or stranded: {views.get(job)}, ending with {said!r}"
             for _, nodes in runs[job]:
                 if any(count % _SEGMENTS[submitted.size] for count in by_rack(nodes).values()):

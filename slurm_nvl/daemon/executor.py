@@ -11,7 +11,7 @@ from slurm_nvl.files.programs import run_in_background
 from slurm_nvl.model import actions
 from slurm_nvl.model.errors import JobEnded, JobStarted, Outdated
 from slurm_nvl.model.hostlist import fold
-from slurm_nvl.model.reports import without_report
+from slurm_nvl.model.reports import report_in, without_report
 from slurm_nvl.model.snapshot import TRIPPED, Node
 from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.scontrol import as_backend
@@ -25,7 +25,10 @@ def execute(action: actions.Action, slurm: Backend) -> None:
     slurm = as_backend(slurm)
     match action:
         case actions.Drain(node, reason):
-            slurm.drain_node(node.name, reason, without_report(_unchanged(node, slurm).comment))
+            comment = _unchanged(node, slurm).comment
+            if report_in(node.comment) and not report_in(comment):
+                raise Outdated("it no longer reports a fault")
+            slurm.drain_node(node.name, reason, without_report(comment))
         case actions.Resume(node):
             if _unchanged(node, slurm).comment != node.comment:
                 raise Outdated("its verdict has changed")

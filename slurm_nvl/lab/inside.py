@@ -55,12 +55,12 @@ def reboot_rack(*nodes: str) -> None:
 
 def repair_rack(*nodes: str) -> None:
     """With a check of each node, which the watcher would otherwise make only at its interval."""
+    reboot_rack(*nodes)
+    for node in nodes if os.path.exists(DEFAULT_CONFIG) else ():
+        check = ["slurm-nvl", "health", "check", "--report", "--node", node]
+        subprocess.run(check, capture_output=True)
     for node in nodes:
-        repair(node)
-    if os.path.exists(DEFAULT_CONFIG):
-        for node in nodes:
-            check = ["slurm-nvl", "health", "check", "--report", "--node", node]
-            subprocess.run(check, capture_output=True)
+        _resume(node)
 
 
 def reboot(node: str) -> None:
@@ -78,6 +78,10 @@ def reboot(node: str) -> None:
 def repair(node: str) -> None:
     """Reboot the node and resume it, as an administrator would."""
     reboot(node)
+    _resume(node)
+
+
+def _resume(node: str) -> None:
     deadline = time.monotonic() + 60
     while True:
         services.start(node)  # again if it has exited, as a service manager would

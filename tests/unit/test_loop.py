@@ -307,3 +307,14 @@ def test_keys_of_a_later_release_outlast_a_recovery(site):
     site.daemon().run_once()
     assert str(site.job(job.id).marks).startswith("theirs nvl:segment=4,restarts=1,moved=")
     assert ",standby=1,swapping " in str(site.job(job.id).marks)
+
+
+def test_a_node_whose_report_is_withdrawn_after_the_plan_is_not_drained(site):
+    site.report("r01n01")
+    plan = site.daemon().preview()
+    site.slurm.set_node_comment("r01n01", "")
+    assert not site.daemon().begin(plan.actions[:1])
+    assert (str(plan.actions[0])[:12], site.slurm.node("r01n01").in_service) == (
+        "drain r01n01",
+        True,
+    )
