@@ -158,10 +158,13 @@ class Checker:
                     node = self._slurm.node(self.node)
                 except SlurmError as error:
                     unsent = str(error)
+            had_failed = record.delivered
             if node and record.delivered and node.in_service and not report_in(node.comment):
                 record.forget()  # someone has resumed it
             signals = self._read_log(record, events)
             if results is not None:
+                if had_failed and not record.delivered:  # the probes may predate its repair
+                    results = run_probes(self.node, self._config.health)
                 shapes = self._config.shapes_of(node.partitions) if node else {self._config.rack}
                 count = min((shape.gpus_per_node for shape in shapes), default=None)
                 busy = bool(node and node.busy)

@@ -25,7 +25,7 @@ class OwnJob(CommandBackend):
         No step is started for this: one that is killed while it launches delays the job's end.
         """
         component = f"{job.het_leader}+{int(job.id) - int(job.het_leader or 0)}"
-        target = f"--jobid={component if job.het_leader else job.handle}"
+        target = f"--jobid={component if job.het_leader else job.id}"
         with tempfile.NamedTemporaryFile("w") as empty:
             print(file=empty, flush=True)  # sbcast sends nothing for a file with no bytes
             try:
@@ -36,7 +36,7 @@ class OwnJob(CommandBackend):
 
     def ping(self, job: Job) -> None:
         """Have the controller call each of the job's nodes, and so learn which do not answer."""
-        self.signal(job.handle, "URG", script=False)  # which programs ignore
+        self.signal(job.signal_handle, "URG", script=False)  # which programs ignore
 
     def comment(self, job: Job) -> str:
         reader = output.RecordReader(("JobID", "Comment"), lambda row: row)

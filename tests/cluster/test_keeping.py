@@ -139,7 +139,7 @@ srun bash -c 'trap "" TERM
     (trap - TERM; exec sleep infinity) & until wait; do :; done; while :; do sleep 0.1; done'
 """
 SAVES_AND_ENDS = "#!/bin/bash\ntrap 'echo saved; exit 0' USR1\nsrun sleep infinity &\nwait\n"
-SAVES_AND_GOES_ON = SAVES_AND_ENDS.replace("; exit 0", "") + "wait\n"
+SAVES_AND_GOES_ON = SAVES_AND_ENDS.replace("; exit 0", "") + "wait\nwait\n"
 
 
 @pytest.mark.parametrize(
@@ -161,6 +161,18 @@ def test_a_job_gets_its_own_signal_before_it_is_requeued(small_site, option, scr
     assert_restarts_in_place(site, job)
     assert "saved" in site.output(job)
     assert (site.job(job).restarts, site.job(successor).state) == (1, "PENDING")
+
+
+def test_a_task_of_an_array_with_others_waiting_is_probed_and_has_its_signal_once(small_site):
+    site = small_site
+    site.configure("recovery: {checkpoint_wait: 7}")  # scancel would repeat itself after 5 s
+    task = site.submit("-N2", "--array=0-3%1", "--signal=B:USR1", script=SAVES_AND_GOES_ON) + "_0"
+    assert_restarts_in_place(site, task)
+    assert site.output(task).count("saved") == 1
+    victim = min(site.wait_for_tasks(task, restarts=1).nodes)
+    site.lab.fail(victim, "gpu")
+    site.run("scancel", "--batch", "--signal=USR2", site.for_scancel(task))
+    assert victim not in site.wait_running(task, restarts=2, limit=30).nodes
 
 
 def test_a_no_kill_job_whose_batch_host_dies_is_recovered(small_site):
