@@ -14,7 +14,7 @@ from slurm_nvl.model.hostlist import expand, fold
 
 PREFIX = "nvl-fence-"
 
-_KEYS = ("origin", "since", "cause", "serves", "signalled", "opened", "due")
+_KEYS = ("origin", "since", "cause", "serves", "signalled", "opened", "ran", "limit")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,9 @@ class Fence:
     signalled: int = 0  # when the job had its signal to checkpoint
     opened: int = 0  # when its incident began, if that was before `since`
     unknown: tuple[tuple[str, str], ...] = ()  # keys of a later release, which are written back
-    due: int = 0  # when the time limit of the run on `origin` would have ended, if it had one
+    # The start and the time limit in seconds of the run on `origin`, if that had a limit.
+    ran: int = 0
+    limit: int = 0
 
     @property
     def name(self) -> str:
@@ -48,8 +50,8 @@ class Fence:
             record |= {"serves": self.serves, "signalled": self.signalled}
         elif self.signalled:
             record["signalled"] = self.signalled
-        if self.due:
-            record["due"] = self.due
+        if self.limit:
+            record |= {"ran": self.ran, "limit": self.limit}
         if self.opened:
             record["opened"] = self.opened
         return urlencode([*record.items(), *self.unknown], safe="[],")
@@ -78,7 +80,8 @@ def read_fence(
             signalled=int(record.get("signalled", 0)),
             opened=int(record.get("opened", 0)),
             unknown=tuple(pair for pair in pairs if pair[0] not in _KEYS),
-            due=int(record.get("due", 0)),
+            ran=int(record.get("ran", 0)),
+            limit=int(record.get("limit", 0)),
         )
     except (KeyError, ValueError, HostlistError):
         return None

@@ -18,7 +18,7 @@ _JSON_OBJECT = re.compile(r"(\s*\{)(.*)(}\s*)", re.S)
 _MEMBER = re.compile(r',?"nvl":" (nvl:[^"]*) "(?=}\s*$)')
 _NUMBERS = (
     *("segment", "group", "restarts", "moved", "priority", "moves", "warned"),
-    *("signal", "leave", "limit"),
+    *("signal", "leave", "run", "limit"),
 )
 _SWITCHES = {
     name: name.replace("_", "-")
@@ -48,6 +48,7 @@ class Marks:
     signal: int = 0  # the number of the signal on which it checkpoints
     to_script: bool = False  # that signal goes to its batch script, and not to its tasks
     leave: int = 0  # it has had a signal: if its script ends by this time, it is to be requeued
+    run: int = 0  # the start of the run that had that signal
     limit: int = 0  # its own time limit in minutes, while it waits with a shorter one
     topo: bool = False  # it shares no rack with another job (--exclusive=topo)
     expedite: bool = False  # Slurm starts it again without delay (--requeue=expedite)

@@ -28,7 +28,7 @@ from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.policy.restart import earliest, keep, needs_nudge
-from slurm_nvl.policy.time_left import minutes_for, own_limit
+from slurm_nvl.policy.time_left import minutes_for
 
 Handler = Callable[[Incident, Snapshot, Config], list[Action]]
 
@@ -123,14 +123,20 @@ def _signal(incident: Incident, snapshot: Snapshot, config: Config) -> list[Acti
             note = f"told to checkpoint, to make room for job {incident.serves}"
             marks = replace(job.marks, moves=job.marks.moves + 1, warned=now, note=note)
             leave = now + int(config.defrag.grace) + _LEAVE_SLACK
-            steps.append(Assign(job, "", replace(marks, leave=leave)))
+            steps.append(Assign(job, "", replace(marks, leave=leave, run=job.started)))
         steps.append(Warn(job, config.defrag.signal.upper(), config.defrag.signal_to))
     else:
         steps += _hold(incident, snapshot, config)
         if job.marks.leave < now:
             leave = now + int(config.recovery.checkpoint_wait) + _LEAVE_SLACK
             note = f"told to checkpoint, because {incident.reason}"
-            steps.append(Assign(job, job.reservation, replace(job.marks, leave=leave, note=note)))
+            steps.append(
+                Assign(
+                    job,
+                    job.reservation,
+                    replace(job.marks, leave=leave, run=job.started, note=note),
+                )
+            )
         steps.append(Warn(job, str(job.marks.signal), "script" if job.marks.to_script else "tasks"))
     return steps + keep(replace(fence, signalled=now + 1), fence, now, config)
 
@@ -156,10 +162,10 @@ def _start(incident: Incident, snapshot: Snapshot, config: Config) -> list[Actio
         inside, held = job.reservation == fence.name, job.priority == 0
         if inside and not held and (incident.short or not needs_nudge(job, now)):
             continue
-        marks = replace(job.marks, moved=now, leave=0, note=_start_note(incident, job))
+        marks = replace(job.marks, moved=now, leave=0, run=0, note=_start_note(incident, job))
         priority, minutes = 0, minutes_for(job, fence, snapshot)
         if minutes:
-            marks = replace(marks, limit=int(own_limit(job) // 60))
+            marks = replace(marks, limit=fence.limit // 60)
         if not incident.is_move:
             if not inside:
                 home = snapshot.reservations.home_of(job)
@@ -230,12 +236,12 @@ def _restore(job: Job, incident: Incident, snapshot: Snapshot, message: str) -> 
     minutes = job.marks.limit if job.queued and not job.deadline else 0
     if incident.is_move:
         marks = _marks_after_move(job, incident, snapshot.reservations.moves[job.id])
-        marks = replace(marks, leave=0, limit=0)
+        marks = replace(marks, leave=0, run=0, limit=0)
         if start or inside or marks != job.marks:
             steps.append(Assign(job, "" if inside else job.reservation, marks, start, 0, minutes))
     elif start or inside or job.marks.home or job.marks.limit or job.marks.leave:
         note = message or _closing_note(job, snapshot)
-        marks = replace(job.marks, home="", priority=0, leave=0, limit=0, note=note)
+        marks = replace(job.marks, home="", priority=0, leave=0, run=0, limit=0, note=note)
         priority = 0 if held else job.marks.priority  # setting a priority would end the hold
         home = snapshot.reservations.home_of(job)
         steps.append(Assign(job, home, marks, start, priority, minutes))
@@ -248,7 +254,7 @@ def _closing_note(job: Job, snapshot: Snapshot) -> str:
     if not (job.on_nodes and fence and fence.cause and job.nodes.isdisjoint(fence.cause)):
         return job.marks.note
     note = f"restarted because {Reason(ReasonCode.NODE_FAILED, fold(fence.cause))}"
-    if job.time_limit < own_limit(job):
+    if job.marks.limit:
         return f"{note}, for the {job.time_limit // 60:.0f} minutes that it has left"
     return note
 

@@ -21,7 +21,7 @@ _AT_RISK = (
 def plan_guard(
     incidents: list[Incident], snapshot: Snapshot, config: Config, plan: Plan
 ) -> list[Action]:
-    """The step that is to come before any of the incidents' own."""
+    """The steps that are to come before any of the incidents' own."""
     old, now = snapshot.reservations.guard, int(snapshot.now)
     guarded: dict[str, Incident] = {}
     partitions: set[str] = set()
@@ -36,14 +36,17 @@ def plan_guard(
     if guarded and old:
         nodes |= old.nodes
     nodes -= {node for each in incidents for node in _needed_by(each, snapshot)}
+    drop: list[Action] = [DropGuard(old, code=ReasonCode.QUOTA_SAFE)] if old else []
     if not (guarded and nodes):
-        return [DropGuard(old, code=ReasonCode.QUOTA_SAFE)] if old else []
+        return drop
     guard = Guard(frozenset(guarded), frozenset(nodes), now + LEASE)
     if old and (old.jobs, old.nodes) == (guard.jobs, guard.nodes) and now < old.until - LEASE / 2:
         plan.run_again_at(old.until - LEASE / 2, now)
         return []
     first = guarded[min(guarded)]
-    return [SetGuard(guard, new=old is None, code=ReasonCode.QUOTA_AT_RISK, incident=first)]
+    new = old is None or old.until <= now  # Slurm lists one that has ended for a while
+    step = SetGuard(guard, new, code=ReasonCode.QUOTA_AT_RISK, incident=first)
+    return [*drop, step] if new else [step]
 
 
 def _at_risk(incident: Incident, now: int, config: Config) -> bool:

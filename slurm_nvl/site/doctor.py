@@ -173,6 +173,11 @@ class _Doctor:
         closed = [str(path) for path in reach if not _open_to(infos[path], self.user.pw_uid)]
         found = f"{name} may not enter {closed[0]}" if closed else f"open to {name}"
         yield _check("package", not closed, found, "install it in a place such as /opt", WARNING)
+        needed = (p for path in (*code, self.config_path) for p in (path, *path.parents))
+        hidden = [str(p) for p in needed if p in infos and not _open_to_all(infos[p])]
+        found = f"users may not read {hidden[0]}" if hidden else "open to all"
+        fix = "the TaskEpilog runs as each job's owner, and without it a failed job's chain goes on"
+        yield _check("users", not hidden, found, f"{fix}: chmod o+rX it", WARNING)
 
     def topology(self) -> Iterator[Check]:
         snapshot, config, live = self.snapshot, self.config, self.slurm.topology()
@@ -225,3 +230,7 @@ def _exposed(info: os.stat_result, owners: tuple[int, int]) -> bool:
 
 def _open_to(info: os.stat_result, uid: int) -> bool:
     return uid in (0, info.st_uid) or bool(info.st_mode & 0o001)
+
+
+def _open_to_all(info: os.stat_result) -> bool:
+    return bool(info.st_mode & (0o001 if stat.S_ISDIR(info.st_mode) else 0o004))

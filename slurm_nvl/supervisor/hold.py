@@ -79,7 +79,7 @@ class _Hold:
             if not jobs or not jobs[0].on_nodes or jobs[0].preempted:
                 raise _Over
             self._jobs = jobs
-            if jobs[0].marks.leave >= time.time():
+            if jobs[0].marks.run == jobs[0].started and jobs[0].marks.leave >= time.time():
                 self._slurm.requeue(jobs[0])
                 raise _Over
         except SlurmError:

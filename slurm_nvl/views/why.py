@@ -81,7 +81,7 @@ def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Ite
         yield f"{next(known, 'It does not wait for nodes')} (Slurm says: {job.reason})."
     elif fence:
         return
-    elif held.guard and not snapshot.partitions_of(held.guard.nodes).isdisjoint(job.partitions):
+    elif snapshot.partitions_of(held.guarded_nodes & snapshot.nodes.keys()) & set(job.partitions):
         yield "No job starts for the moment, so that one that is restarting keeps its quota."
     elif job.reservation:
         offered = job.reservation == SPARES

@@ -101,6 +101,7 @@ def test_doctor_finds_each_thing_that_is_broken(small):
     small.add_to_slurm_conf("KillWait=90", "JobRequeue=0")
     damage = """
         cd /etc/slurm; echo 'submit: {mode: advise}' >>nvl.yaml; chmod 666 nvl-health.sh
+        chmod 640 nvl.yaml
         chmod 755 /var/lib/slurm-nvl; touch -d yesterday /var/lib/slurm-nvl/heartbeat
         sed -i s/01-18/01-17/ topology.conf; scontrol update NodeName=r01n01 Weight=5
         mkdir /etc/nvidia-imex; echo IMEX_CMD_ENABLED=0 >/etc/nvidia-imex/config.cfg
@@ -110,6 +111,7 @@ def test_doctor_finds_each_thing_that_is_broken(small):
     assert findings(small) - usual == {
         *("TaskEpilog", "JobSubmitPlugins", "JobFileAppend", "JobRequeue", "KillWait", "IMEX"),
         *("files", "hooks", "code", "state", "daemon", "topology file", "node weights", "mode"),
+        "users",
     }
 
 

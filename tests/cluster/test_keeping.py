@@ -78,6 +78,18 @@ def test_a_job_restarts_for_the_time_that_it_has_left(small_site, boundary):
     assert "minutes that it has left" in site.why(job)
 
 
+def test_a_job_whose_limit_comes_from_its_qos_gets_that_again_and_no_more(small_site):
+    """A requeue unsets such a limit, so the job seems to reach into next week's maintenance."""
+    site = small_site
+    site.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxWall=90", root=True)
+    site.admin("update", "PartitionName=batch", "DefaultTime=UNLIMITED", "MaxTime=UNLIMITED")
+    wait("the QOS", lambda: "MaxWallPJ=90" in site.admin("show", "assoc_mgr", "flags=qos"))
+    job = site.start("-N16")
+    assert site.field(job, "TimeLimit") == "1:30:00"
+    assert_restarts_in_place(site, job)
+    assert site.field(job, "TimeLimit") == "1:30:00"
+
+
 def test_a_job_keeps_each_of_its_reservations(site):
     for name, rack in (("a", "r02"), ("b", "r03")):
         site.admin("create", f"ReservationName={name}", f"Nodes={rack}n[01-16]", *OURS)

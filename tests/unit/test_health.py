@@ -395,3 +395,12 @@ def test_a_program_cannot_forge_a_fault_or_a_boot_by_its_name(tmp_path, line):
 def test_the_drivers_forms_of_an_address(address):
     line = f"Feb 3 10:00:00 n1 kernel: [9.5] NVRM: Xid ({address}): 79, pid=1, name=a[1], gone"
     assert signal_in(line).name == "xid-79"
+
+
+def test_probes_that_began_before_a_repair_do_not_fail_the_node_again(node, monkeypatch):
+    lost = WELL | {"gpus": Result(6, "No devices were found")}
+    results = iter([lost, lost, WELL])
+    monkeypatch.setattr(checker, "run_probes", lambda *_: next(results))
+    assert node()[0] == "failed"
+    node.slurm.set(comment="ours")  # drained, repaired and resumed while the next probes ran
+    assert node() == ("healthy", "ours")

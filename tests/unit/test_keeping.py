@@ -100,7 +100,8 @@ def window(start, on="a01", **fields):
 )
 def test_a_restart_is_shortened_only_to_a_boundary_that_its_run_kept_to(reserved, fields, minutes):
     running, state = job(1, time_limit=10 * HOUR, **fields), snapshot(foreign=[reserved])
-    assert restart_limit(running, running.nodes, NOW + 4 * HOUR, state) == 60 * minutes
+    lost_run = replace(fence(1), ran=NOW - 6 * HOUR, limit=10 * HOUR)
+    assert restart_limit(running, lost_run, state) == 60 * minutes
 
 
 def test_a_job_that_is_given_up_gets_its_own_time_limit_back():

@@ -18,7 +18,7 @@ from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.policy.defrag.proposal import MoveProposal, agrees_to_move
 from slurm_nvl.policy.eligibility import Eligibility
-from slurm_nvl.policy.time_left import due_time
+from slurm_nvl.policy.time_left import with_run_of
 
 # After the signal, any of these may be the job's answer to it, and a rerun is the smaller harm.
 _STOPPED = ("FAILED", "COMPLETED", "NODE_FAIL")
@@ -31,19 +31,10 @@ def open_move(proposal: MoveProposal, snapshot: Snapshot) -> list[Incident]:
     if waiting is None:
         return []
     places = [*((move.job, move.to) for move in proposal.moves), (waiting, proposal.nodes)]
-    fences = [
-        Fence(
-            job.id,
-            job.user,
-            nodes,
-            job.nodes or nodes,
-            now,
-            0,
-            serves=waiting.id,
-            due=due_time(job) if job.nodes else 0,
-        )
-        for job, nodes in places
-    ]
+    fences = []
+    for job, nodes in places:
+        fence = Fence(job.id, job.user, nodes, job.nodes or nodes, now, 0, serves=waiting.id)
+        fences.append(with_run_of(job, fence) if job.on_nodes else fence)
     return [_incident(fence, snapshot, Phase.PREPARING, now + _PREPARING) for fence in fences]
 
 

@@ -17,7 +17,7 @@ from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Reservations, Snapshot
 from slurm_nvl.policy.phases import postponements, steps_for
 from slurm_nvl.policy.spares.lending import is_borrower
-from slurm_nvl.policy.time_left import due_time
+from slurm_nvl.policy.time_left import with_run_of
 
 
 class EndedJob(NamedTuple):
@@ -41,8 +41,7 @@ def plan_exit(
         return []  # it was evicted
     # If the job was being moved, that fence becomes its recovery's.
     held = replace(held, fences={**held.fences, **held.moves}, moves={})
-    due = due_time(replace(listed, started=job.started)) if listed else 0
-    incident = _incident(job, held, config, now, due)
+    incident = _incident(job, held, config, now, listed)
     if incident is None:
         return []
     jobs = {job.id: listed} if listed else {}
@@ -52,7 +51,7 @@ def plan_exit(
 
 
 def _incident(
-    job: EndedJob, held: Reservations, config: Config, now: int, due: int
+    job: EndedJob, held: Reservations, config: Config, now: int, listed: Job | None
 ) -> Incident | None:
     """None if there is nothing for the hook to do."""
     if config.daemon.observe_only or held.pause is not None:
@@ -71,7 +70,9 @@ def _incident(
     if not nodes:
         return None
     at_home = any(name in held.foreign for name in job.reservation.split(","))
-    fence = Fence(job.id, job.user, nodes, job.nodes, now, until, due=due)
+    fence = Fence(job.id, job.user, nodes, job.nodes, now, until)
+    if listed:
+        fence = with_run_of(replace(listed, started=job.started), fence)
     overlap, unknown = at_home or bool(held.partly_reserved), old.unknown if old else ()
     fence = replace(fence, overlap=overlap, unknown=unknown)
     return Incident(

@@ -18,7 +18,7 @@ from slurm_nvl.policy.recovery.placement import Pool
 from slurm_nvl.policy.recovery.successors import released_by
 from slurm_nvl.policy.restart import keep, restart_obstacle
 from slurm_nvl.policy.spares.lending import is_borrower
-from slurm_nvl.policy.time_left import due_time, restart_limit
+from slurm_nvl.policy.time_left import restart_limit, with_run_of
 
 _FAILED = ("FAILED", "NODE_FAIL")
 _NOT_YET_REQUEUED = ("RUNNING", *_FAILED)
@@ -216,7 +216,7 @@ class _Recovery:
             origin, old = self._origin(job), self.fences.get(job.id)
             if not origin <= self.snapshot.rack_of.keys():
                 continue  # a component that ran outside the racks
-            limit = restart_limit(job, origin, self._due(job), self.snapshot)
+            limit = restart_limit(job, self._fence(job, origin), self.snapshot)
             as_restarted = replace(job, time_limit=limit)
             placed = self.pool.place(as_restarted, origin, old.nodes if old else frozenset())
             short = short or placed is None
@@ -231,19 +231,14 @@ class _Recovery:
         new = Fence(job.id, job.user, nodes, nodes, since=0, until=0, overlap=overlap)
         old, origin = self.fences.get(job.id, new), self._origin(job)
         return replace(
-            old,
+            with_run_of(job, old) if job.on_nodes else old,
             nodes=nodes,
             origin=origin,
             since=self.since,
             cause=self.blamed,
             opened=self.opened if self.opened < self.since else 0,
             signalled=old.signalled if old.origin == origin else 0,
-            due=self._due(job),
         )
-
-    def _due(self, job: Job) -> int:
-        fence = self.fences.get(job.id)
-        return due_time(job) if job.on_nodes or not fence else fence.due
 
     def _evictions(self, fences: tuple[Fence, ...]) -> tuple[Eviction, ...]:
         found: dict[str, Eviction] = {}
