@@ -13,6 +13,7 @@ from slurm_nvl.cli import common
 from slurm_nvl.daemon.loop import Daemon
 from slurm_nvl.files.logs import printable
 from slurm_nvl.slurm.commands import connect, installed_version, require_supported
+from slurm_nvl.slurm.privacy import require_reservations
 
 
 @click.command()
@@ -64,4 +65,6 @@ def resume() -> None:
     slurm = connect(common.config())
     if (why := slurm.reservations().pause) is not None:
         slurm.unpause()
+    else:
+        require_reservations(slurm, "it is paused")
     click.echo("It was not paused." if why is None else printable(f"Resumed ({why})."))

@@ -15,6 +15,7 @@ from slurm_nvl.model.racks import Rack
 from slurm_nvl.model.snapshot import Snapshot
 from slurm_nvl.policy.drains.closures import reported_faults
 from slurm_nvl.slurm.commands import connect
+from slurm_nvl.slurm.privacy import require_reservations
 
 
 @click.group()
@@ -58,7 +59,8 @@ def open_rack(name: str) -> None:
     snapshot = slurm.snapshot()
     closure = snapshot.reservations.closed.get(name)
     if closure is None:
-        picture.show(f"Rack {_named(name, snapshot).name} was not closed.")
+        require_reservations(slurm, f"rack {_named(name, snapshot).name} is closed")
+        picture.show(f"Rack {name} was not closed.")
         return
     nodes = [snapshot.nodes[node] for node in closure.nodes if node in snapshot.nodes]
     if faults := reported_faults(nodes):

@@ -83,10 +83,10 @@ def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
         base += _PAPER
     if spec.has_slurmdbd:
         base += _ACCOUNTING
+    with_gpus = f"NodeName={fold(spec.nodes)} " if spec.production else ""
     others = {
         "cgroup.conf": "CgroupPlugin=disabled\n",
-        "gres.conf": f"AutoDetect=off\nNodeName={fold(spec.nodes)} Name=gpu "
-        f"File=/dev/nvidia[0-{gpus - 1}]\n",
+        "gres.conf": f"AutoDetect=off\n{with_gpus}Name=gpu File=/dev/nvidia[0-{gpus - 1}]\n",
     }
     if spec.production:
         nodes.append(_with_ports(spec.cpu_nodes, _FIRST_CPU_PORT, "CPUs=8 RealMemory=8192"))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import tempfile
-
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.snapshot import Job
 from slurm_nvl.slurm import output
 from slurm_nvl.slurm.commands import CommandBackend
 
-_COPY_LIMIT = "3"  # seconds, for a node that does not answer
+COPY_LIMIT = 3  # seconds, for a node that does not answer
 
 
 class OwnJob(CommandBackend):
@@ -20,18 +18,17 @@ class OwnJob(CommandBackend):
         return sorted(own, key=lambda job: int(job.id))
 
     def leave_file(self, job: Job, path: str) -> bool:
-        """Make an empty file on each of the job's nodes. False unless all of them have it.
+        """Make a file of this name on each of the job's nodes. False unless all of them have it.
 
         No step is started for this: one that is killed while it launches delays the job's end.
         """
         component = f"{job.het_leader}+{int(job.id) - int(job.het_leader or 0)}"
         target = f"--jobid={component if job.het_leader else job.id}"
-        with tempfile.NamedTemporaryFile("w") as empty:
-            print(file=empty, flush=True)  # sbcast sends nothing for a file with no bytes
-            try:
-                self._run("sbcast", "--force", f"--timeout={_COPY_LIMIT}", target, empty.name, path)
-            except SlurmError:
-                return False
+        try:
+            # Only the name is read, but sbcast sends nothing for a file with no bytes.
+            self._run("sbcast", "--force", f"--timeout={COPY_LIMIT}", target, __file__, path)
+        except SlurmError:
+            return False
         return True
 
     def ping(self, job: Job) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from slurm_nvl.model.errors import NvlError
 from slurm_nvl.slurm.backend import Backend
 
 _HIDES = {"jobs": "other users' jobs", "reservations": "reservations"}
@@ -18,3 +19,12 @@ def hidden_from_user(slurm: Backend) -> tuple[str, ...]:
         return ()
     private = settings.get("PrivateData", "").split(",")
     return tuple(words for name, words in _HIDES.items() if name in private)
+
+
+def require_reservations(slurm: Backend, question: str) -> None:
+    """For a command that has found no reservation of ours, before it says that there is none."""
+    if _HIDES["reservations"] in hidden_from_user(slurm):
+        raise NvlError(
+            f"cannot tell whether {question}, as Slurm hides reservations from this user "
+            "(PrivateData): run this as root or as the SlurmUser"
+        )

@@ -20,6 +20,7 @@ from slurm_nvl.model.snapshot import EXITED_TAG, Job
 from slurm_nvl.policy import hold as rules
 from slurm_nvl.slurm.own_job import OwnJob
 from slurm_nvl.slurm.stepd import StepDaemon
+from slurm_nvl.supervisor.request import Request
 
 _GLANCE = 0.05  # seconds between looks at the step daemon, which cost the controller nothing
 _POLL = 1  # and between calls to the controller
@@ -55,21 +56,23 @@ class _Hold:
         seconds = rules.allowance(job, ran_for, _recent_failures(), self._config) if failed else 0
         if not seconds or self._paused():
             return
-        reached = self._leave_on_each_node("")
+        request = Request(lambda: self._leave_on_each_node(""))
         end = min(self._began + seconds, rules.latest_end(job))
         last = min(end + rules.EXTENSION, rules.latest_end(job))
         try:
-            while time.time() < end or (time.time() < last and self._in_trouble()):
-                if not reached:
-                    self._ping()
+            while time.time() < end or (
+                time.time() < last and (self._in_trouble() or request.unsettled)
+            ):
                 left = end - time.time()
                 self._wait_until(time.time() + (left if 0 < left < _POLL else _POLL))
                 self._look()
+                if not request.delivered:
+                    self._ping()
         finally:
             if self._own_comment is not None:
                 with contextlib.suppress(SlurmError):
                     self._slurm.set_comment(job, self._own_comment)
-        if reached:
+        if request.delivered:
             self._leave_on_each_node(HELD_SUFFIX)
 
     def _look(self) -> bool:

@@ -56,7 +56,8 @@ def test_a_rack_that_is_closed_by_hand_starts_no_job_until_it_is_opened(site):
     said = site.run("slurm-nvl", "rack", "close", rack, "--reason", reason, root=True)
     assert said == f"Rack {rack} is closed. Jobs that still run there: 1.\n"
     assert f"{rack}: by root: {reason}" in site.run("slurm-nvl", "status", root=True)
-    assert site.attempt("slurm-nvl", "rack", "open", rack).returncode == 1
+    for command in (["rack", "open", rack], ["resume"]):  # by a user, from whom it is hidden
+        assert "hides reservations from this user" in site.attempt("slurm-nvl", *command).stderr
     assert "did you mean" in site.attempt("slurm-nvl", "rack", "close", "r04", root=True).stderr
     waiting = site.submit("-N1", "--reservation=team", "--time=5")
 

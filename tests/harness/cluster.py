@@ -235,7 +235,8 @@ class Cluster:
         return {node for node, states in self.node_states().items() if "drain" in states}
 
     def reason(self, node: str) -> str:
-        return self.run("sinfo", "-hN", "-n", node, "-o", "%E").strip()
+        in_each_partition = self.run("sinfo", "-hN", "-n", node, "-o", "%E")
+        return in_each_partition.splitlines()[0]
 
     def reported(self, node: str) -> bool:
         return "nvl failed" in self.run("scontrol", "show", "node", node)

@@ -1,0 +1,40 @@
+"""A held job's request for a check, on its way to the job's nodes."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+
+from slurm_nvl.slurm.own_job import COPY_LIMIT
+
+_PROBE_TIME = 5  # seconds for a node that was reached late to find a fault, or say that it is slow
+
+
+class Request:
+    """It is sent in the background, as a dead node keeps it waiting for ten seconds.
+
+    One that is refused at once, as by a node with no watcher, is given up. One that has waited in
+    vain is sent again: the controller takes as long to miss that node, and the job must not end
+    before it has.
+    """
+
+    def __init__(self, send: Callable[[], bool]) -> None:
+        self.delivered = False
+        self._send, self._answers_by = send, 0.0
+        self._sending = threading.Thread(target=self._deliver, daemon=True)
+        self._sending.start()
+
+    @property
+    def unsettled(self) -> bool:
+        return self._sending.is_alive() or time.monotonic() < self._answers_by
+
+    def _deliver(self) -> None:
+        while True:
+            began = time.monotonic()
+            self.delivered = self._send()
+            if time.monotonic() - began < COPY_LIMIT:
+                return
+            self._answers_by = time.monotonic() + _PROBE_TIME
+            if self.delivered:
+                return
