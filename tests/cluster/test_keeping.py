@@ -82,7 +82,8 @@ def test_a_job_whose_limit_comes_from_its_qos_gets_that_again_and_no_more(small_
     """A requeue unsets such a limit, so the job seems to reach into next week's maintenance."""
     site = small_site
     site.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxWall=90", root=True)
-    site.admin("update", "PartitionName=batch", "DefaultTime=UNLIMITED", "MaxTime=UNLIMITED")
+    site.run("sed", "-i", "s/DefaultTime=12.*//", "/etc/slurm/partitions.conf", root=True)
+    site.add_to_slurm_conf()
     wait("the QOS", lambda: "MaxWallPJ=90" in site.admin("show", "assoc_mgr", "flags=qos"))
     job = site.start("-N16")
     assert site.field(job, "TimeLimit") == "1:30:00"
