@@ -127,10 +127,10 @@ class Soak:
             self.lab.admin("update", f"NodeName={node}", "State=DOWN", "Reason=soak")
         elif kind is _Fault.GPU_VANISHES:
             self.lab.lab.fail(node, "gpu")
-            self.lab.attempt("scancel", "--signal=USR1", self.lab.for_scancel(job), root=True)
+            self.lab.attempt("scancel", "--ctld", "--signal=USR1", job, root=True)
         else:
             if kind is _Fault.XID_AND_JOB_DIES and at_work:
-                self.lab.attempt("scancel", "--signal=USR1", self.lab.for_scancel(job), root=True)
+                self.lab.attempt("scancel", "--ctld", "--signal=USR1", job, root=True)
                 time.sleep(self.random.choice([0, 0, 1, 2]))
             self.lab.lab.fail(node, "crash" if kind is _Fault.CRASH else "xid")
 

@@ -133,7 +133,7 @@ def _warn(action: actions.Warn, slurm: Backend) -> None:
     # The script first: if the tasks die of the signal, it would end without its own.
     for script in {"both": (True, False), "script": (True,), "tasks": (False,)}[action.to]:
         with contextlib.suppress(JobEnded):
-            slurm.signal(action.job.signal_handle, action.signal, script)
+            slurm.signal(action.job.handle, action.signal, script)
 
 
 def _unchanged(node: Node, slurm: Backend) -> Node:

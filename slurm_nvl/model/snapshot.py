@@ -187,13 +187,6 @@ class Job:
         return self.array_task or self.id
 
     @property
-    def signal_handle(self) -> str:
-        """Slurm answers a signal to 7_2 with "try again" while the array has tasks that wait, and
-        scancel then sends it again and again. Only the last task, with none left, needs that form.
-        """
-        return self.handle if self.id == self.array else self.id
-
-    @property
     def on_nodes(self) -> bool:
         return self.state in ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "SIGNALING")
 

@@ -26,6 +26,8 @@ OLDEST = (24, 11)
 _Item = TypeVar("_Item")
 # These would filter or reshape what the commands print, or send them to another cluster.
 _DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL|SCANCEL)_\w+|SLURM_(CLUSTERS|JSON|YAML|TOPO_LEN)")
+# 'scontrol show topology' and 'scancel --ctld' say this, and exit with 0.
+_FAILS_WITH_0 = re.compile(r"(slurm_load_topo error|Kill job error).*")
 _MOST_ASKED_SINGLY = 16
 _NODE_NAME = ("--output=all", "--input=none", "/usr/bin/printenv", "SLURMD_NODENAME")
 
@@ -140,8 +142,11 @@ class CommandBackend(Scontrol):
         self._run("scontrol", *words, *(f"{name}={value}" for name, value in fields.items()))
 
     def signal(self, job: str, name: str, script: bool) -> None:
+        """Without --ctld, scancel reads every job. And while an array has tasks that wait, it takes
+        a signal to one that runs for refused, and sends it again and again.
+        """
         target = ["--batch", job] if script else [job]
-        self._run("scancel", f"--signal={name}", *target)
+        self._run("scancel", "--ctld", "--verbose", f"--signal={name}", *target)
 
     def nodes(self, *options: str) -> dict[str, Node]:
         table = output.RecordReader(output.NODE_FIELDS, output.node) if options else self._all_nodes
@@ -176,9 +181,9 @@ class CommandBackend(Scontrol):
             raise SlurmError(
                 f"cannot run {command[0]} ({error.strerror}): put Slurm's commands on PATH"
             ) from None
-        # 'scontrol show topology' exits with 0 when it could not load the topology.
-        if done.returncode or "slurm_load_topo error" in done.stderr:
-            said = " ".join((done.stderr or done.stdout).split())[:300]
+        failure = _FAILS_WITH_0.search(done.stderr)
+        if done.returncode or failure:
+            said = " ".join((failure[0] if failure else done.stderr or done.stdout).split())[:300]
             raise error_for(f"{command[0]} failed: {said or f'exit status {done.returncode}'}")
         return done.stdout
 

@@ -31,7 +31,7 @@ JOB_FIELDS = (
     *("Partition", "QOS", "Reservation", "NodeList", "NumNodes", "ExcNodes", "PriorityLong"),
     *("BatchFlag", "Requeue", "SubmitTime", "TimeLimit", "ReqNodes", "admin_comment"),
     *("exit_code", "RestartCnt", "StartTime", "Feature", "Name", "Account", "Licenses"),
-    *("Dependency", "EligibleTime", "EndTime", "Deadline", "TimeMin", "BatchHost", "PreemptTime"),
+    *("Dependency", "EligibleTime", "EndTime", "Deadline", "MinTime", "BatchHost", "PreemptTime"),
     "Comment",
 )
 
@@ -132,7 +132,7 @@ def job(row: Row) -> Job:
         eligible=_leading_number(row.get("EligibleTime", "")),
         finished=_leading_number(row.get("EndTime", "")),
         deadline=_leading_number(row.get("Deadline", "")),
-        least_time=_seconds(row.get("TimeMin", "0:00")),
+        least_time=_seconds(row.get("MinTime", "0:00")),
         batch_host=row.get("BatchHost", ""),
         preempted=bool(_leading_number(row.get("PreemptTime", ""))),
         exited=row.get("Comment", "").startswith(f"{EXITED_TAG}{started}"),

@@ -33,7 +33,7 @@ class OwnJob(CommandBackend):
 
     def ping(self, job: Job) -> None:
         """Have the controller call each of the job's nodes, and so learn which do not answer."""
-        self.signal(job.signal_handle, "URG", script=False)  # which programs ignore
+        self.signal(job.handle, "URG", script=False)  # which programs ignore
 
     def comment(self, job: Job) -> str:
         reader = output.RecordReader(("JobID", "Comment"), lambda row: row)

@@ -184,7 +184,7 @@ def test_a_task_of_an_array_with_others_waiting_is_probed_and_has_its_signal_onc
     assert site.output(task).count("saved") == 1
     victim = min(site.wait_for_tasks(task, restarts=1).nodes)
     site.lab.fail(victim, "gpu")
-    site.run("scancel", "--batch", "--signal=USR2", site.for_scancel(task))
+    site.run("scancel", "--ctld", "--batch", "--signal=USR2", task)
     assert victim not in site.wait_running(task, restarts=2, limit=30).nodes
 
 

@@ -187,12 +187,7 @@ class Cluster:
 
     def crash_application(self, job: str) -> None:
         """The tasks die, as they do of a bug or of a GPU that has gone."""
-        self.run("scancel", "--signal=USR1", self.for_scancel(job), root=True)
-
-    def for_scancel(self, job: str) -> str:
-        """Given a task as 7_2 while others wait, scancel repeats itself for half a minute."""
-        number = self.field(job, "JobID") if "_" in job else job
-        return job if job.startswith(f"{number}_") else number
+        self.run("scancel", "--ctld", "--signal=USR1", job, root=True)
 
     def die_first(self, job: str) -> None:
         """Crash the application, and wait until the job's script has ended."""
