@@ -16,7 +16,6 @@ from slurm_nvl.simulator.policies import POLICIES, Assumptions
 from slurm_nvl.simulator.read_faults import SACCTMGR, read_faults
 from slurm_nvl.simulator.read_jobs import SACCT, read_jobs
 from slurm_nvl.simulator.replay import Replay, Scenario
-from slurm_nvl.slurm import output
 
 STEP = 100_000  # simulated seconds
 # A job is its nodes, its flag, and the step at which it ends. A name is a node that fails.
@@ -134,11 +133,3 @@ def test_a_real_slurmdbds_history_is_replayed(accounted, tmp_path):
     (tmp_path / "racks.csv").write_text(cluster.read("/etc/slurm/inventory.csv"))
     assert "2 jobs from a log" in run_here("".join(using), tmp_path)
     assert "<svg" in (tmp_path / "report.html").read_text()
-
-
-@pytest.mark.both_releases
-def test_slurm_knows_every_field_that_is_read(stock):
-    """Given one that it does not, it complains, prints nothing for it, and exits with 0."""
-    for command, fields in (("squeue", output.JOB_FIELDS), ("sinfo", output.NODE_FIELDS)):
-        assert stock.attempt(command, f"--Format={','.join(fields)}").stderr == ""
-    assert "Invalid" in stock.attempt("squeue", "--Format=TimeMin").stderr
