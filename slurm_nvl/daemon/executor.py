@@ -75,6 +75,9 @@ def execute(action: actions.Action, slurm: Backend) -> None:
         case actions.SetLeastTime(job, minutes):
             with contextlib.suppress(JobEnded):
                 slurm.update_job(job, least_minutes=minutes)
+        case actions.RestoreComment(job):
+            with contextlib.suppress(JobEnded):
+                slurm.update_job(job, comment=job.own_comment)
         case actions.SetSpares(nodes, new):
             if not nodes:
                 slurm.delete_spares()

@@ -193,6 +193,14 @@ class SetLeastTime(_Explained):
 
 
 @dataclass(frozen=True)
+class RestoreComment(_Explained):
+    job: Job
+
+    def __str__(self) -> str:
+        return f"give job {self.job.handle} its own comment back"
+
+
+@dataclass(frozen=True)
 class Tell(_Explained):
     job: Job
     message: str
@@ -233,6 +241,7 @@ Action = (
     | DropGuard
     | Postpone
     | SetLeastTime
+    | RestoreComment
 )
 
 
@@ -266,7 +275,16 @@ def subject_of(action: Action) -> Subject:
             return _about_job(job_id, frozenset(), action.incident)
         case SetGuard() | DropGuard():
             return _about_job(min(action.guard.jobs, default=""), frozenset(), action.incident)
-        case Requeue() | Release() | Assign() | Tell() | Warn() | Postpone() | SetLeastTime():
+        case (
+            Requeue()
+            | Release()
+            | Assign()
+            | Tell()
+            | Warn()
+            | Postpone()
+            | SetLeastTime()
+            | RestoreComment()
+        ):
             return _about_job(action.job.handle, frozenset(), action.incident)
         case _:
             unknown_action(action)

@@ -165,6 +165,7 @@ class Job:
     batch_host: str = ""
     preempted: bool = False
     exited: bool = False  # it says that its script has ended; see EXITED_TAG
+    own_comment: str | None = None  # its Comment without that tag, if it has one from any run
 
     @property
     def array(self) -> str:

@@ -16,6 +16,7 @@ from slurm_nvl.model.actions import (
     Postpone,
     Release,
     Requeue,
+    RestoreComment,
     SetLeastTime,
     Tell,
     Warn,
@@ -212,6 +213,8 @@ def _close(incident: Incident, snapshot: Snapshot, config: Config) -> list[Actio
     for job in incident.jobs:
         if not job.ended:
             steps += _restore(job, incident, snapshot, message)
+            if job.own_comment is not None and not job.exited:
+                steps.append(RestoreComment(job))  # the requeue has killed its hold
         if job.id in fences:
             steps.append(DropFence(fences[job.id], job, why))
     return steps

@@ -100,6 +100,7 @@ class Backend(Protocol):
         priority: int = 0,
         minutes: int = 0,
         least_minutes: int = 0,
+        comment: str | None = None,
     ) -> None:
         """Set what is given. An empty reservation takes the job out of the one that it is in.
 

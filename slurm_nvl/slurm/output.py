@@ -102,6 +102,7 @@ def by_id(found: Iterable[Job]) -> dict[str, Job]:
 
 def job(row: Row) -> Job:
     task, started = row["ArrayTaskID"], _leading_number(row.get("StartTime", ""))
+    tag, _, own_comment = row.get("Comment", "").partition(" ")
     return Job(
         id=str(int(row["JobID"])),
         state=row["State"],
@@ -135,7 +136,8 @@ def job(row: Row) -> Job:
         least_time=_seconds(row.get("MinTime", "0:00")),
         batch_host=row.get("BatchHost", ""),
         preempted=bool(_leading_number(row.get("PreemptTime", ""))),
-        exited=row.get("Comment", "").startswith(f"{EXITED_TAG}{started}"),
+        exited=tag == f"{EXITED_TAG}{started}",
+        own_comment=own_comment if tag.startswith(EXITED_TAG) else None,
     )
 
 

@@ -39,6 +39,3 @@ class OwnJob(CommandBackend):
         reader = output.RecordReader(("JobID", "Comment"), lambda row: row)
         rows = self._read(reader, "squeue", f"--jobs={job.id}")
         return next((row["Comment"] for row in rows if row["JobID"] == job.id), "")
-
-    def set_comment(self, job: Job, comment: str) -> None:
-        self.control("update", JobId=job.handle, Comment=comment)

@@ -80,6 +80,7 @@ class Scontrol(ABC):
         priority: int = 0,
         minutes: int = 0,
         least_minutes: int = 0,
+        comment: str | None = None,
     ) -> None:
         fields: dict[str, object] = {}
         if marks is not None:
@@ -94,6 +95,8 @@ class Scontrol(ABC):
             fields["TimeLimit"] = minutes
         if least_minutes:
             fields["TimeMin"] = least_minutes
+        if comment is not None:
+            fields["Comment"] = comment
         # The plain id of a heterogeneous job's first component would mean all of them.
         name = f"{job.id}+0" if job.het_leader == job.id else job.handle
         self.control("update", JobId=name, **fields)

@@ -71,7 +71,7 @@ class _Hold:
         finally:
             if self._own_comment is not None:
                 with contextlib.suppress(SlurmError):
-                    self._slurm.set_comment(job, self._own_comment)
+                    self._slurm.update_job(job, comment=self._own_comment)
         if request.delivered:
             self._leave_on_each_node(HELD_SUFFIX)
 
@@ -126,8 +126,8 @@ class _Hold:
 
     def _say_that_it_has_exited(self, job: Job) -> None:
         """The daemon leaves a silent node alone for as long as its job seems to be working."""
-        comment = self._slurm.comment(job)
-        self._slurm.set_comment(job, f"{EXITED_TAG}{job.started} {comment}".rstrip())
+        comment = self._slurm.comment(job) if job.own_comment is None else job.own_comment
+        self._slurm.update_job(job, comment=f"{EXITED_TAG}{job.started} {comment}".rstrip())
         self._own_comment = comment
 
 

@@ -65,10 +65,9 @@ def test_job_dies_of_a_crash_before_slurm_misses_the_node(site):
     assert story.nodes - job.nodes == {victim}
     assert site.job(story.rival).state == "PENDING"
     assert site.drained() == {victim}
-    assert (site.job(successor).state, site.field(story.job, "Comment")) == (
-        "PENDING",
-        "my own words",
-    )
+    site.wait_no_fence()
+    assert site.job(successor).state == "PENDING"
+    assert site.field(story.job, "Comment") == "my own words"
 
 
 def test_under_cron_the_controllers_hook_starts_the_recovery_of_a_job_that_slurm_requeues(site):

@@ -139,6 +139,7 @@ class MemoryBackend:
         priority: int = 0,
         minutes: int = 0,
         least_minutes: int = 0,
+        comment: str | None = None,
     ) -> None:
         current, cluster = self._unfinished(job.id), self.cluster
         if reservation:
@@ -155,6 +156,8 @@ class MemoryBackend:
             cluster.change_job(job.id, time_limit=60 * minutes)
         if least_minutes:
             cluster.change_job(job.id, least_time=60 * least_minutes)
+        if comment is not None:
+            cluster.change_job(job.id, exited=False, own_comment=None)
         if start_at:
             if current.on_nodes:
                 raise JobStarted(f"job {job.id} has started")
