@@ -15,6 +15,7 @@ from slurm_nvl.lab.production import ACCOUNTS
 
 FOLDER = "/tmp/soak"
 
+_CUT_OFF = re.compile(r"Unable to (?:confirm allocation|create step) for job \d+: (?!Job|Inv)")
 _SEGMENTS = {32: 16, 24: 8, 16: 16, 8: 8, 4: 4, 2: 2, 1: 1}  # by job size
 _KINDS = {
     "plain": 25,
@@ -116,7 +117,11 @@ class Jobs:
                 for (began, nodes), (again, _) in pairwise(runs[job])
             )
             if unexplained > preempted[job] and submitted.kind != "borrower":
-                yield f"job {job} was run again with no fault"
+                # A controller's restart is a fault of the run whose srun it cut off.
+                cut_off = len(_CUT_OFF.findall(lab.read(f"{FOLDER}/slurm-{job}.out")))
+                counts["sruns cut off"] += cut_off
+                if unexplained > preempted[job] + cut_off:
+                    yield f"job {job} was run again with no fault"
 
 
 def _as_planned(submitted: _Submitted, view: JobView | None) -> bool:

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import re
+
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.snapshot import Job
 from slurm_nvl.slurm import output
 from slurm_nvl.slurm.commands import CommandBackend
 
 COPY_LIMIT = 3  # seconds, for a node that does not answer
+
+_NO_CONTROLLER = "Connection reset|Zero Bytes|Unable to contact|Socket timed out|Unexpected message"
+
+
+def srun_lost_the_controller(said: str, job: Job) -> bool:
+    """Whether, by these words of srun's, a step of this job was never started for that reason."""
+    call = f"Unable to (confirm allocation|create step) for job {job.id}"
+    return bool(re.search(f"^srun: error: {call}: ({_NO_CONTROLLER})", said, re.M))
 
 
 class OwnJob(CommandBackend):
@@ -39,3 +49,13 @@ class OwnJob(CommandBackend):
         reader = output.RecordReader(("JobID", "Comment"), lambda row: row)
         rows = self._read(reader, "squeue", f"--jobs={job.id}")
         return next((row["Comment"] for row in rows if row["JobID"] == job.id), "")
+
+    def errors_file(self, job: Job) -> str:
+        """Empty if Slurm names none."""
+        found = re.search("^ +StdErr=(.*)", self._run("scontrol", "show", "job", job.handle), re.M)
+        return found[1] if found else ""
+
+    def controller_started(self) -> int:
+        """A reconfigure starts it anew too. 0 if it does not say."""
+        said = self.setting("BOOT_TIME")
+        return int(said) if said.isdigit() else 0

@@ -20,6 +20,7 @@ from slurm_nvl.model.snapshot import EXITED_TAG, Job
 from slurm_nvl.policy import hold as rules
 from slurm_nvl.slurm.own_job import OwnJob
 from slurm_nvl.slurm.stepd import StepDaemon
+from slurm_nvl.supervisor.cut_off import requeue_if_cut_off
 from slurm_nvl.supervisor.request import Request
 
 _GLANCE = 0.05  # seconds between looks at the step daemon, which cost the controller nothing
@@ -74,6 +75,7 @@ class _Hold:
                     self._slurm.update_job(job, comment=self._own_comment)
         if request.delivered:
             self._leave_on_each_node(HELD_SUFFIX)
+        requeue_if_cut_off(job, self._slurm, self._began)
 
     def _look(self) -> bool:
         """Read the job anew, and requeue it if the daemon has marked it so. False on an error."""

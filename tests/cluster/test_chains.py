@@ -121,3 +121,20 @@ def test_the_sites_own_task_epilog_still_runs_for_each_task_and_the_script(small
     job = small_site.submit("-N2", script="#!/bin/sh\nsrun true\n")
     small_site.wait_state(job, "COMPLETED")
     assert len(small_site.read("/var/log/slurm/site/TaskEpilog-researcher").splitlines()) == 3
+
+
+@pytest.mark.parametrize(("command", "restarts"), [("srun true", 1), ("false", 0)])
+def test_a_job_is_requeued_if_a_controllers_restart_cut_its_srun_off(small, command, restarts):
+    script = f"#!/bin/sh\nuntil [ -e go ]; do sleep 0.1; done\n{command} || {{ rm go; exit 1; }}\n"
+    job = small.submit("-N2", script=script)
+    small.wait_running(job)
+    successor = small.submit("-N1", f"--dependency=afterany:{job}", script=QUICK)
+    wait("the script", lambda: small.attempt("pgrep", "-fx", "sleep 0.1").returncode == 0)
+    small.lab.service("slurmctld", "stop")
+    small.run("touch", "go")
+    wait("the script to fail", lambda: small.attempt("test", "-e", "go").returncode, limit=120)
+    small.lab.service("slurmctld", "start")
+    small.wait_state(job, "PENDING" if restarts else "FAILED")
+    assert (small.job(job).restarts, small.output(job).count("so this job is")) == (restarts,) * 2
+    if restarts:
+        assert small.job(successor).reason == "Dependency"
