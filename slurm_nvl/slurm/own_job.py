@@ -51,9 +51,10 @@ class OwnJob(CommandBackend):
         return next((row["Comment"] for row in rows if row["JobID"] == job.id), "")
 
     def errors_file(self, job: Job) -> str:
-        """Empty if Slurm names none."""
-        found = re.search("^ +StdErr=(.*)", self._run("scontrol", "show", "job", job.handle), re.M)
-        return found[1] if found else ""
+        """Empty if Slurm names none. 26.05 leaves StdErr empty if errors go with the output."""
+        said = self._run("scontrol", "show", "job", job.handle)
+        paths = dict(re.findall("^ +(StdErr|StdOut)=(.+)", said, re.M))
+        return str(paths.get("StdErr") or paths.get("StdOut", ""))
 
     def controller_started(self) -> int:
         """A reconfigure starts it anew too. 0 if it does not say."""
