@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Any, TypeVar
 
 from slurm_nvl.files import yamltree
-from slurm_nvl.files.places import CONFIG_VARIABLE, DEFAULT_CONFIG
+from slurm_nvl.files.places import CONFIG_VARIABLE, DEFAULT_CONFIG, SHIPPED_CONFIG, found_config
 from slurm_nvl.files.text import read_text
 from slurm_nvl.files.yamltree import Value
 from slurm_nvl.model.errors import suggest
@@ -28,11 +29,14 @@ def named_path(path: Path | None = None) -> Path | None:
 
 def load_config(path: Path | None = None) -> Config:
     """The site's settings. A named file must exist; without the default one, defaults apply."""
-    path = named_path(path)
-    if path is None and not os.path.lexists(DEFAULT_PATH):
+    found = named_path(path) or found_config()
+    if found is None:
         return Config()
-    path = path or DEFAULT_PATH
-    top = yamltree.parse(path, read_text(path, 2**20))
+    path = Path(found)
+    text = read_text(path, 2**20)
+    if path.name == SHIPPED_CONFIG:
+        text = re.sub("^#", "", text, flags=re.M)
+    top = yamltree.parse(path, text)
     return _config(top) if top else Config()
 
 

@@ -16,7 +16,7 @@ import click
 
 from slurm_nvl.config import load_config
 from slurm_nvl.files import logs
-from slurm_nvl.files.places import CONFIG_VARIABLE, DEFAULT_CONFIG
+from slurm_nvl.files.places import CONFIG_VARIABLE
 from slurm_nvl.model.settings import LOG_FORMATS, Config
 
 FILE = click.Path(path_type=Path, readable=False)
@@ -51,7 +51,7 @@ def config_option(command: _Command) -> _Command:
         if path:
             context.meta["config"] = path
 
-    explanation = f"The config file. [default: ${CONFIG_VARIABLE}, or {DEFAULT_CONFIG}]"
+    explanation = f"The config file. [default: ${CONFIG_VARIABLE}, or nvl.yaml beside slurm.conf]"
     option = click.option(
         "--config", type=FILE, expose_value=False, callback=remember, help=explanation
     )

@@ -40,7 +40,8 @@ def lab() -> None:
     type=click.Choice(layout.SITES),
     default=layout.Spec.site,
     show_default=True,
-    help="A production site has several users and partitions, limits, and preemption.",
+    help="A production site has several users and partitions, limits, and preemption. "
+    "A configless one has nodes that get Slurm's files from the controller.",
 )
 @click.option(
     "--runtime",

@@ -85,13 +85,14 @@ def init(
             common.say(message)
     if done.observing and not dry_run:
         common.say("slurm-nvl only observes. nvl.yaml says how to let it act.")
-    if not edit_slurm_conf:
-        common.say(
-            "Add these lines to slurm.conf, joining any lists that it has, and restart Slurm:"
-        )
-        click.echo("\n".join(done.conf_lines))
+    if done.missing_lines:
+        common.say("Add these lines to slurm.conf, in place of any with their keys but Epilog:")
+        click.echo("\n".join(done.missing_lines))
     elif not dry_run:
-        common.say(f"Copy {slurm_dir} to every node, and run 'scontrol reconfigure'.")
+        common.say("slurm.conf has every line that slurm-nvl needs.")
+    if not dry_run:
+        copy = "" if done.configless else f"copy {slurm_dir} to every node, and "
+        common.say(f"Then {copy}run 'scontrol reconfigure'.")
 
 
 @click.command()
@@ -115,12 +116,13 @@ def uninstall(slurm_dir: Path, keep_topology: bool, purge: bool, dry_run: bool, 
 
 @click.command()
 @common.slurm_dir_option
+@click.option("--no-nodes", is_flag=True, help="Do not log in to the compute nodes to check them.")
 @common.json_option
 @common.config_option
-def doctor(slurm_dir: Path, as_json: bool) -> None:
+def doctor(slurm_dir: Path, as_json: bool, no_nodes: bool = False) -> None:
     """Check all that slurm-nvl assumes of the cluster, and say how to fix what does not hold."""
     config, path = _site_config(slurm_dir)
-    checks = list(examine(slurm_dir, config, path, connect(config)))
+    checks = list(examine(slurm_dir, config, path, connect(config), nodes=not no_nodes))
     if as_json:
         click.echo(json.dumps({"checks": [check._asdict() for check in checks]}, indent=2))
     for check in () if as_json else checks:

@@ -27,6 +27,13 @@ def lines(path: Path, text: str) -> Iterator[Line]:
     return _lines(path, text, [path], {})
 
 
+def included(path: Path, text: str) -> list[Path]:
+    """The files that it includes, directly or through others."""
+    opened = [path]
+    list(_lines(path, text, opened, {}))
+    return opened[1:]
+
+
 def _lines(path: Path, text: str, opened: list[Path], seen: dict[str, str]) -> Iterator[Line]:
     joined = ""
     for number, line in enumerate([*text.split("\n"), ""], 1):

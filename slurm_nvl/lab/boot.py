@@ -107,7 +107,7 @@ def _install_package() -> None:
 def _set_site_up(spec: layout.Spec) -> list[str]:
     """Run `slurm-nvl init` as an administrator would. Returns any lines that it prints."""
     _folder(Config().daemon.state_dir, "slurm", 0o700)
-    inventory = layout.SLURM_DIR / "inventory.csv"
+    inventory = spec.slurm_dir / "inventory.csv"
     rows = [f"{node},{rack.name}\n" for rack in spec.inventory.racks for node in rack.nodes]
     write_text(inventory, "".join(["node,rack\n", *rows]))
     config = shipped("nvl.yaml") + _CONFIG.format(inventory, layout.kernel_log("{node}"))
@@ -117,7 +117,7 @@ def _set_site_up(spec: layout.Spec) -> list[str]:
     if spec.production:
         config += f"partitions: [{', '.join(production.GPU_PARTITIONS)}]\n"
         command.append("--edit-slurm-conf")
-    write_text(layout.SLURM_DIR / "nvl.yaml", config)
+    write_text(spec.slurm_dir / "nvl.yaml", config)
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise LabError(f"slurm-nvl init failed: {done.stderr}")
@@ -126,20 +126,22 @@ def _set_site_up(spec: layout.Spec) -> list[str]:
 
 def _write_slurms_files(spec: layout.Spec, extra_lines: list[str]) -> None:
     for name, text in slurmconf.files(spec, extra_lines).items():
-        write_text(layout.SLURM_DIR / name, text)
+        write_text(spec.slurm_dir / name, text)
 
 
 def _configure(spec: layout.Spec) -> None:
     _install_package()
+    spec.slurm_dir.mkdir(parents=True, exist_ok=True)
+    os.environ.update(spec.variables)
     scripts = {slurmconf.SWEEPER_NAME: slurmconf.SWEEPER}
     if spec.production:
         scripts |= production.scripts()
         _folder(production.SITE_LOG, "root", 0o1777)
     for name, text in scripts.items():
-        write_text(layout.SLURM_DIR / name, text, 0o755)
+        write_text(spec.slurm_dir / name, text, 0o755)
     if spec.stock:
         topology = render_conf(Topology(spec.inventory.racks, (layout.SHAPE.nodes,)))
-        write_text(layout.SLURM_DIR / "topology.conf", topology)
+        write_text(spec.slurm_dir / "topology.conf", topology)
         _write_slurms_files(spec, ["TopologyPlugin=topology/block"])
     else:
         _write_slurms_files(spec, [])
@@ -165,7 +167,7 @@ def _start(names: list[str], ready: Callable[[], bool]) -> None:
         time.sleep(0.05)
 
 
-def _start_accounting() -> None:
+def _start_accounting(spec: layout.Spec) -> None:
     _say("Starting mariadb and slurmdbd")
     for path in ("/var/lib/mysql", "/var/lib/mariadb", "/run/mysqld"):
         _folder(path, "mysql")
@@ -174,8 +176,8 @@ def _start_accounting() -> None:
     _start(["mariadb"], lambda: "alive" in _output("mariadb-admin", "ping"))
     # slurmdbd would make it, but then fails on a connection that MariaDB's client has reset.
     subprocess.run(["mariadb", "-e", "CREATE DATABASE slurm_acct_db"], check=True)
-    write_text(layout.SLURM_DIR / "slurmdbd.conf", slurmconf.SLURMDBD_CONF, 0o600)
-    shutil.chown(layout.SLURM_DIR / "slurmdbd.conf", "slurm")
+    write_text(spec.slurm_dir / "slurmdbd.conf", slurmconf.SLURMDBD_CONF, 0o600)
+    shutil.chown(spec.slurm_dir / "slurmdbd.conf", "slurm")
     _start(["slurmdbd"], lambda: "normal" in _output("sacctmgr", "-n", "show", "qos"))
 
 
@@ -186,7 +188,7 @@ def _boot(spec: layout.Spec) -> None:
     _say("Starting munged and slurmctld")
     _start(["munged"], lambda: bool(_output("munge", "-n")))
     if spec.has_slurmdbd:
-        _start_accounting()
+        _start_accounting(spec)
     for line in production.sacctmgr_commands() if spec.production else ():
         _administer("sacctmgr", "--immediate", *line.split())
     _start(["slurmctld"], lambda: "is UP" in _output("scontrol", "ping"))

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from slurm_nvl.files.places import DEFAULT_CONFIG
+from slurm_nvl.files.places import found_config
 from slurm_nvl.lab import gpus, layout, services
 from slurm_nvl.model.errors import LabError, NvlError
 
@@ -56,7 +56,7 @@ def reboot_rack(*nodes: str) -> None:
 def repair_rack(*nodes: str) -> None:
     """With a check of each node, which the watcher would otherwise make only at its interval."""
     reboot_rack(*nodes)
-    for node in nodes if os.path.exists(DEFAULT_CONFIG) else ():
+    for node in nodes if found_config() else ():
         check = ["slurm-nvl", "health", "check", "--report", "--node", node]
         subprocess.run(check, capture_output=True)
     for node in nodes:
@@ -104,7 +104,7 @@ def _state(node: str) -> str:
 
 
 def service(name: str, verb: str) -> None:
-    installed = os.path.exists(DEFAULT_CONFIG) or services.running(name)
+    installed = found_config() or services.running(name)
     if name in ("daemon", "watcher") and not installed:
         raise LabError(f"a --stock lab has no {name} until 'slurm-nvl init' has run in it")
     if verb != "start":

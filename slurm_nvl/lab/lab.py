@@ -114,7 +114,7 @@ class Lab:
         user, home = ("root", "/root") if root else (user, f"/home/{user}")
         variables = {name: text for name, text in os.environ.items() if _PASSED_IN.fullmatch(name)}
         variables |= {"PATH": host.SYSTEM_PATH, "LANG": "C.UTF-8", "SHELL": "/bin/bash"}
-        variables |= {"HOME": home, "USER": user, "LOGNAME": user}
+        variables |= {"HOME": home, "USER": user, "LOGNAME": user} | self.spec.variables
         if name := self._container:
             line = container.command_line(name, terminal)
         else:

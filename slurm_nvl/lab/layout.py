@@ -15,10 +15,11 @@ USER, USER_ID = "researcher", 1000
 USER_HOME = f"/home/{USER}"
 MAX_RACKS = 32
 RUNTIMES = ("namespaces", "docker")
-SITES = ("plain", "production")
+SITES = ("plain", "production", "configless")
 SHAPE = Shape()
 
 SLURM_DIR = Path("/etc/slurm")
+CONFIGLESS_DIR = Path("/opt/site/etc/slurm")  # which that site's nodes do not see
 CODE_DIR = Path("/opt/slurm-nvl")
 RUN_DIR = Path("/run/lab")
 SPEC_FILE = RUN_DIR / "spec.json"
@@ -53,6 +54,19 @@ class Spec:
     @property
     def production(self) -> bool:
         return self.site == "production"
+
+    @property
+    def configless(self) -> bool:
+        return self.site == "configless"
+
+    @property
+    def slurm_dir(self) -> Path:
+        return CONFIGLESS_DIR if self.configless else SLURM_DIR
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """For all that runs outside the nodes."""
+        return {"SLURM_CONF": str(self.slurm_dir / "slurm.conf")} if self.configless else {}
 
     @property
     def has_slurmdbd(self) -> bool:

@@ -8,7 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from slurm_nvl.files.places import CHECKS_FOLDER
+from slurm_nvl.files.places import CHECKS_FOLDER, SHIPPED_FOLDER
 from slurm_nvl.lab import layout
 from slurm_nvl.lab.process import Process
 from slurm_nvl.model.errors import LabError
@@ -31,7 +31,13 @@ _SERVICES |= {
 def _node_command(node: str) -> list[str]:
     """A node has its own process table, so a crash takes slurmd and its job steps together."""
     namespaces = ["unshare", "--pid", "--kill-child", "--mount-proc", "--uts"]
-    script = 'hostname "$0" && mount --no-mtab --bind "$1" "$2" && exec tini -- slurmd -D -N "$0"'
+    script = 'hostname "$0" && mount --no-mtab --bind "$1" "$2" && '
+    slurmd = 'exec tini -- slurmd -D -N "$0"'
+    if layout.Spec.load(layout.SPEC_FILE).configless:
+        for own in (layout.SLURM_DIR, layout.CONFIGLESS_DIR, Path(SHIPPED_FOLDER).parent):
+            script += f"mkdir -p {own} && mount --no-mtab -t tmpfs -o mode=755 node {own} && "
+        slurmd = f"unset SLURM_CONF && {slurmd} --conf-server lab"
+    script += slurmd
     return [*namespaces, "sh", "-c", script, node, str(layout.checks_folder(node)), CHECKS_FOLDER]
 
 

@@ -81,6 +81,8 @@ def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
         base += _TIMERS.format(timeout)
     if paper:
         base += _PAPER
+    if spec.configless:
+        base = base.replace(f"{layout.SLURM_DIR}/", "") + "SlurmctldParameters=enable_configless\n"
     if spec.has_slurmdbd:
         base += _ACCOUNTING
     with_gpus = f"NodeName={fold(spec.nodes)} " if spec.production else ""

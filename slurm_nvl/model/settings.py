@@ -155,6 +155,11 @@ class TopologySettings:
 
 
 @dataclass(frozen=True)
+class SiteSettings:
+    configless: str = field(default="auto", metadata={"one_of": ("auto", "yes", "no")})
+
+
+@dataclass(frozen=True)
 class Config:
     rack: Shape = Shape()
     partitions: Mapping[str, Shape] = field(default_factory=dict)
@@ -170,6 +175,7 @@ class Config:
     alerts: AlertSettings = AlertSettings()
     defrag: DefragSettings = DefragSettings()
     metrics: MetricsSettings = MetricsSettings()
+    site: SiteSettings = SiteSettings()
 
     def shape_of(self, partition: str | None) -> Shape | None:
         """The rack shape of a partition (None: the default one), or None if it is not managed."""

@@ -2,7 +2,7 @@
 
 They go at the end, between two comments. A line of the site's that one of them replaces is
 commented out with a prefix of ours. Such a line in an included file is left alone: Slurm takes the
-last value, and logs that the key is repeated.
+last value, and logs that the key is repeated. doctor fails if the site then changes that line.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def _without(path: Path) -> str:
 
     def foreign(block: re.Match[str]) -> str:
         lines = block[1].splitlines(keepends=True)
-        ours = re.compile(f"({'|'.join(_KEYS)})=|(task)?epilog\\w*=\\S*/nvl-", re.I)
+        ours = re.compile(f"({'|'.join(_KEYS)})=|((task)?epilog\\w*=(\\S*/)?|include )nvl-", re.I)
         kept = "".join(line for line in lines if not ours.match(line))
         # The block's first line break may be the only one between its neighbours.
         joins = block.end() < len(block.string) and not block.string[: block.start()].endswith("\n")
@@ -53,23 +53,49 @@ def lines_left(folder: Path) -> list[slurmconf.Line]:
     return list(slurmconf.lines(path, _without(path).replace("\r", "")))
 
 
+def includes_left(folder: Path) -> list[Path]:
+    path = folder / "slurm.conf"
+    return slurmconf.included(path, _without(path).replace("\r", ""))
+
+
+def is_present(folder: Path) -> bool:
+    return bool(_BLOCK.search(content(folder / "slurm.conf").decode("latin-1")))
+
+
 def adding(folder: Path, lines: list[str]) -> list[Change]:
     path = folder / "slurm.conf"
     if "\0" in read_text(path) or b"\0" in content(path):
         raise FileError(path, "Slurm cannot read this encoding: save it as UTF-8")
-    text, added = _without(path), []
-    present = [pair for line in lines_left(folder) for pair in line.values.items()]
-    for key, _, value in (line.partition("=") for line in lines):
-        old = [given for name, given in present if name == key.lower()]
-        if key == "Epilog":  # of which Slurm takes several
-            if value not in old:
-                added.append(f"{key}={value}")
-        elif (merged := _merged(key, value, old[-1] if old else "")) not in old[-1:]:
+    text = _without(path)
+    added = _lacking(lines, path, text.replace("\r", ""))
+    for key in (line.partition("=")[0] for line in added if "=" in line):
+        if key != "Epilog":
             alone = rf"^(?=[ \t]*{key}[ \t]*=[ \t]*[^\s\\#]*[ \t]*(#.*)?\r?$)"
             text = re.sub(alone, _WAS, text, flags=re.M | re.I)
-            added.append(f"{key}={merged}")
     block = "".join([_BEGIN, *(f"{line}\n" for line in added), _END]) if added else ""
     return writing(path, text.encode("latin-1") + block.encode())
+
+
+def missing(folder: Path, lines: list[str]) -> list[str]:
+    """Those of the lines that slurm.conf lacks as it is, each with the site's own values."""
+    path = folder / "slurm.conf"
+    return _lacking(lines, path, read_text(path) if path.exists() else "")
+
+
+def _lacking(lines: list[str], path: Path, text: str) -> list[str]:
+    present, lacking = list(slurmconf.lines(path, text)), []
+    for line in lines:
+        key, _, value = line.partition("=")
+        old = [each.values[key.lower()] for each in present if key.lower() in each.values]
+        if line.startswith("Include "):
+            if path.with_name(line.split()[1]) not in slurmconf.included(path, text):
+                lacking.append(line)
+        elif key == "Epilog":  # of which Slurm takes several
+            if value not in old:
+                lacking.append(line)
+        elif (merged := _merged(key, value, old[-1] if old else "")) not in old[-1:]:
+            lacking.append(f"{key}={merged}")
+    return lacking
 
 
 def _merged(key: str, value: str, old: str) -> str:

@@ -8,27 +8,31 @@ import stat
 import sys
 import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import slurm_nvl
 from slurm_nvl.daemon.loop import HEARTBEAT_NAME
 from slurm_nvl.daemon.state import lack_of_space
+from slurm_nvl.files.places import SHIPPED_CONFIG
 from slurm_nvl.files.text import read_text
 from slurm_nvl.model.errors import NvlError
 from slurm_nvl.model.hostlist import brief
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Snapshot
-from slurm_nvl.site import generated, hooks
+from slurm_nvl.site import conf_block, configless, generated, hooks, node_check
 from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.commands import installed_version, require_supported
 from slurm_nvl.slurm.conf import read_slurm_conf
 from slurm_nvl.submit import plugins
 from slurm_nvl.topology import store
+from slurm_nvl.topology.discover import grouped, remote_shells
 
 OK, WARNING, FAILURE = "ok", "warning", "failure"
 IMEX_CONFIG = Path("/etc/nvidia-imex/config.cfg")
 
+_UNIT = Path("/etc/systemd/system/slurm-nvl.service")
 _QUIET_SECONDS = 150  # the longest gap between two passes: cron's period, plus a margin
 _AND_RECONFIGURE = "in slurm.conf, and run 'scontrol reconfigure'"
 
@@ -44,8 +48,13 @@ def _check(name: str, good: object, found: str, fix: str, otherwise: str = FAILU
     return Check(name, OK, found) if good else Check(name, otherwise, found, fix)
 
 
-def examine(folder: Path, config: Config, config_path: Path, slurm: Backend) -> Iterator[Check]:
-    """A part that cannot be read is a failure, and the other parts are still checked."""
+def examine(
+    folder: Path, config: Config, config_path: Path, slurm: Backend, nodes: bool = False
+) -> Iterator[Check]:
+    """A part that cannot be read is a failure, and the other parts are still checked.
+
+    With `nodes`, each compute node is asked too, through topology.remote_shell.
+    """
     try:
         require_supported(version := installed_version())
         yield Check("version", OK, f"Slurm {'.'.join(f'{part:02}' for part in version[:2])}")
@@ -54,7 +63,8 @@ def examine(folder: Path, config: Config, config_path: Path, slurm: Backend) -> 
         fix = "have Slurm 24.11 or later on PATH, its controller up, and slurm.conf readable"
         yield Check("slurm", FAILURE, str(error), fix)
         return
-    for part in (doctor.settings, doctor.files, doctor.privileges, doctor.topology, doctor.daemon):
+    parts = [doctor.settings, doctor.files, doctor.privileges, doctor.topology, doctor.daemon]
+    for part in [*parts, doctor.nodes] if nodes else parts:
         try:
             yield from part()
         except (NvlError, OSError) as error:
@@ -75,6 +85,7 @@ class _Doctor:
         self.live, self.conf = slurm.settings(), read_slurm_conf(folder)
         self.snapshot: Snapshot = slurm.snapshot()
         self.user = generated.slurm_user(self.conf)
+        self.configless = configless.applies(config, self.conf)
 
     def _setting(self, key: str, pattern: str, wanted: str, why: str, otherwise: str) -> Check:
         value = self.live.get(key, "")
@@ -93,14 +104,16 @@ class _Doctor:
         yield _check(
             "controller", same, controller, "install the same release of its commands here"
         )
-        scripts = {key: str(generated.script(self.folder, n)) for key, n in hooks.HOOKS.items()}
+        scripts = generated.hook_settings(self.folder, self.configless)
         for key, wanted, why in (
             ("SelectType", "select/cons_tres", "blocks need it"),
             ("TopologyPlugin", "topology/block", "Slurm knows no racks"),
             *((key, "lua", "jobs get no segments") for key in plugins.PLUGINS),
-            *((key, path, "a job that fails may lose its racks") for key, path in scripts.items()),
+            *((key, path, "a job that fails may lose its racks") for key, path in scripts),
         ):
-            yield self._setting(key, re.escape(wanted), wanted, why, FAILURE)
+            # A path before a hook's name would keep configless Slurm from sending it.
+            whole = r"(?<!\S)" if key == "Epilog" else ""
+            yield self._setting(key, whole + re.escape(wanted), wanted, why, FAILURE)
         for key, pattern, wanted, why in (
             ("JobRequeue", "1", "1", "only jobs that ask for --requeue are restarted"),
             ("JobFileAppend", "1", "1", "a restart overwrites its job's output"),
@@ -140,6 +153,9 @@ class _Doctor:
         stale = generated.changes(
             self.folder, self.config, self.config_path, self.conf, self.version
         )
+        if conf_block.is_present(self.folder):  # whose copy of a list may hide the site's newer one
+            lines = generated.conf_lines(self.folder, self.configless)
+            stale += conf_block.adding(self.folder, lines)
         found = "; ".join(change.summary for change in stale[:3])
         if len(stale) > 3:
             found += "; ..."
@@ -149,6 +165,34 @@ class _Doctor:
         inert = [str(path) for path in scripts if path.exists() and ~path.stat().st_mode & 0o111]
         found = f"not executable: {' '.join(inert)}" if inert else "executable"
         yield _check("hooks", not inert, found, "Slurm would drain nodes: run chmod 755 on them")
+        wanted = self.folder / generated.SERVICES / _UNIT.name
+        if os.path.lexists(_UNIT) and wanted.exists():
+            good = not _UNIT.is_symlink() and _UNIT.read_bytes() == wanted.read_bytes()
+            found = "a copy of ours" if good else f"{_UNIT} is a link, or is not what init wrote"
+            fix = f"systemd follows no link into a folder that is mounted later: copy {wanted}"
+            yield _check("unit", good, found, fix, WARNING)
+
+    def nodes(self) -> Iterator[Check]:
+        settings, nodes = self.config.topology, self.snapshot.nodes.values()
+        awake = (n for n in nodes if not (n.silent or n.asleep or "down" in n.states))
+        names = [node.name for node in awake if self.config.manages(node.partitions)]
+        paths = [generated.script(self.folder, name) for name in hooks.HOOKS.values()]
+        paths.append(self.folder / SHIPPED_CONFIG if self.configless else self.config_path)
+        files = {
+            configless.on_a_node(path.name) if self.configless else path: store.content(path)
+            for path in paths
+        }
+        found = node_check.ask(remote_shells(names, settings), files, settings.answer_within)
+        if found.faults:
+            copy = "" if self.configless else f"copy {self.folder} there, "
+            fix = f"install the same package on them, {copy}and run 'scontrol reconfigure'"
+            yield Check("nodes", FAILURE, "; ".join(islice(grouped(found.faults), 3)), fix)
+        else:
+            good = len(names) - len(found.unasked)
+            said = [f"{good} of {len(names)} have the package and its files"]
+            said += islice(grouped(found.unasked), 2)
+            fix = "set topology.remote_shell to a command that reaches a node, or give --no-nodes"
+            yield _check("nodes", not found.unasked, "; ".join(said), fix, WARNING)
 
     def privileges(self) -> Iterator[Check]:
         owners, name = (0, self.user.pw_uid), self.user.pw_name

@@ -10,13 +10,14 @@ import sys
 from importlib import resources
 from pathlib import Path
 
-from slurm_nvl.files.places import CHECKS_FOLDER
+from slurm_nvl.files.places import CHECKS_FOLDER, SHIPPED_CONFIG
 from slurm_nvl.model.settings import Config
 
 HOOKS = {"TaskEpilog": "task-epilog.sh", "Epilog": "epilog-node.sh"}
 # For sites that run the daemon from cron. Any EpilogSlurmctld slows Slurm 24.11's scheduling.
 CONTROLLER_HOOK = "epilog-controller.sh"
 HEALTH_CHECK = "health.sh"
+NODE_SERVICES = ("slurm-nvl-watch.service", "slurm-nvl-health.cron")
 SERVICES = (
     "slurm-nvl.service",
     "slurm-nvl-watch.service",
@@ -34,17 +35,24 @@ def shipped(name: str) -> str:
 
 
 def render_hook(
-    name: str, config: Config, config_path: Path, spool: str = DEFAULT_SPOOL, chained: str = ""
+    name: str,
+    config: Config,
+    config_path: Path,
+    spool: str = DEFAULT_SPOOL,
+    chained: str = "",
+    *,
+    configless: bool = False,
 ) -> str:
     """Slurm gives a hook no PATH, so this machine's paths are written into it.
 
     `spool` is SlurmdSpoolDir, and `chained` the site's own TaskEpilog.
     """
+    beside_the_hook = f'"${{0%/*}}/{SHIPPED_CONFIG}"'
     values = {
         "PARTITIONS": "|".join(map(shlex.quote, config.partitions)) or "*",
         "PATH": shlex.quote(_path()),
         "PYTHON": shlex.quote(sys.executable),
-        "CONFIG": shlex.quote(str(config_path.absolute())),
+        "CONFIG": beside_the_hook if configless else shlex.quote(str(config_path.absolute())),
         "SPOOL": shlex.quote(spool),
         "CHAINED": shlex.quote(chained),
         "CHECKS": CHECKS_FOLDER,
@@ -61,9 +69,11 @@ def chained_by(script: str) -> str:
     return shlex.split(found[1])[0] if found else ""
 
 
-def render_service(name: str, user: str, config_path: Path) -> str:
-    path = f"PATH={_path()}:/usr/local/bin:/usr/sbin"
-    words = ["/usr/bin/env", path, sys.executable, "-m", "slurm_nvl", "--config"]
+def render_service(name: str, user: str, config_path: Path, slurm_conf: Path | None = None) -> str:
+    variables = [f"PATH={_path()}:/usr/local/bin:/usr/sbin"]
+    if slurm_conf:
+        variables.append(f"SLURM_CONF={slurm_conf}")
+    words = ["/usr/bin/env", *variables, sys.executable, "-m", "slurm_nvl", "--config"]
     command = shlex.join([*words, str(config_path.absolute())])
     if name.endswith(".cron"):
         command = command.replace("%", "\\%")

@@ -15,7 +15,7 @@ from slurm_nvl.inventory import read_inventory
 from slurm_nvl.model.errors import FileError, UsageError
 from slurm_nvl.model.racks import Inventory, Topology
 from slurm_nvl.model.settings import Config
-from slurm_nvl.site import conf_block, generated, hooks
+from slurm_nvl.site import conf_block, configless, generated, hooks
 from slurm_nvl.site.changes import Change, writing
 from slurm_nvl.slurm.commands import require_supported
 from slurm_nvl.slurm.conf import SlurmConf, read_slurm_conf
@@ -36,6 +36,8 @@ class Installation:
     messages: list[str] = field(default_factory=list)
     observing: bool = False
     warnings: list[str] = field(default_factory=list)  # the messages that `approve` was given
+    missing_lines: list[str] = field(default_factory=list)  # which are left to the site to add
+    configless: bool = False
 
 
 def install(
@@ -54,7 +56,8 @@ def install(
 
     `overrides` replace the config's topology settings. With `observe`, a config that has to be
     created gets daemon.observe_only and submit.mode: advise. Nothing is written unless `approve`,
-    which is given the changes and the warnings, returns true.
+    which is given the changes and the warnings, returns true. Lines that an earlier run has added
+    to slurm.conf are kept up to date, even without `edit_conf`.
     """
     require_supported(version)
     if not folder.is_dir():
@@ -74,17 +77,22 @@ def install(
     if not (inventories := inventories or list(map(Path, settings.inventory))):
         raise UsageError("give --inventory FILE, or set topology.inventory in the config")
     inventory = read_inventory(inventories, layout.largest_rack(config), settings)
-    done = Installation(generated.conf_lines(folder), observing=config.daemon.observe_only)
+    done = Installation(observing=config.daemon.observe_only)
     with sole_writer(folder, done.messages.append):
         conf = read_slurm_conf(folder)
+        done.configless = configless.applies(config, conf)
+        done.conf_lines = generated.conf_lines(folder, done.configless)
+        done.missing_lines = conf_block.missing(folder, done.conf_lines)
         changes, warnings = _topology(folder, inventory, config, conf, version, force)
         stored = stored_form(policy_of(config, conf.default_partition), text)
         changes += writing(config_path, text)
         changes += writing(config_path.with_name(config_path.name + STORED_SUFFIX), stored)
-        changes += generated.changes(folder, config, config_path, conf, version)
+        new_text = None if config_path.exists() else text.decode()
+        changes += generated.changes(folder, config, config_path, conf, version, new_text)
         changes += _state_folder(Path(config.daemon.state_dir), generated.slurm_user(conf))
-        if edit_conf:
+        if edit_conf or conf_block.is_present(folder):
             changes += conf_block.adding(folder, done.conf_lines)
+            done.missing_lines = []
         done.warnings = warnings
         done.messages += warnings
         if approve(changes, warnings):

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from slurm_nvl.daemon.lock import exclusive
+from slurm_nvl.files.places import SHIPPED_CONFIG
 from slurm_nvl.files.text import file_errors
 from slurm_nvl.model.errors import FileError, NvlError
 from slurm_nvl.model.guard import GUARD
@@ -24,7 +25,9 @@ from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import PAUSE, SPARES, Snapshot
 from slurm_nvl.site import conf_block, generated, hooks
 from slurm_nvl.site.changes import Change, removing, restoring
+from slurm_nvl.site.earlier_topology import misfit
 from slurm_nvl.slurm.backend import Backend
+from slurm_nvl.slurm.conf import read_slurm_conf
 from slurm_nvl.slurm.scontrol import as_backend
 from slurm_nvl.submit import plugins
 from slurm_nvl.submit.policy import STORED_SUFFIX
@@ -32,7 +35,7 @@ from slurm_nvl.topology import render, store
 from slurm_nvl.topology.apply import sole_writer
 
 _STATE_FILE = re.compile(r"(journal\.sqlite|hook\.log|heartbeat|\w+\.json|nvl\.yaml)([.-].*)?")
-_OUR_SCRIPT = re.compile("|".join(f"/nvl-{re.escape(name)}" for name in generated.SCRIPTS))
+_OUR_SCRIPT = re.compile("|".join(rf"\bnvl-{re.escape(name)}" for name in generated.SCRIPTS))
 
 
 class Removal:
@@ -63,8 +66,9 @@ class Removal:
                 raise NvlError(
                     f"job {fences[0]} is being restarted: finish with 'slurm-nvl daemon --once'"
                 )
-            changes = self._first_round()
-            last, notes = not changes, list[str]()
+            topology, notes = self._earlier_topology()
+            changes = self._first_round() + topology
+            last = not changes
             if last:
                 self._check_unused()
                 changes = [*self._in_slurm(snapshot), *self._our_files(purge)]
@@ -83,6 +87,9 @@ class Removal:
                     "this line runs a script of ours: remove it, and the others that init gave"
                 )
                 raise FileError(line.path, problem, line.number)
+        if folder / SHIPPED_CONFIG in conf_block.includes_left(folder):
+            problem = f"Slurm would not start without {SHIPPED_CONFIG}: remove its Include line"
+            raise FileError(folder / "slurm.conf", problem)
         for key, name in plugins.PLUGINS.items():
             path, kept = folder / f"{name}.lua", folder / f"{name}.site.lua"
             asking = [line for line in lines if "lua" in line.values.get(key.lower(), "")]
@@ -91,14 +98,28 @@ class Removal:
             elif generated.is_ours(path) and asking:
                 problem = f"Slurm would not start without {path.name}: take lua out of {key}"
                 raise FileError(asking[-1].path, problem, asking[-1].number)
+        return changes
+
+    def _earlier_topology(self) -> tuple[list[Change], list[str]]:
+        """The changes that put it back, and what to say of one that no longer fits."""
+        folder, changes, notes = self._folder, list[Change](), list[str]()
+        lines = conf_block.lines_left(folder)
         wants_blocks = any("block" in line.values.get("topologyplugin", "") for line in lines)
         for name in () if self._keep_topology else (store.CONF, store.YAML):
             sites = [path for path in self._backups(name) if not _generated(path)]
             old = store.content(sites[-1]).lower() if sites else b""
             # With the block plugin still asked for, a tree would keep the controller from starting.
-            if old and (b"block" in old or not wants_blocks) and _generated(folder / name):
-                changes.append(restoring(sites[-1], folder / name))
-        return changes
+            if not (old and (b"block" in old or not wants_blocks) and _generated(folder / name)):
+                continue
+            ours = store.TopologyFile(folder / name)
+            why = misfit(sites[-1], ours, read_slurm_conf(folder).nodes)
+            if why and wants_blocks:
+                notes.append(f"{name} stays as it is, since your {sites[-1].name} {why}")
+                continue
+            if why:
+                notes.append(f"your earlier {name} {why}: mend it before you reconfigure")
+            changes.append(restoring(sites[-1], folder / name))
+        return changes, notes
 
     def _backups(self, name: str) -> list[Path]:
         found = sorted(store.backups(self._folder), key=lambda backup: backup[0])
@@ -151,7 +172,7 @@ class Removal:
         paths += [generated.script(folder, name) for name in generated.SCRIPTS]
         services = folder / generated.SERVICES
         paths += [*(services / name for name in (*hooks.SERVICES, *generated.MONITORING)), services]
-        paths.append(config.with_name(config.name + STORED_SUFFIX))
+        paths += [config.with_name(config.name + STORED_SUFFIX), folder / SHIPPED_CONFIG]
         in_use = self._keep_topology or self._slurm.setting("TopologyPlugin").endswith("block")
         for name in (store.CONF, store.YAML):
             copies = [*self._backups(name), folder / f"{name}.undone"]

@@ -14,6 +14,8 @@ HEADER = "-- Written by slurm-nvl init. Change nvl.yaml and run that again; do n
 PLUGINS = {"JobSubmitPlugins": "job_submit", "CliFilterPlugins": "cli_filter"}
 
 _SETS_SEGMENT_FROM = (25, 11, 2)
+# What Lua ignores at the start of a file, and not of a string: a byte order mark, and a "#!" line.
+_SKIPPED_IN_A_FILE = re.compile(rb"\A(\xef\xbb\xbf)?(#.*)?")
 _SHARED_PARTS = ("hints", "sizes", "rule", "chain")
 
 
@@ -23,7 +25,9 @@ def render_plugin(
     version: tuple[int, ...],
     slurm_uid: int,
     site_plugin: Path | None = None,
+    site_source: bytes | None = None,
 ) -> str:
+    """`site_source` is the site's plugin, for machines that do not have its file."""
     settings = {
         "others": policy.others._asdict(),
         "partitions": {name: limits._asdict() for name, limits in policy.partitions.items()},
@@ -32,6 +36,8 @@ def render_plugin(
         "slurm_uid": slurm_uid,
         "site_plugin": site_plugin and str(site_plugin),
     }
+    if site_source is not None:
+        settings["site_source"] = os.fsdecode(_SKIPPED_IN_A_FILE.sub(b"", site_source))
     folder = resources.files(__package__) / "lua"
     parts = [(folder / f"{part}.lua").read_text("utf-8") for part in (*_SHARED_PARTS, name)]
     return "\n".join([HEADER, f"local settings = {_lua(settings)}\n", *parts])

@@ -8,7 +8,7 @@ import marshal
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from slurm_nvl.files.places import CONFIG_VARIABLE, DEFAULT_CONFIG
+from slurm_nvl.files.places import CONFIG_VARIABLE, found_config
 from slurm_nvl.model.modes import MODES
 from slurm_nvl.policy.segments import Limits
 
@@ -63,9 +63,8 @@ def stored_form(policy: Policy, source: bytes) -> bytes:
 
 
 def load_policy() -> Policy:
-    named = os.environ.get(CONFIG_VARIABLE)
-    path = named or DEFAULT_CONFIG
-    if not named and not os.path.lexists(path):
+    path = os.environ.get(CONFIG_VARIABLE) or found_config()
+    if path is None:
         return Policy(Limits(), {}, None)
     try:
         with open(path + STORED_SUFFIX, "rb") as stored, open(path, "rb") as config:

@@ -30,16 +30,21 @@ class Discovery:
     silences: list[str]  # of nodes that have a rack
 
 
-def ask(
-    nodes: Collection[str], settings: TopologySettings, progress: Callable[[int], None]
-) -> Answers:
+def remote_shells(nodes: Collection[str], settings: TopologySettings) -> dict[str, list[str]]:
+    """For each node, the words that run a program there."""
     try:
         shell = shlex.split(settings.remote_shell)
     except ValueError:
         shell = []
     if not any("{node}" in word for word in shell):
         raise UsageError("the remote shell must be a command with {node} in it: 'ssh {node}'")
-    commands = {n: [*(word.replace("{node}", n) for word in shell), *_QUERY] for n in nodes}
+    return {node: [word.replace("{node}", node) for word in shell] for node in nodes}
+
+
+def ask(
+    nodes: Collection[str], settings: TopologySettings, progress: Callable[[int], None]
+) -> Answers:
+    commands = {node: [*shell, *_QUERY] for node, shell in remote_shells(nodes, settings).items()}
     answers = Answers()
     for count, (node, result) in enumerate(run_all(commands, settings.answer_within), 1):
         fabric = from_smi.fabric_in(result.output)

@@ -104,7 +104,8 @@ class Cluster:
             wait("the watcher", lambda: self.attempt("test", "-e", ready).returncode == 0)
 
     def add_to_slurm_conf(self, *lines: str) -> None:
-        self.write("/etc/slurm/slurm.conf", self.read("/etc/slurm/slurm.conf") + "\n".join(lines))
+        path = str(self.lab.spec.slurm_dir / "slurm.conf")
+        self.write(path, self.read(path) + "\n".join(lines))
         count = self._reconfigured()
         self.admin("reconfigure")
         total = len(self.lab.spec.nodes)

@@ -1,5 +1,7 @@
 # TaskEpilog. It runs as the job's owner, after each task of a step and after the batch script.
 # The job stays RUNNING until it returns. Slurm takes only one, so the site's own runs from here.
+# A configless site lists it as an Epilog too, as that has Slurm send it to the nodes.
+[ "${SLURM_SCRIPT_CONTEXT:-}" = epilog_slurmd ] && exit 0
 chained=@CHAINED@
 status=0
 if [ "$chained" ]; then

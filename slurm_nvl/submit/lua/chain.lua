@@ -3,7 +3,11 @@
 -- Loads the site's plugin, if `slurm-nvl init` found one, and returns the named functions of it.
 local function site_functions(...)
   local found = {}
-  if settings.site_plugin then dofile(settings.site_plugin) end
+  if settings.site_source then
+    assert((loadstring or load)(settings.site_source, "@" .. settings.site_plugin))()
+  elseif settings.site_plugin then
+    dofile(settings.site_plugin)
+  end
   for _, name in ipairs({ ... }) do
     found[#found + 1] = settings.site_plugin and _G[name] or function() return slurm.SUCCESS end
   end
