@@ -64,7 +64,9 @@ def test_the_guide_on_a_configless_site_whose_slurm_conf_is_elsewhere(configless
     assert "restarted because" in " ".join(follow(lab, drill).split())
 
     # A job that is submitted on a node passes both filters, and the wrapper has the settings.
-    job = lab.run("srun", "sbatch", "--parsable", "-N4", "--wrap=srun sleep infinity").strip()
+    job = lab.run(
+        "srun", "sbatch", "--parsable", "-N4", "-n4", "--wrap=srun -N4 sleep infinity"
+    ).strip()
     victim = max(lab.wait_for_tasks(job).nodes)
     assert (lab.field(job, "Comment"), "segment=4" in lab.job(job).comment) == ("the site's", True)
     grace = "import slurm_nvl; print(slurm_nvl.load_config().recovery.fault_grace)"
@@ -87,11 +89,10 @@ def test_the_guide_on_a_configless_site_whose_slurm_conf_is_elsewhere(configless
     assert victim not in lab.wait_for_tasks(job, restarts=1).nodes
     assert (lab.job(successor).state, lab.drained()) == ("PENDING", {victim})
 
-    lab.run("scancel", successor, job)
-    lab.lab.repair(victim)
     follow(lab, remove)
     assert lab.read(f"{folder}/slurm.conf") == before
     assert "nvl" not in lab.run("ls", folder) and lab.attempt("ls", STATE).returncode
+    lab.lab.repair(victim)
     runs_a_job_unharmed()
 
 

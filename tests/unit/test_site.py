@@ -13,9 +13,11 @@ from slurm_nvl.lab import container, layout, roots
 from slurm_nvl.model.errors import FileError
 from slurm_nvl.model.settings import Config
 from slurm_nvl.site import conf_block, generated, hooks
+from slurm_nvl.site.earlier_topology import misfit
 from slurm_nvl.site.install import install
 from slurm_nvl.site.uninstall import Removal
 from slurm_nvl.slurm.conf import read_slurm_conf
+from slurm_nvl.topology.store import TopologyFile
 from snapshots import snapshot
 
 RACKS = FOLDER / "three-racks.csv"
@@ -158,3 +160,47 @@ def test_the_sites_task_epilog_stays_chained_however_often_init_runs(tmp_path, a
         assert hooks.chained_by(ours.read_text()) == "/opt/site's hooks/end.sh"
     conf.write_text("")
     assert generated.sites_task_epilog(tmp_path) == ""
+
+
+def test_a_configless_sites_nodes_get_the_same_settings(tmp_path, monkeypatch):
+    text = f"# caf\u00e9 \\\r\nrack: {{spares: 1}}\r\ndaemon:\r\n  state_dir: {tmp_path}/state"
+    (tmp_path / "nvl.yaml").write_bytes(text.encode("utf-16"))
+    (tmp_path / "slurm.conf").write_text("SlurmctldParameters=Enable_Configless\n")
+    install([RACKS], tmp_path, (24, 11, 5), None, edit_conf=True)
+    wanted, conf = load_config(tmp_path / "nvl.yaml"), (tmp_path / "slurm.conf").read_text()
+    assert "\nEpilog=nvl-epilog-node.sh\n" in conf
+    assert conf_block.missing(tmp_path, generated.conf_lines(tmp_path, shipped=True)) == []
+    monkeypatch.delenv("SLURM_NVL_CONFIG", raising=False)
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    (tmp_path / "nvl.yaml").unlink()
+    assert load_config() == wanted != Config()
+
+
+def test_a_site_may_say_that_its_nodes_are_not_configless(tmp_path):
+    config = f"site: {{configless: no}}\ndaemon: {{state_dir: {tmp_path}/state}}"
+    (tmp_path / "nvl.yaml").write_text(config)
+    (tmp_path / "slurm.conf").write_text("SlurmctldParameters=enable_configless\n")
+    done = install([RACKS], tmp_path, (24, 11, 5), None)
+    assert f"Epilog={tmp_path}/nvl-epilog-node.sh" in done.missing_lines
+
+
+def test_a_task_epilog_that_slurm_would_stop_sending_is_refused(tmp_path):
+    conf = "SlurmctldParameters=enable_configless\nTaskEpilog=end.sh\n"
+    (tmp_path / "slurm.conf").write_text(conf)
+    with pytest.raises(FileError, match="put the script on every node"):
+        install([RACKS], tmp_path, (26, 5, 0), None, edit_conf=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["slurm.conf"]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "said"),
+    [
+        ("SwitchName=s Nodes=a[1-2]", ""),
+        ("SwitchName=s Nodes=a1", "lacks a2"),
+        ("BlockName=a Nodes=a[1-3]", "names a3, which slurm.conf does not"),
+    ],
+)
+def test_whether_an_earlier_topology_still_fits(tmp_path, earlier, said):
+    (backup := tmp_path / "topology.conf.1.bak").write_text(earlier)
+    (ours := tmp_path / "topology.conf").write_text("BlockName=a Nodes=a[1-2]")
+    assert misfit(backup, TopologyFile(ours), {"a1", "a2"}) == said
