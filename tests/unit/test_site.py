@@ -163,6 +163,7 @@ def test_the_sites_task_epilog_stays_chained_however_often_init_runs(tmp_path, a
 
 
 def test_a_configless_sites_nodes_get_the_same_settings(tmp_path, monkeypatch):
+    monkeypatch.delenv("SLURM_NVL_CONFIG")
     text = f"# caf\u00e9 \\\r\nrack: {{spares: 1}}\r\ndaemon:\r\n  state_dir: {tmp_path}/state"
     (tmp_path / "nvl.yaml").write_bytes(text.encode("utf-16"))
     (tmp_path / "slurm.conf").write_text("SlurmctldParameters=Enable_Configless\n")
@@ -170,13 +171,13 @@ def test_a_configless_sites_nodes_get_the_same_settings(tmp_path, monkeypatch):
     wanted, conf = load_config(tmp_path / "nvl.yaml"), (tmp_path / "slurm.conf").read_text()
     assert "\nEpilog=nvl-epilog-node.sh\n" in conf
     assert conf_block.missing(tmp_path, generated.conf_lines(tmp_path, shipped=True)) == []
-    monkeypatch.delenv("SLURM_NVL_CONFIG", raising=False)
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
     (tmp_path / "nvl.yaml").unlink()
     assert load_config() == wanted != Config()
 
 
-def test_a_site_may_say_that_its_nodes_are_not_configless(tmp_path):
+def test_a_site_may_say_that_its_nodes_are_not_configless(tmp_path, monkeypatch):
+    monkeypatch.delenv("SLURM_NVL_CONFIG")
     config = f"site: {{configless: no}}\ndaemon: {{state_dir: {tmp_path}/state}}"
     (tmp_path / "nvl.yaml").write_text(config)
     (tmp_path / "slurm.conf").write_text("SlurmctldParameters=enable_configless\n")
