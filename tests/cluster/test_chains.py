@@ -14,6 +14,7 @@ if [ -z "${SLURM_RESTART_COUNT:-}" ]; then srun sleep infinity || exit 1; fi
 until [ -e finish ]; do sleep 0.2; done
 """
 ECHO_DONE = "#!/bin/bash\nsrun sleep infinity\necho done\n"
+DIES_ON_CUE = "until [ -e die ]; do sleep 0.1; done\nrm die\nexit 1\n"
 QUICK = "#!/bin/sh\n"
 
 
@@ -43,7 +44,7 @@ def test_a_successor_waits_for_the_real_end_of_a_job_that_dies_first(small_site,
 
 
 def test_a_script_that_fails_with_no_step_is_restarted(small_site):
-    site, script = small_site, "#!/bin/sh\nuntil [ -e die ]; do sleep 0.1; done\nrm die\nexit 1\n"
+    site, script = small_site, "#!/bin/sh\n" + DIES_ON_CUE
     job = site.submit("-N1", "-J", "training", script=script)
     (node,) = site.wait_running(job).nodes
     successor = successor_of(site, job, "singleton")
@@ -77,15 +78,20 @@ def test_a_run_whose_steps_all_succeed_is_not_held_for_an_earlier_runs_failure(s
     assert (site.job(story.job).state, site.job(story.job).restarts) == ("COMPLETED", 1)
 
 
+@pytest.mark.both_releases
 def test_a_job_that_a_step_has_submitted_is_held_like_any_other(small_site):
-    """It inherits that step's variables, by which its script could pass for a step's task."""
+    """It inherits that step's id, and its own step of that id outlasts its script."""
     site, options = small_site, ("--parsable", "-N2", "--exclusive")
+    script = "#!/bin/sh\nsrun sleep infinity &\n" + DIES_ON_CUE
     job = site.run(
-        "env", "SLURM_STEP_ID=0", "SLURM_LOCALID=0", "sbatch", *options, stdin=LINK
+        "env", "SLURM_STEP_ID=0", "SLURM_LOCALID=0", "sbatch", *options, stdin=script
     ).strip()
     victim = max(site.wait_for_tasks(job).nodes)
     successor = successor_of(site, job, "afterany")
-    die_first(site, job, victim)
+    site.run("touch", "die")
+    wait("the script to end", lambda: site.attempt("test", "-e", "die").returncode)
+    time.sleep(3)
+    site.lab.fail(victim)
     site.wait_running(job, restarts=1, limit=30)
     assert site.job(successor).state == "PENDING"
 

@@ -14,8 +14,12 @@ case "$spool" in *%h*) spool=${spool%%%h*}$(PATH=@PATH@ hostname -s)${spool#*%h}
 case "$spool" in *%n*) spool=${spool%%%n*}$SLURMD_NODENAME${spool#*%n} ;; esac
 sockets=$spool/${SLURMD_NODENAME}_$SLURM_JOB_ID
 script=$sockets.4294967291
-# A script that a step has submitted inherits that step's id, so the step's socket is what counts.
-for socket in "$sockets.${SLURM_STEP_ID:-none}" "$sockets.${SLURM_STEP_ID:-none}".*; do
+# A script that a step has submitted inherits that step's id. The step daemon's title gives it away;
+# where /proc hides that, a task is taken for a step's only while the step has a socket.
+step=${SLURM_STEP_ID:-none} title=
+{ read -r title <"/proc/$PPID/cmdline"; } 2>/dev/null
+case "$title" in *.batch*) step=none ;; esac
+for socket in "$sockets.$step" "$sockets.$step".*; do
     [ -S "$socket" ] || continue
     # Only a restarted job needs a record of its steps' failures, and only beside its script.
     [ "${SLURM_RESTART_COUNT:-0}" != 0 ] && [ "${SLURM_LOCALID:-0}" -lt 8 ] || exit $status
