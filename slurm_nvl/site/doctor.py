@@ -230,6 +230,10 @@ class _Doctor:
         found = f"in no block: {brief(outside)}" if outside else f"{len(snapshot.racks)} racks"
         fix = "add them to the inventory, or list the partitions of racks in nvl.yaml"
         yield _check("blocks", managed and not outside, found, fix)
+        others = [name for name in self.slurm.blockless_partitions() if config.manages([name])]
+        found = f"on a topology with no blocks: {brief(others)}" if others else "on the blocks"
+        fix = "give them the blocks' Topology in slurm.conf, or list only the others in nvl.yaml"
+        yield _check("partitions", not others, found, fix)
         written = store.in_use(self.folder, self.version).topology().homes
         same = all(written.get(node) == live.homes.get(node) for node in managed)
         found = "as the controller has it" if same else "not what the controller has"

@@ -48,7 +48,10 @@ class Backend(Protocol):
         """Ours and the site's."""
 
     def topology(self) -> Topology:
-        """The blocks that the controller has."""
+        """The controller's blocks: its default topology's, or else those that partitions use."""
+
+    def blockless_partitions(self) -> set[str]:
+        """Those whose own topology has no blocks."""
 
     def racks(self, nodes: Collection[str]) -> tuple[Rack, ...]:
         """The blocks, cut to these nodes."""

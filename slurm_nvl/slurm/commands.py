@@ -39,6 +39,7 @@ class CommandBackend(Scontrol):
         self._environment["SLURM_TIME_FORMAT"] = "%s"
         # scontrol reads even "now" through local time, which repeats an hour when summer time ends.
         self._environment["TZ"] = "UTC0"
+        self._blocks_name = ""  # of the topology that had the blocks when it was last read
         self._all_nodes = output.RecordReader(output.NODE_FIELDS, output.node)
         self._all_jobs = output.RecordReader(output.JOB_FIELDS, output.job)
 
@@ -72,8 +73,35 @@ class CommandBackend(Scontrol):
         return cut_to(self.topology().blocks, nodes)
 
     def topology(self) -> Topology:
-        with _reading("scontrol"):
-            return output.topology(self._run("scontrol", "show", "topology"))
+        if (found := self._topology(self._blocks_name)).blocks:
+            return found
+        named = {name: self._topology(name) for name in {*self._partition_topologies().values()}}
+        with_blocks = sorted(name for name, topology in named.items() if topology.blocks)
+        if len(with_blocks) > 1:
+            raise SlurmError(
+                f"partitions use the block topologies {' and '.join(with_blocks)}: "
+                "give the one with the racks 'cluster_default: true' in topology.yaml"
+            )
+        self._blocks_name = with_blocks[0] if with_blocks else ""
+        return named.get(self._blocks_name, found)
+
+    def blockless_partitions(self) -> set[str]:
+        uses = self._partition_topologies()
+        blockless = {name for name in {*uses.values()} if not self._topology(name).blocks}
+        return {partition for partition, name in uses.items() if name in blockless}
+
+    def _topology(self, name: str) -> Topology:
+        """By its name in topology.yaml, or "" for the cluster's default."""
+        try:
+            with _reading("scontrol"):
+                return output.topology(self._run("scontrol", "show", "topology", *name.split()))
+        except SlurmError:
+            self._blocks_name = ""  # it may have been renamed
+            raise
+
+    def _partition_topologies(self) -> dict[str, str]:
+        listed = self._run("scontrol", "--all", "--oneliner", "show", "partition")
+        return dict(re.findall(r"^PartitionName=(\S+)(?:.* Topology=(\S+))?", listed, re.M))
 
     def launch_order(self) -> list[str]:
         """Found by running a step."""

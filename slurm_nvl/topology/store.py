@@ -48,11 +48,10 @@ class TopologyFile:
             return render.render_conf(topology).encode()
         old_text = read_text(self.path) if self.path.exists() else ""
         top = yamltree.parse(self.path, old_text)
-        ours = from_slurm.block_topology(top) if top else None
-        if top and not (ours and from_slurm.is_default(ours)):
+        if top and not from_slurm.block_topology(top):
             raise top.error(
-                "slurm-nvl works on the cluster's default topology: give a block topology "
-                "'cluster_default: true', and name the others on their partitions"
+                "it has no block topology: add one, and either give it 'cluster_default: true' "
+                "or name it as the Topology of the racks' partitions"
             )
         return render.render_yaml(topology, self.path, old_text).encode()
 

@@ -9,9 +9,11 @@ import pytest
 from test_administration import STATE, findings, follow
 
 from harness.cluster import wait
+from harness.story import Story
 from pages import blocks
 from slurm_nvl.lab.layout import CONFIGLESS_DIR
 
+SLURM_CONF = "/etc/slurm/slurm.conf"
 ON_A_NODE = "srun --quiet --no-allocate -w"
 SITE_FILTER = """#!/usr/bin/lua
 function slurm_cli_setup_defaults() return slurm.SUCCESS end
@@ -141,3 +143,39 @@ def test_a_rack_that_was_added_since_init_stays_after_uninstall(boot):
         assert "is removed" in lab.run("slurm-nvl", "uninstall", root=True)
         lab.add_to_slurm_conf()
         assert "BlockName=r02" in lab.admin("show", "topology")
+
+
+TREE_FIRST = """- topology: fabric
+  cluster_default: true
+  tree:
+    switches: [{switch: s, nodes: "r01n[01-18]"}]
+- topology: racks
+  block:
+    blocks: [{block: old, nodes: "r01n[01-18]"}]
+"""
+
+
+@pytest.mark.parametrize("release", ["26.05"])  # 24.11 has no topology.yaml
+def test_a_sites_default_tree_stays_and_its_partitions_blocks_are_used(small):
+    small.write("/etc/slurm/topology.yaml", TREE_FIRST)
+    small.run("sed", "-i", "/^PartitionName=gpu/s/$/ Topology=racks/", SLURM_CONF, root=True)
+    small.add_to_slurm_conf("PartitionName=other Nodes=ALL")
+    small.run("slurm-nvl", "topology", "apply", "--format=yaml", root=True)
+    assert "SwitchName=s " in small.admin("show", "topology")
+    assert "BlockName=r01 " in small.admin("show", "topology", "racks")
+    assert "partitions" in findings(small)
+    small.configure("partitions: [gpu]")
+    assert not {"partitions", "blocks", "topology file"} & set(findings(small))
+    assert Story(small, nodes=4).fail(rank=0).kept_racks
+
+
+def test_slurm_waits_for_the_sites_own_controller_epilog(small):
+    waits = "#!/bin/sh\nuntil [ -e /tmp/go ]; do sleep 0.1; done\n"
+    small.write("/etc/slurm/site-epilog.sh", waits, "755")
+    small.add_to_slurm_conf("EpilogSlurmctld=/etc/slurm/site-epilog.sh")
+    job = small.submit("-N2", script="#!/bin/sh\nsrun true\n")
+    small.wait_state(job, "COMPLETING")
+    wait("the nodes' epilogs", lambda: "completing" not in small.run("sinfo", "-ho%T"))
+    assert small.job(job).state == "COMPLETING"
+    small.run("touch", "/tmp/go")
+    small.wait_state(job, "COMPLETED")

@@ -57,6 +57,7 @@ def test_reading(site):
     assert slurm.step_nodes(int(job.id), 0) == tuple(sorted(job.nodes))
     assert (slurm.job("99"), slurm.find("99"), slurm.step_nodes(int(job.id), 7)) == (None, None, ())
     assert (slurm.setting("TopologyPlugin"), slurm.setting("Nonsense")) == ("topology/block", "")
+    assert slurm.blockless_partitions() == set()
     assert slurm.weights() == dict.fromkeys(seen.nodes, "1")
     with refused():
         slurm.node("other")

@@ -179,6 +179,16 @@ def test_a_sites_topology_yaml_is_asked_for_and_keeps_its_other_topologies(tmp_p
     assert store.to_write(tmp_path, NEW).topology() == wanted
 
 
+@pytest.mark.parametrize("marked", [{"cluster_default": True}, {}])
+def test_a_sites_default_tree_stays_the_default(tmp_path, marked):
+    tree = {"topology": "ib", **marked, "tree": {"switches": []}}
+    blocks = {"topology": "gpu", "block": {"blocks": []}}
+    (tmp_path / "topology.yaml").write_text(yaml.dump([tree, blocks]))
+    written = store.to_write(tmp_path, NEW, "yaml").render(Topology((rack("a"),), (18,)))
+    first, ours = yaml.safe_load(written)
+    assert (first, ours["topology"], ours["cluster_default"]) == (tree, "gpu", False)
+
+
 def test_slurm_conf_with_includes(tmp_path):
     (tmp_path / "slurm.conf").write_text(
         "ClusterName=c\ninclude %c-*.conf\nNodeName=DEFAULT CPUs=2\n#NodeName=no\n"

@@ -75,6 +75,9 @@ class MemoryBackend:
         racks = self.cluster.racks
         return Topology(racks, (min(len(rack.nodes) for rack in racks),))
 
+    def blockless_partitions(self) -> set[str]:
+        return set()
+
     def racks(self, nodes: Collection[str]) -> tuple[Rack, ...]:
         return cut_to(self.cluster.racks, nodes)
 
