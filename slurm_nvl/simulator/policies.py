@@ -54,7 +54,7 @@ class Assumptions:
     checkpoint_interval: float = 3600
     restart_time: float = 300
     cut_loss: float = 0.43
-    requeue_delay: float = 147  # this and the next are the lab's figures
+    requeue_delay: float = 147  # this and the next are the plain lab's figures
     recovery_time: float = 3
     backfill_depth: int = 100
     defrag_look: float = 600  # after a search for moves has found none, the wait until the next
