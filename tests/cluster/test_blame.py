@@ -184,3 +184,24 @@ def test_a_failed_jobs_node_is_probed_before_the_next_job_gets_it(small_site, wa
     small_site.crash_application(job)
     small_site.wait_state(job, "FAILED")
     assert (small_site.drained(), small_site.job(following).state) == ({node}, "PENDING")
+
+
+def test_a_vanished_gpu_is_reported_though_the_controller_restarts_meanwhile(small_site):
+    site, story = small_site, Story(small_site, nodes=2)
+    victim = max(story.nodes)
+    site.lab.fail(victim, "gpu")
+    # The probe waits on this pipe until the controller has gone.
+    gpus = f"/var/lib/gpus/{victim}.xml"
+    site.run("sh", "-c", f"mv {gpus} /tmp/gpus; mkfifo {gpus}", root=True)
+    site.crash_application(story.job)
+    answer = f"exec >{gpus}; touch /tmp/probing; until [ -e /tmp/go ]; do sleep 0.1; done; "
+    answer += f"cat /tmp/gpus; mv /tmp/gpus {gpus}"
+    site.run("sh", "-c", f"({answer}) >/dev/null 2>&1 &", root=True)
+    wait("the probe", lambda: not site.attempt("test", "-e", "/tmp/probing").returncode)
+    site.lab.service("slurmctld", "stop")
+    site.run("touch", "/tmp/go")
+    watcher = "/var/log/slurm/watcher.out"
+    wait("the report to fail", lambda: "could not report" in site.read(watcher), limit=120)
+    site.lab.service("slurmctld", "start")
+    assert story.nodes - site.wait_running(story.job, restarts=1).nodes == {victim}
+    assert site.reason(victim) == "nvl: 3 of 4 GPUs are present"

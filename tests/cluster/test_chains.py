@@ -144,3 +144,15 @@ def test_a_job_is_requeued_if_a_controllers_restart_cut_its_srun_off(small, comm
     assert (small.job(job).restarts, small.output(job).count("so this job is")) == (restarts,) * 2
     if restarts:
         assert small.job(successor).reason == "Dependency"
+
+
+def test_an_arrays_task_that_dies_at_once_is_revived_if_its_node_then_fails(small_site):
+    """It gets no hold, as there may be thousands like it."""
+    site, script = small_site, '#!/bin/sh\n[ "$SLURM_RESTART_COUNT" ] && srun sleep infinity\n'
+    site.configure("recovery: {fault_grace: 60}")
+    task = site.submit("-N4", "--array=0", script=script) + "_0"
+    wait("the task to fail", lambda: getattr(site.jobs().get(task), "state", "") == "FAILED")
+    before = site.job(task).nodes
+    site.lab.fail(max(before))
+    assert before - site.wait_for_tasks(task, restarts=1, limit=30).nodes == {max(before)}
+    site.wait_no_fence()

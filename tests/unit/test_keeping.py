@@ -134,6 +134,8 @@ EARLY = {"submitted": NOW - 99, "eligible": NOW - 99}
         (waiting(9, submitted=NOW - 99, eligible=NOW - 4, troubled=True), False),
         (waiting(9, submitted=NOW - 99, eligible=NOW + 60), False),
         (waiting(9, **EARLY), False),
+        (waiting(9, name="train", submitted=NOW - 2, eligible=NOW - 2), True),
+        (waiting(9, name="other", submitted=NOW - 2, eligible=NOW - 2), False),
         (job(9, "c01", name="train", started=NOW - 2, **EARLY), True),
         (job(9, "c01", name="train", started=NOW - 50, **EARLY), False),
         (job(9, "c01", name="other", started=NOW - 2, **EARLY), False),
@@ -188,3 +190,36 @@ def test_a_job_that_ignores_its_signal_has_it_once_and_is_requeued_after_the_wai
     now = site.job(running.id)
     assert (running.nodes - now.nodes, now.marks.leave) == ({min(running.nodes)}, 0)
     assert site.cluster.output[running.id] == ["SIG12"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "faulty", "revived"),
+    [
+        ({}, "a05", True),
+        ({}, "b05", False),
+        ({"started": NOW - 11}, "a05", False),  # it had its hold, or the fault came too late
+        ({"state": "COMPLETED"}, "a05", False),
+        ({"state": "CANCELLED"}, "a05", False),
+        ({"requeue": False}, "a05", False),
+    ],
+)
+def test_a_job_too_short_for_a_hold_is_revived_if_its_node_fails_within_the_grace(
+    fields, faulty, revived
+):
+    brief = {"state": "FAILED", "started": NOW - 3, "finished": NOW - 2, "array_task": "1_0"}
+    taken = steps(snapshot(job(1, "a[01-16]", **brief | fields), changed={faulty: REPORT}))
+    assert ("requeue job 1_0: a05 failed" in taken) is revived
+
+
+def test_a_job_too_short_for_a_hold_runs_again_once_and_in_place(tmp_path):
+    site = Site(tmp_path)
+    site.cluster.epilog = lambda variables: None
+    site.daemon().run_once()
+    brief = site.start(4)
+    site.cluster.end_job(brief.id, "FAILED")
+    site.run_for(3)
+    site.report(min(brief.nodes))
+    site.run_for(5)
+    now = site.job(brief.id)
+    assert (now.state, now.marks.restarts) == ("RUNNING", 1)
+    assert (brief.nodes - now.nodes, site.slurm.reservations().fences) == ({min(brief.nodes)}, {})

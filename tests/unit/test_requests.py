@@ -31,3 +31,20 @@ def test_only_names_are_read_and_a_flood_gets_one_check(tmp_path):
     assert (checker.checks, os.listdir(asked), precious.read_text()) == (1, ["3.100"], "kept")
     answers = [(checked / name).read_text() for name in ("1.100", "2.100", "4.100.held")]
     assert answers == ["failed", "failed", ""]
+
+
+class CutOff(Counting):
+    """Its first report is lost, as when the controller restarts."""
+
+    def check_after_failure(self):
+        self.checks += 1
+        unsent = "Connection reset by peer" if self.checks == 1 else ""
+        return Checked("failed", "a GPU is gone", [], unsent)
+
+
+def test_a_fault_that_slurm_was_not_told_of_is_reported_again(tmp_path):
+    requests = Requests(tmp_path, checker := CutOff())
+    (tmp_path / "asked" / "1.100").touch()
+    requests.serve()
+    wait("a second report", lambda: checker.checks == 2, limit=10)
+    assert (tmp_path / "checked" / "1.100").read_text() == "failed"
