@@ -31,6 +31,8 @@ from slurm_nvl.model.snapshot import Node
 from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.scontrol import as_backend
 
+UNSENT = "could not report on %s, and will try again: %s"  # for the log: the node, and why
+
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _SUSPECT_FOR = 86_400  # seconds for which an event that does not fail the node still counts
 _TURN_WAIT = 30

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from slurm_nvl.files.places import ASKED, CHECKED, HELD_SUFFIX
-from slurm_nvl.health.checker import Checker
+from slurm_nvl.health.checker import UNSENT, Checker
 from slurm_nvl.model.rules import FAILED
 
 _NAME = re.compile(rf"[0-9]{{1,10}}\.[0-9]{{1,12}}({re.escape(HELD_SUFFIX)})?")
@@ -31,6 +31,7 @@ class Requests:
             path.mkdir(exist_ok=True)
             path.chmod(mode)
         self._waiting: set[str] = set()
+        self._unsent = False  # Slurm has not got the last check's report, so it is made again
         self._next = 0.0
         self._probing = threading.Thread()
 
@@ -38,7 +39,8 @@ class Requests:
         """Take new requests, and start a check if one is due. It waits for nothing."""
         with contextlib.suppress(OSError):
             self._take()
-        if self._waiting and time.monotonic() >= self._next and not self._probing.is_alive():
+        due = time.monotonic() >= self._next and not self._probing.is_alive()
+        if due and (self._waiting or self._unsent):
             self._next = time.monotonic() + _GAP
             self._probing = threading.Thread(target=self._check, args=[self._waiting], daemon=True)
             self._waiting = set()
@@ -59,8 +61,9 @@ class Requests:
     def _check(self, runs: set[str]) -> None:
         try:
             checked = self._checker.check_after_failure()
+            self._unsent = bool(checked.unsent)
             if checked.unsent:
-                _log.warning("could not report on %s: %s", self._checker.node, checked.unsent)
+                _log.warning(UNSENT, self._checker.node, checked.unsent)
             self._answer(runs, FAILED if checked.verdict == FAILED else "")
         except Exception as error:  # the log is still followed, and the next check may do better
             _log.warning("could not check %s: %r", self._checker.node, error)

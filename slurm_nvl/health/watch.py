@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from slurm_nvl.files.places import CHECKS_FOLDER
-from slurm_nvl.health.checker import Checker
+from slurm_nvl.health.checker import UNSENT, Checker
 from slurm_nvl.health.kernel_log import KernelLog
 from slurm_nvl.health.requests import Requests
 from slurm_nvl.health.steps import release_steps_forever
 from slurm_nvl.model.errors import FileError
-from slurm_nvl.model.rules import HEALTHY, Signal
+from slurm_nvl.model.rules import FAILED, HEALTHY, Signal
 from slurm_nvl.model.settings import Config
 from slurm_nvl.slurm.backend import Backend
 
@@ -69,21 +69,23 @@ def _unsent(events: dict[Checker, list[Signal]]) -> dict[Checker, list[Signal]]:
     left = {}
     for checker, signals in events.items():
         if why := checker.report_events(signals).unsent:
-            _log.warning("could not report on %s, and will try again: %s", checker.node, why)
+            _log.warning(UNSENT, checker.node, why)
             left[checker] = signals
     return left
 
 
 def _check_forever(checker: Checker, interval: float) -> None:
     """Probe at whole multiples of the interval, so that a rack's nodes all probe together."""
+    urgent = False  # Slurm has not been told of a fault, which cannot wait for the next interval
     while True:
-        time.sleep(interval - time.time() % interval)
+        time.sleep(_RETRY if urgent else interval - time.time() % interval)
         try:
-            why = checker.check(report=True).unsent
+            checked = checker.check(report=True)
+            why, urgent = checked.unsent, bool(checked.unsent) and checked.verdict == FAILED
         except Exception as error:  # the log is still followed, and the next check may do better
-            why = repr(error)
+            why, urgent = repr(error), False
         if why:
-            _log.warning("could not report on %s: %s", checker.node, why)
+            _log.warning(UNSENT, checker.node, why)
 
 
 def _in_background(function: Callable[..., None], *arguments: object) -> None:

@@ -45,6 +45,7 @@ class _Hold:
         self._id, self._socket, self._config = job_id, script_socket, config
         self._slurm = OwnJob(config.daemon.command_timeout)
         self._began = time.time()
+        self._next_boot = int(self._began)  # a start of the controller from then on is news
         self._jobs: list[Job] = []
         self._own_comment: str | None = None  # while the job's Comment has our tag
 
@@ -62,7 +63,7 @@ class _Hold:
         last = min(end + rules.EXTENSION, rules.latest_end(job))
         try:
             while time.time() < end or (
-                time.time() < last and (self._in_trouble() or request.unsettled)
+                time.time() < last and (self._in_trouble(request) or request.unsettled)
             ):
                 left = end - time.time()
                 self._wait_until(time.time() + (left if 0 < left < _POLL else _POLL))
@@ -115,14 +116,18 @@ class _Hold:
             with contextlib.suppress(SlurmError):
                 self._slurm.ping(job)
 
-    def _in_trouble(self) -> bool:
+    def _in_trouble(self, request: Request) -> bool:
         """Also true while the controller is away, as the daemon cannot act then either."""
         names = fold(node for job in self._jobs for node in job.nodes)
         try:
+            if (boot := self._slurm.controller_started()) >= self._next_boot:
+                self._next_boot = boot + 1
+                request.renew()
             nodes = self._slurm.nodes(f"--nodes={names}").values()
             if self._own_comment is None and any(node.silent for node in nodes):
                 self._say_that_it_has_exited(self._jobs[0])
         except SlurmError:
+            request.renew()
             return True
         return rules.in_trouble(nodes, self._config)
 

@@ -22,12 +22,22 @@ class Request:
     def __init__(self, send: Callable[[], bool]) -> None:
         self.delivered = False
         self._send, self._answers_by = send, 0.0
-        self._sending = threading.Thread(target=self._deliver, daemon=True)
-        self._sending.start()
+        self._sending = self._start()
 
     @property
     def unsettled(self) -> bool:
         return self._sending.is_alive() or time.monotonic() < self._answers_by
+
+    def renew(self) -> None:
+        """The controller has been away, which may have cut off the request or a node's report."""
+        self._answers_by = time.monotonic() + _PROBE_TIME
+        if not (self._sending.is_alive() or self.delivered):
+            self._sending = self._start()
+
+    def _start(self) -> threading.Thread:
+        sending = threading.Thread(target=self._deliver, daemon=True)
+        sending.start()
+        return sending
 
     def _deliver(self) -> None:
         while True:

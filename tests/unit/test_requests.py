@@ -45,6 +45,5 @@ class CutOff(Counting):
 def test_a_fault_that_slurm_was_not_told_of_is_reported_again(tmp_path):
     requests = Requests(tmp_path, checker := CutOff())
     (tmp_path / "asked" / "1.100").touch()
-    requests.serve()
-    wait("a second report", lambda: checker.checks == 2, limit=10)
+    wait("a second report", lambda: requests.serve() or checker.checks == 2, limit=10)
     assert (tmp_path / "checked" / "1.100").read_text() == "failed"

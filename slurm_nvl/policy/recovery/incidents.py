@@ -66,6 +66,9 @@ def _affected_jobs(snapshot: Snapshot, config: Config, failed: set[str]) -> list
     jobs, fences = snapshot.jobs.values(), snapshot.reservations.fences
     hit = [job for node in failed for job in snapshot.occupants.get(node, ())]
     hit += [job for job in jobs if job.lost_its_script and job.batch_host in snapshot.rack_of]
+    if failed:
+        brief = (job for job in jobs if _failed_at_once(job, snapshot, config))
+        hit += [job for job in brief if not job.nodes.isdisjoint(failed)]
     hit = [job for job in hit if config.manages(job.partitions)]
     hit += [job for job in jobs if job.id in fences or _still_changed(job, snapshot)]
     groups: dict[str, list[Job]] = {job.het_leader or job.id: [] for job in hit}
@@ -73,6 +76,11 @@ def _affected_jobs(snapshot: Snapshot, config: Config, failed: set[str]) -> list
         if (leader := job.het_leader or job.id) in groups:
             groups[leader].append(job)
     return [sorted(group, key=lambda job: int(job.id)) for group in groups.values()]
+
+
+def _failed_at_once(job: Job, snapshot: Snapshot, config: Config) -> bool:
+    """So short a job gets little or no hold, and no fence. Its verdict may still come in time."""
+    return job.state == "FAILED" and snapshot.now <= job.started + config.recovery.fault_grace
 
 
 def _still_changed(job: Job, snapshot: Snapshot) -> bool:
@@ -269,6 +277,8 @@ class _Recovery:
         fence = self.fences.get(job.id)
         if job.on_nodes:
             return job.ran_on
+        if not fence and _failed_at_once(job, self.snapshot, self.config):
+            return job.nodes
         ran_since = fence and job.state in _FAILED and not job.nodes <= fence.origin
         return fence.origin if fence and not ran_since else frozenset()
 

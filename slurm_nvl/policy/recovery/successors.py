@@ -11,7 +11,7 @@ def released_by(job: Job, snapshot: Snapshot) -> Job | None:
     """For a job that has reached FAILED: a job that was waiting for that, if there may be one.
 
     Slurm forgets a dependency once it is met. So another job of the same owner counts if it became
-    eligible only after this one's end, or has started since under the same name.
+    eligible only after this one's end, or has since been submitted or started under its name.
     """
     numbers = "|".join(filter(None, (job.id, job.array_task)))
     names_it = re.compile(rf"after(any|notok)(:[0-9_]+)*:({numbers})(?![0-9_])")
@@ -29,7 +29,8 @@ def released_by(job: Job, snapshot: Snapshot) -> Job | None:
         if other.troubled and not other.ended:
             continue  # a requeue, too, makes a job eligible anew
         was_released = other.submitted <= job.finished <= other.eligible <= snapshot.now
-        took_over = same_name and not other.queued and other.started >= job.finished
+        began = other.submitted if other.queued else other.started
+        took_over = same_name and began >= job.finished
         if not other.dependency and (was_released or took_over):
             return other
     return None
