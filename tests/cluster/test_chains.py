@@ -6,6 +6,7 @@ import pytest
 
 from harness.cluster import wait
 from harness.story import Story
+from slurm_nvl.lab.layout import checks_folder
 
 # Its first run lasts until it fails. Later ones last until the file "finish" is there.
 LINK = """#!/bin/bash
@@ -129,21 +130,44 @@ def test_the_sites_own_task_epilog_still_runs_for_each_task_and_the_script(small
     assert len(small_site.read("/var/log/slurm/site/TaskEpilog-researcher").splitlines()) == 3
 
 
+def fail_while_the_controller_is_away(cluster, meanwhile=lambda: None):
+    """For a job that runs `once_told`."""
+    wait("the script", lambda: cluster.attempt("pgrep", "-fx", "sleep 0.1").returncode == 0)
+    meanwhile()
+    cluster.lab.service("slurmctld", "stop")
+    cluster.run("touch", "go")
+    wait("the script to fail", lambda: cluster.attempt("test", "-e", "go").returncode, limit=120)
+    cluster.lab.service("slurmctld", "start")
+
+
+def once_told(command):
+    return f"#!/bin/sh\nuntil [ -e go ]; do sleep 0.1; done\n{command} || {{ rm go; exit 1; }}\n"
+
+
 @pytest.mark.parametrize(("command", "restarts"), [("srun true", 1), ("false", 0)])
 def test_a_job_is_requeued_if_a_controllers_restart_cut_its_srun_off(small, command, restarts):
-    script = f"#!/bin/sh\nuntil [ -e go ]; do sleep 0.1; done\n{command} || {{ rm go; exit 1; }}\n"
-    job = small.submit("-N2", script=script)
+    job = small.submit("-N2", script=once_told(command))
     small.wait_running(job)
     successor = small.submit("-N1", f"--dependency=afterany:{job}", script=QUICK)
-    wait("the script", lambda: small.attempt("pgrep", "-fx", "sleep 0.1").returncode == 0)
-    small.lab.service("slurmctld", "stop")
-    small.run("touch", "go")
-    wait("the script to fail", lambda: small.attempt("test", "-e", "go").returncode, limit=120)
-    small.lab.service("slurmctld", "start")
+    fail_while_the_controller_is_away(small)
     small.wait_state(job, "PENDING" if restarts else "FAILED")
     assert (small.job(job).restarts, small.output(job).count("so this job is")) == (restarts,) * 2
     if restarts:
         assert small.job(successor).reason == "Dependency"
+
+
+@pytest.mark.both_releases
+def test_a_task_that_is_cut_off_at_once_is_requeued_even_in_a_storm(small):
+    task = small.submit("-N1", "--array=0", "-w", "r01n01", script=once_told("srun true")) + "_0"
+
+    def seem_brief_in_a_storm():
+        """The hold goes by the ages of the step's socket, and of the watcher's answers."""
+        files = f"/var/spool/slurmd/r01n01/r01n01_* {checks_folder('r01n01')}/checked/9.9"
+        small.run("sh", "-c", f"touch -d '1 hour' {files}", root=True)
+
+    fail_while_the_controller_is_away(small, seem_brief_in_a_storm)
+    wait("its end", lambda: small.job(task).state in ("PENDING", "FAILED"))
+    assert (small.job(task).state, small.job(task).restarts) == ("PENDING", 1)
 
 
 def test_an_arrays_task_that_dies_at_once_is_revived_if_its_node_then_fails(small_site):
