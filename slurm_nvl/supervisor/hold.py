@@ -55,7 +55,7 @@ class _Hold:
                 return
             self._wait_until(time.time() + _POLL)
         job = self._jobs[0]
-        seconds = rules.allowance(job, ran_for, _recent_failures(), self._config) if failed else 0
+        seconds = self._allowance(job, ran_for) if failed else 0
         if not seconds or self._paused():
             return
         request = Request(lambda: self._leave_on_each_node(""))
@@ -77,6 +77,16 @@ class _Hold:
         if request.delivered:
             self._leave_on_each_node(HELD_SUFFIX)
         requeue_if_cut_off(job, self._slurm, self._began)
+
+    def _allowance(self, job: Job, ran_for: float) -> float:
+        """A job that a restart of the controller may have cut off is no part of a storm."""
+        if seconds := rules.allowance(job, ran_for, _recent_failures(), self._config):
+            return seconds
+        when_calm = rules.allowance(job, ran_for, 0, self._config)
+        with contextlib.suppress(SlurmError):
+            if when_calm and self._slurm.controller_started() < job.started:
+                return 0
+        return when_calm
 
     def _look(self) -> bool:
         """Read the job anew, and requeue it if the daemon has marked it so. False on an error."""

@@ -26,9 +26,12 @@ for socket in "$sockets.$step" "$sockets.$step".*; do
     [ -S "$script" ] || exit $status
 done
 export PATH=@PATH@ SLURM_NVL_CONFIG=@CONFIG@
-# An array's task that ends within about a second has lost nothing, and there may be thousands.
-if [ "${SLURM_ARRAY_TASK_ID:-}" ] && [ "${SLURM_RESTART_COUNT:-0}" = 0 ]; then
-    [ "$(find "$script" -mmin -0.02 2>/dev/null)" ] && exit $status
+# An array's task that ends within about a second has lost nothing, and there may be thousands. It
+# is looked at only if the controller has restarted under it, which may have cut its srun off.
+if [ "${SLURM_ARRAY_TASK_ID:-}" ] && [ "${SLURM_RESTART_COUNT:-0}" = 0 ] &&
+    [ "$(find "$script" -mmin -0.02 2>/dev/null)" ]; then
+    boot=$(SLURM_TIME_FORMAT=%s scontrol show config 2>/dev/null | grep '^BOOT_TIME')
+    [ "${boot##* }" -lt "${SLURM_JOB_START_TIME:-}" ] 2>/dev/null && exit $status
 fi
 # Slurm gives this no time limit. Every wait inside is bounded, and this bounds a fault of ours.
 timeout -s KILL $((@GRACE@ + 150)) @PYTHON@ -I -c \
