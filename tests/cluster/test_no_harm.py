@@ -23,6 +23,21 @@ def test_a_storm_of_failures_makes_no_fence_and_few_calls(cluster):
     assert {view.state for view in cluster.jobs().values()} == {"FAILED"}
 
 
+@pytest.mark.both_releases
+def test_an_arrays_task_that_ends_at_once_starts_no_python(small):
+    small.write("/opt/slurm-nvl/slurm_nvl/supervisor/task_epilog.py", "open('/tmp/python', 'w')")
+    # Its first second does not run out, however busy this machine is.
+    script = "#!/bin/sh\necho busy\nuntil [ -e go ]; do sleep 0.1; done\n"
+    task = small.submit("-N1", "--array=0", script=script) + "_0"
+    wait("the script", lambda: small.output(task))
+    small.run("sh", "-c", "touch -d '1 hour' /var/spool/slurmd/*/r01n*_*", root=True)
+    small.run("touch", "go")
+    small.wait_state(task, "COMPLETED")
+    assert small.attempt("test", "-e", "/tmp/python").returncode == 1
+    small.wait_state(small.submit("-N1", script=script), "COMPLETED")
+    assert small.attempt("test", "-e", "/tmp/python").returncode == 0
+
+
 def test_no_epilog_of_ours_runs_on_the_controller(small):
     """On Slurm 24.11 any such script leaves freed nodes idle until the next backfill."""
     assert not re.search("^EpilogSlurmctld.*nvl", small.admin("show", "config"), re.M)
