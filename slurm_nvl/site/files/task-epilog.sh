@@ -27,11 +27,12 @@ for socket in "$sockets.$step" "$sockets.$step".*; do
 done
 export PATH=@PATH@ SLURM_NVL_CONFIG=@CONFIG@
 # An array's task that ends within about a second has lost nothing, and there may be thousands. It
-# is looked at only if the controller has restarted under it, which may have cut its srun off.
+# is looked at only if its srun may have been cut off. This script's errors go to the job's file.
 if [ "${SLURM_ARRAY_TASK_ID:-}" ] && [ "${SLURM_RESTART_COUNT:-0}" = 0 ] &&
     [ "$(find "$script" -mmin -0.02 2>/dev/null)" ]; then
-    boot=$(SLURM_TIME_FORMAT=%s scontrol show config 2>/dev/null | grep '^BOOT_TIME')
-    [ "${boot##* }" -lt "${SLURM_JOB_START_TIME:-}" ] 2>/dev/null && exit $status
+    errors=/proc/$$/fd/2
+    [ -f "$errors" ] && [ -s "$errors" ] || exit $status
+    tail -c 4096 "$errors" 2>/dev/null | grep -aq '^srun: error: Unable to' || exit $status
 fi
 # Slurm gives this no time limit. Every wait inside is bounded, and this bounds a fault of ours.
 timeout -s KILL $((@GRACE@ + 150)) @PYTHON@ -I -c \
