@@ -3,12 +3,21 @@ exec </dev/null >/dev/null 2>&1
 cd / || exit 0
 checks=@CHECKS@ run=$SLURM_JOB_ID.${SLURM_JOB_START_TIME:-0}
 
-# Wait for the job's fence. Any node may be the dead one, so three of them try to make it.
+# Wait for the job's fence. Any node may be the dead one, so three of them try to make it. The
+# others look five times, which takes longer behind a busy controller, as making the fence does.
 fence() {
-    timeout -s KILL 6 sh -c '
-        fenced() { scontrol show reservation "nvl-fence-$SLURM_JOB_ID"; }
+    timeout -s KILL 30 sh -c '
+        # Whether the job has its fence, or this node is in another or is a spare. It is one call.
+        held() {
+            ours=$(scontrol --oneliner show reservation | sed -En \
+                "s/^ReservationName=nvl-(fence-[0-9]+|spares) [^ ]+ [^ ]+ [^ ]+ Nodes=([^ ]+).*/\1 \2/p")
+            echo "$ours" | grep "^fence-$SLURM_JOB_ID " && return
+            nodes=$(echo "$ours" | cut -d " " -f 2 | paste -sd ,)
+            [ "$nodes" ] && scontrol show hostnames "$nodes" | grep -Fx "$SLURMD_NODENAME"
+        }
         if [ "$1" = 0 ]; then
-            [ "${SLURM_JOB_RESERVATION:-}" != "nvl-fence-$SLURM_JOB_ID" ] && fenced && exit
+            name=nvl-fence-$SLURM_JOB_ID
+            [ "${SLURM_JOB_RESERVATION:-}" != "$name" ] && scontrol show reservation "$name" && exit
             squeue -hj "$SLURM_JOB_ID" -t all -O PreemptTime | grep "[0-9]" && exit
         fi
         set -- $(scontrol show hostnames "$SLURM_JOB_NODELIST")
@@ -16,8 +25,7 @@ fence() {
         case "$SLURMD_NODENAME" in "$first" | "$last") exec "$0" -m slurm_nvl.daemon.hook --fence-only ;; esac
         for pause in 0.4 0.6 1 1 2; do
             sleep $pause
-            fenced && exit
-            scontrol show node "$SLURMD_NODENAME" | grep -E "^ *ReservationName=nvl-(fence|spares)" && exit
+            held && exit
             [ "$pause,$SLURMD_NODENAME" = "0.6,$middle" ] && exec "$0" -m slurm_nvl.daemon.hook --fence-only
         done' @PYTHON@ "$status"
 }
