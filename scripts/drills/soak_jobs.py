@@ -18,13 +18,13 @@ FOLDER = "/tmp/soak"
 _CUT_OFF = re.compile(r"Unable to (?:confirm allocation|create step) for job \d+: (?!Job|Inv)")
 _SEGMENTS = {32: 16, 24: 8, 16: 16, 8: 8, 4: 4, 2: 2, 1: 1}  # by job size
 _KINDS = {
-    "plain": 20,
+    "plain": 25,
     "borrower": 15,
     "chain": 15,
     "limited": 15,
     "array": 8,
-    "preemptible": 10,
-    "urgent": 15,
+    "preemptible": 8,
+    "urgent": 6,
     "buggy": 8,
 }
 # It works until it is told to finish, so it can only be lost or end as planned. Each run logs its
@@ -65,7 +65,7 @@ class Jobs:
 
     def submit_one(self) -> None:
         (kind,) = self._random.choices(list(_KINDS), list(_KINDS.values()))
-        most = {"borrower": 2, "limited": 16, "array": 8, "urgent": 16}.get(kind, 32)
+        most = {"borrower": 2, "limited": 16, "array": 8, "urgent": 8}.get(kind, 32)
         size = self._random.choice([size for size in _SEGMENTS if size <= most])
         user, name = self._random.choice(list(ACCOUNTS)), f"job{len(self.submitted)}"
 
