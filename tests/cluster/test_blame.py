@@ -205,3 +205,22 @@ def test_a_vanished_gpu_is_reported_though_the_controller_restarts_meanwhile(sma
     site.lab.service("slurmctld", "start")
     assert story.nodes - site.wait_running(story.job, restarts=1).nodes == {victim}
     assert site.reason(victim) == "nvl: 3 of 4 GPUs are present"
+
+
+SLOW_WATCHER = """
+_at_once = Checker.check_after_failure
+Checker.check_after_failure = lambda checker: time.sleep(8) or _at_once(checker)
+"""
+
+
+@pytest.mark.both_releases
+def test_a_hold_lasts_until_watchers_that_are_short_of_cpu_have_answered(small):
+    checker = "/opt/slurm-nvl/slurm_nvl/health/checker.py"
+    small.write(checker, small.read(checker) + SLOW_WATCHER)
+    small.configure("recovery: {fault_grace: 2}\nhealth: {}")  # which restarts the watchers
+    story = Story(small, nodes=2)
+    victim = max(story.nodes)
+    small.lab.fail(victim, "gpu")
+    small.crash_application(story.job)
+    wait("its end or restart", lambda: (j := small.job(story.job)).restarts or j.state == "FAILED")
+    assert story.nodes - small.wait_running(story.job, restarts=1, limit=20).nodes == {victim}
