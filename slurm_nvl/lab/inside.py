@@ -152,6 +152,7 @@ def _in_a_process_each(
     for node in nodes:
         if not os.fork():
             os.close(parent)
+            os.setsid()  # Linux shares the CPU out by session, and a real watcher has its own node
             threading.Thread(target=end_with_parent, daemon=True).start()
             run([node], lambda: os.close(not_ready))
     os.close(not_ready)

@@ -25,6 +25,7 @@ from slurm_nvl.supervisor.request import Request
 
 _GLANCE = 0.05  # seconds between looks at the step daemon, which cost the controller nothing
 _POLL = 1  # and between calls to the controller
+_REPORT_TIME = 3  # seconds by which a failed node's report may follow a healthy node's answer
 
 
 class _Over(Exception):
@@ -61,10 +62,15 @@ class _Hold:
         request = Request(lambda: self._leave_on_each_node(""))
         end = min(self._began + seconds, rules.latest_end(job))
         last = min(end + rules.EXTENSION, rules.latest_end(job))
+        in_a_storm = seconds < self._config.recovery.fault_grace / 2
+
+        def verdict_is_due() -> bool:
+            # The answer is looked for first, so that a report which came with it is not missed.
+            probing = request.delivered and not in_a_storm and _still_probing(job)
+            return self._in_trouble(request) or request.unsettled or probing
+
         try:
-            while time.time() < end or (
-                time.time() < last and (self._in_trouble(request) or request.unsettled)
-            ):
+            while time.time() < end or (time.time() < last and verdict_is_due()):
                 left = end - time.time()
                 self._wait_until(time.time() + (left if 0 < left < _POLL else _POLL))
                 self._look()
@@ -146,6 +152,19 @@ class _Hold:
         comment = self._slurm.comment(job) if job.own_comment is None else job.own_comment
         self._slurm.update_job(job, comment=f"{EXITED_TAG}{job.started} {comment}".rstrip())
         self._own_comment = comment
+
+
+def _still_probing(job: Job) -> bool:
+    """Whether this node's watcher has taken the request, and has not answered it until just now.
+
+    Only this node's answer can be seen. What has made it late has probably held up the others too.
+    """
+    run = f"{job.id}.{job.started}"
+    try:
+        return time.time() < Path(CHECKS_FOLDER, CHECKED, run).stat().st_mtime + _REPORT_TIME
+    except OSError:
+        asked = Path(CHECKS_FOLDER, ASKED)  # which a job's container may hide
+        return os.path.isdir(asked) and not os.path.lexists(asked / run)
 
 
 def _recent_failures() -> int:

@@ -35,6 +35,11 @@ SCRIPT = [
 ]
 
 
+def as_placed(nodes):
+    """The borrower has both of r03's spares, and the daemon takes whichever it leaves first."""
+    return sorted(node.replace("r03n18", "r03n17") for node in nodes)
+
+
 def simulated(release):
     jobs, outages = [], []
     for step, event in enumerate(SCRIPT):
@@ -77,7 +82,8 @@ def test_the_simulator_and_the_lab_place_recover_and_move_alike(cluster, release
                 job, runs[number] = str(number), runs.get(number, -1) + 1
                 if number == 4 and runs[number]:  # past Slurm's two minutes
                     cluster.admin("update", f"JobId={job}", "StartTime=now+1")
-                assert cluster.wait_for_tasks(job, runs[number]).nodes == nodes, (step, job)
+                placed = cluster.wait_for_tasks(job, runs[number]).nodes
+                assert as_placed(placed) == as_placed(nodes), (step, job)
         wait("calm", lambda: not any(view.reservation for view in cluster.jobs().values()))
         cluster.wait_no_fence()
     assert {int(job): view.restarts for job, view in cluster.jobs().items()} == runs
