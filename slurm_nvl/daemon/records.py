@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import math
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from slurm_nvl.model.hostlist import expand, fold
 from slurm_nvl.model.reports import fault_in
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import REASON_PREFIX, Node, Snapshot
-from slurm_nvl.model.spans import HOUR, MINUTE, YEAR
+from slurm_nvl.model.spans import HOUR, MID_SECOND, MINUTE, YEAR
 from slurm_nvl.policy import lemons
 from slurm_nvl.policy.lemons import Sign
 from slurm_nvl.policy.spares.lending import is_test
@@ -29,6 +30,7 @@ from slurm_nvl.slurm.backend import Backend
 TABLES = """
 CREATE TABLE IF NOT EXISTS faults (node TEXT, rack TEXT, at REAL, until REAL, cause TEXT,
     shared INTEGER, jobs TEXT, acting INTEGER);
+CREATE TABLE IF NOT EXISTS failed (node TEXT);  -- seen drained or down in its present fault
 CREATE TABLE IF NOT EXISTS signs (node TEXT, kind TEXT, user TEXT, at REAL, job TEXT, nodes TEXT,
     PRIMARY KEY (node, kind, user));
 CREATE TABLE IF NOT EXISTS spares (hour INTEGER PRIMARY KEY, idle REAL);
@@ -80,7 +82,7 @@ def _read(database: sqlite3.Connection) -> Records:
 class Recorder:
     def __init__(self, folder: Path, config: Config) -> None:
         self._path, self._config = folder / FILE_NAME, config
-        self._open: set[str] | None = None  # the nodes whose faults have not ended
+        self._written: dict[str, bool] | None = None  # by faulty node: it was drained or down
         self._counted: set[tuple[str, str]] = set()  # the kind of each sign, and its job
         self._last_pass, self._due = 0.0, -math.inf
         self._idle = 0.0
@@ -103,20 +105,33 @@ class Recorder:
         signs = list(self._signs(snapshot))
         new = [sign for sign in signs if (sign.kind, sign.detail) not in self._counted]
         due = snapshot.now >= self._due
-        if not (due or new or causes.keys() != self._open):
+        faulty = {name: snapshot.nodes[name].failed for name in causes}
+        if not (due or new or faulty != self._written):
             return
         if not self._slurmd_timeout and any(snapshot.nodes[name].lost for name in causes):
             with contextlib.suppress(SlurmError, ValueError):
                 self._slurmd_timeout = int(slurm.setting("SlurmdTimeout").removesuffix(" sec"))
-        with contextlib.suppress(sqlite3.Error), self._writing() as database:
-            changed = self._record_faults(causes, snapshot, database)
-            rows = [(s.node, s.kind, s.user, s.at, s.detail, fold(s.nodes)) for s in new]
-            database.executemany("INSERT OR REPLACE INTO signs VALUES (?, ?, ?, ?, ?, ?)", rows)
-            self._counted = {(sign.kind, sign.detail) for sign in signs}
-            if due:
-                self._record_idle_time(snapshot.now, database)
-            if due or changed:
-                self._score(snapshot, _read(database))
+        try:
+            with self._writing() as database:
+                ended, still_open = _end_faults(causes.keys(), snapshot, database)
+                begun = {name: causes[name] for name in sorted(causes.keys() - still_open)}
+                self._begin_faults(begun, snapshot, database)
+                _mark_shared_faults(snapshot, database)
+                rows = [(s.node, s.kind, s.user, s.at, s.detail, fold(s.nodes)) for s in new]
+                database.executemany("INSERT OR REPLACE INTO signs VALUES (?, ?, ?, ?, ?, ?)", rows)
+                if due:
+                    self._record_idle_time(snapshot.now, database)
+                if due or ended or begun:
+                    self._score(snapshot, _read(database))
+        except sqlite3.Error:
+            return
+        self._counted = {(sign.kind, sign.detail) for sign in signs}
+        if due:
+            self._idle, self._due = 0, snapshot.now + _REFRESH
+        # Each pass looks again while a rack may be about to close, or a faulty node is unheard.
+        racks = {snapshot.rack_of[name].name for name in causes if snapshot.nodes[name].in_service}
+        unsettled = racks - snapshot.reservations.closed.keys() or still_open - causes.keys()
+        self._written = None if unsettled else faulty
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
@@ -127,41 +142,21 @@ class Recorder:
             with database:
                 yield database
 
-    def _record_faults(
+    def _begin_faults(
         self, causes: Mapping[str, str], snapshot: Snapshot, database: sqlite3.Connection
-    ) -> bool:
-        now, held = snapshot.now, snapshot.reservations
-        was_open = {
-            row[0] for row in database.execute("SELECT node FROM faults WHERE until ISNULL")
-        }
-        ended = [name for name in was_open - causes.keys() if not _is_unknown(name, snapshot)]
-        update = "UPDATE faults SET until = ? WHERE node = ? AND until ISNULL"
-        database.executemany(update, [(now, name) for name in ended])
-        acting = not self._config.daemon.observe_only and held.pause is None
-        for name in sorted(causes.keys() - was_open):
+    ) -> None:
+        now = snapshot.now
+        acting = not self._config.daemon.observe_only and snapshot.reservations.pause is None
+        for name, cause in causes.items():
             node, silence = snapshot.nodes[name], snapshot.silences.get(name)
-            # Slurm gives the time of a reason in whole seconds.
-            at = min(now, node.since + 0.5) if node.failed and node.since else now
+            at = min(now, node.since + MID_SECOND) if node.failed and node.since else now
             if silence:
                 at = min(at, now - silence.seconds - silence.seconds_before)
             elif node.lost:
                 at -= self._slurmd_timeout * _LOST_AFTER
             jobs = " ".join(f"{j.handle}:{len(j.nodes)}" for j in snapshot.occupants.get(name, ()))
-            row = Fault(
-                name, snapshot.rack_of[name].name, at, None, causes[name], False, jobs, acting
-            )
+            row = Fault(name, snapshot.rack_of[name].name, at, None, cause, False, jobs, acting)
             database.execute("INSERT INTO faults VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
-        for closure in (closure for closure in held.closed.values() if closure.by_daemon):
-            database.execute(
-                "UPDATE faults SET shared = 1 WHERE rack = ? AND until ISNULL AND cause = ("
-                "SELECT cause FROM faults WHERE rack = ?1 AND until ISNULL "
-                "GROUP BY cause ORDER BY count(*) DESC LIMIT 1)",
-                [closure.rack],
-            )
-        # While a rack may be about to close, each pass looks again.
-        racks = {snapshot.rack_of[name].name for name in causes if snapshot.nodes[name].in_service}
-        self._open = None if racks - held.closed.keys() else was_open.union(causes) - set(ended)
-        return bool(ended or causes.keys() - was_open)
 
     def _signs(self, snapshot: Snapshot) -> Iterator[Sign]:
         for job in snapshot.jobs.values():
@@ -190,7 +185,6 @@ class Recorder:
             "INSERT INTO spares VALUES (?1, ?2) ON CONFLICT (hour) DO UPDATE SET idle = idle + ?2",
             (int(now // HOUR * HOUR), self._idle),
         )
-        self._idle, self._due = 0, now + _REFRESH
         database.execute("DELETE FROM faults WHERE until < ?", [now - _KEPT])
         database.execute("DELETE FROM spares WHERE hour < ?", [now - _KEPT])
         database.execute(
@@ -204,13 +198,43 @@ class Recorder:
             self.risks = {each.node: each.score for each in scores}
 
 
+def _end_faults(
+    faulty: Set[str], snapshot: Snapshot, database: sqlite3.Connection
+) -> tuple[set[str], set[str]]:
+    """Gives the nodes whose faults have ended, and those whose faults go on.
+
+    A node that is back in service has ended its fault, even if it has a new one by now.
+    """
+    was_open = {row[0] for row in database.execute("SELECT node FROM faults WHERE until ISNULL")}
+    had_failed = {row[0] for row in database.execute("SELECT node FROM failed")}
+    nodes = snapshot.nodes
+    over = was_open - {n for n in faulty if not (n in had_failed and nodes[n].in_service)}
+    ended = {name for name in over if not (name in nodes and nodes[name].unheard)}
+    update = "UPDATE faults SET until = ? WHERE node = ? AND until ISNULL"
+    database.executemany(update, [(snapshot.now, name) for name in ended])
+    failed = (had_failed - ended) | {name for name in faulty if nodes[name].failed}
+    database.executemany("DELETE FROM failed WHERE node = ?", zip(had_failed - failed))
+    database.executemany("INSERT INTO failed VALUES (?)", zip(failed - had_failed))
+    return ended, was_open - ended
+
+
+def _mark_shared_faults(snapshot: Snapshot, database: sqlite3.Connection) -> None:
+    """Those with a closed rack's commonest cause, while most of its nodes have a fault.
+
+    The few that are left once it is repaired may be their nodes' own.
+    """
+    open_faults = "rack = ? AND until ISNULL"
+    for closure in snapshot.reservations.closed.values():
+        rows = database.execute(f"SELECT cause FROM faults WHERE {open_faults}", [closure.rack])
+        causes = Counter(cause for (cause,) in rows)
+        if closure.by_daemon and causes.total() > len(closure.nodes) / 2:
+            update = f"UPDATE faults SET shared = 1 WHERE {open_faults} AND cause = ?"
+            database.execute(update, [closure.rack, causes.most_common(1)[0][0]])
+
+
 def _cause(node: Node) -> str:
     """Empty for a node that is sound, or out for maintenance or power saving."""
     if node.failed and not node.asleep:
         return node.reason.removeprefix(REASON_PREFIX) or "down"
     fault = fault_in(node.comment) if node.comment else None
     return fault.text if fault else ""
-
-
-def _is_unknown(name: str, snapshot: Snapshot) -> bool:
-    return name in snapshot.nodes and snapshot.nodes[name].unheard

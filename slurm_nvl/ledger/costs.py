@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from slurm_nvl.ledger.incidents import RESTARTED, SWAPPED, UNDER_WAY, PastIncident, from_runs
 from slurm_nvl.model.settings import Config
+from slurm_nvl.model.spans import MID_SECOND
 from slurm_nvl.slurm.accounting import Run
 
 CLASSES = ("noticing", "stopping", "waiting", "starting_up", "work_redone", "holds", "idle_spares")
@@ -130,8 +131,8 @@ class Costs:
             incident.size = time.nodes
             incident.began = max(incident.began, hit.start)
         if after:
-            # Accounting cuts its times down to whole seconds, and the journal does not.
-            incident.ended = after.start + (0.5 if incident.measured else 0)
+            # An inferred incident began at a whole second too.
+            incident.ended = after.start + (MID_SECOND if incident.measured else 0)
             if incident.outcome in (UNDER_WAY, "unknown"):
                 incident.outcome = RESTARTED
         self.incidents.append(incident)

@@ -7,6 +7,7 @@ import re
 
 MINUTE, HOUR, DAY = 60, 3600, 86_400
 YEAR = 365 * DAY
+MID_SECOND = 0.5  # Slurm cuts its times down to whole seconds, which loses this on average
 
 # No duration library fits: humanfriendly's year has 364 days, and pytimeparse knows neither years
 # nor milliseconds.

@@ -10,7 +10,7 @@ import pytest
 
 from drills.report_cost import write_year
 from harness.memory import Site
-from slurm_nvl.daemon.journal import Step
+from slurm_nvl.daemon.journal import Step, reading
 from slurm_nvl.daemon.records import Fault, read_records
 from slurm_nvl.ledger.costs import Assumed, Costs
 from slurm_nvl.ledger.incidents import from_journal
@@ -181,6 +181,52 @@ def test_a_fault_counts_once_across_daemons_and_a_racks_is_one_and_no_nodes(site
     assert list(record["scores"]) == ["r01n01"] and record["lemons"] == []
     html = page(record, site.cluster.racks)
     assert "&lt;script&gt;smoke" in html and "<script" not in html and "http" not in html
+
+
+def faults_of(site):
+    return [(len(fault["nodes"]), fault["cause"]) for fault in report_of(site)["faults"]]
+
+
+@pytest.mark.parametrize("first", ["Xid 79", "smoke"])
+def test_a_node_that_returns_and_fails_again_between_two_passes_has_two_faults(site, first):
+    if first == "smoke":
+        site.cluster.change_node("r01n01", add={"down"}, reason=first)
+    else:
+        site.report("r01n01", first)
+    site.run_for(20)
+    site.cluster.change_node("r01n01", remove={"down", "drain"}, reason="")
+    site.report("r01n01")
+    for _ in range(2):
+        site.run_for(20)
+    assert faults_of(site) == [(1, first), (1, "Xid 79")]
+
+
+def test_a_nodes_own_fault_that_outlasts_its_racks_stays_its_own(site):
+    own, *others = site.cluster.racks[2].nodes
+    site.report(own)
+    site.run_for(20)
+    for node in others:
+        site.report(node, "Xid 149")
+    site.run_for(20)
+    assert "CloseRack" in {step.kind for step in site.steps()}
+    for node in others:
+        site.cluster.change_node(node, comment="")
+    site.run_for(20)
+    assert faults_of(site) == [(1, "Xid 79"), (5, "Xid 149")]
+
+
+def test_a_fault_that_a_reader_keeps_out_of_the_journal_is_written_at_the_next_pass(site):
+    site.cluster.change_node("r01n01", add={"drain"}, reason="tests")  # so no step follows below
+    daemon = site.daemon()
+    daemon.run_once()
+    site.cluster.change_node("r01n01", add={"down"}, reason="smoke")
+    with reading(Path(site.config.daemon.state_dir, "journal.sqlite")) as reader:
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM faults").fetchall()
+        daemon.one_pass()
+    assert faults_of(site) == []
+    daemon.one_pass()
+    assert faults_of(site) == [(1, "smoke")]
 
 
 def test_while_only_observing_it_says_what_acting_would_have_saved(tmp_path):
