@@ -86,10 +86,15 @@ def _continues(earlier: list[Step], later: list[Step], faults: dict[str, list[Fa
         return False
     nodes = _blamed(later)
     if not nodes:  # a fence that was made anew may name none
-        return any(step.kind == "Assign" and step.code in _KIND_BY_CODE for step in later)
+        return any(map(_lets_the_job_in, later))
     times = (fault.at for node in nodes for fault in faults.get(node, ()))
     failed_again = any(earlier[-1].at < at <= later[-1].at for at in times)
     return nodes <= _blamed(earlier) and not failed_again
+
+
+def _lets_the_job_in(step: Step) -> bool:
+    """Whether it is the step that lets a recovering job into its fence."""
+    return step.kind == "Assign" and step.code in _KIND_BY_CODE
 
 
 def _blamed(steps: list[Step]) -> set[str]:
@@ -158,7 +163,7 @@ def _fault_behind(faults: list[Fault], first: float, last: float) -> Fault | Non
 
 def _outcome(steps: list[Step], now: float) -> tuple[str, float, float | None]:
     """With the times at which the old run was over and at which the job was seen running."""
-    starts = [step.at for step in steps if step.kind == "Assign" and step.code in _KIND_BY_CODE]
+    starts = [step.at for step in steps if _lets_the_job_in(step)]
     requeued = any(step.kind in ("Requeue", "SetFence", "DropFence") for step in steps)
     closing = [step for step in steps if step.kind in ("DropFence", "Tell")]
     if not requeued and (ends := [s for s in steps if s.code == Code.SWAPPED.value]):

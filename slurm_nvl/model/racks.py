@@ -96,3 +96,7 @@ def block_sizes(words: Iterable[str]) -> tuple[int, ...]:
         f"{','.join(listed)[:80]!r} are not block sizes: give the nodes of a rack, then that "
         "times powers of two, as in 18,36,72"
     )
+
+
+def racks_of(count: int, nodes: int) -> str:
+    return f"{count:,} {'rack' if count == 1 else 'racks'} of {nodes}"

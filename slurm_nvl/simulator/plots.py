@@ -13,9 +13,12 @@ from slurm_nvl.simulator.capacity import Capacity
 from slurm_nvl.simulator.findings import UNUSED_NODE_METRICS, WAIT_METRICS, Findings
 from slurm_nvl.simulator.tally import METRICS
 
-# Okabe and Ito's colours, which people who are colour-blind can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#cc79a7", "#e69f00", "#bbbbbb", "#009e73", "#56b4e9")
-_MORE_COLOURS = ("#332288", "#f0e442", "#882255", "#333333")  # so that each policy has its own
+# Okabe and Ito's colours, which people who are colour-blind can tell apart, and then enough
+# more for each policy to have its own.
+_COLOURS = (
+    *("#0072b2", "#d55e00", "#cc79a7", "#e69f00", "#bbbbbb", "#009e73", "#56b4e9"),
+    *("#332288", "#f0e442", "#882255", "#333333"),
+)
 _DASHES = ("-", "--", "-.", ":")
 
 
@@ -74,7 +77,7 @@ def waits(findings: Findings) -> str:
             width,
             yerr=[(each and each.margin) or 0 for each in found],
             error_kw={"linewidth": 0.8},
-            color=(*_COLOURS, *_MORE_COLOURS)[number],
+            color=_COLOURS[number],
             label=policy,
         )
     axes.set_xticks(range(len(names)), [METRICS[name].heading for name in names])

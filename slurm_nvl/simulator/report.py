@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 
 from slurm_nvl.model.errors import NvlError
+from slurm_nvl.model.racks import racks_of
 from slurm_nvl.model.spans import span
 from slurm_nvl.simulator.capacity import Capacity
 from slurm_nvl.simulator.findings import TABLES, Estimate, Findings
@@ -40,7 +41,7 @@ def capacity_rows(model: Capacity) -> Rows:
 def capacity_facts(model: Capacity) -> list[str]:
     rack, cluster = (span(model.between_interruptions(racks)) for racks in (1, model.racks))
     return [
-        f"{model.racks:,} racks of {model.rack}, {model.unavailable:.2%} unavailable "
+        f"{racks_of(model.racks, model.rack)}, {model.unavailable:.2%} unavailable "
         f"({model.source}): {model.healthy:,.0f} healthy nodes.",
         f"Between interruptions: {span(model.mtbf)} for a node, {rack} for a rack, {cluster} for "
         "the cluster.",

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from slurm_nvl.model.errors import UsageError
-from slurm_nvl.model.racks import Rack
+from slurm_nvl.model.racks import Rack, racks_of
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.spans import span
 from slurm_nvl.simulator import jobs
@@ -110,7 +110,7 @@ class Study:
             where = "on their own nodes" if self._own_faults else "laid over the racks at random"
             faults = f"from {self.fault_log.credit or 'a log'}, {where}; {rates}"
         return [
-            f"{len(self.racks):,} racks of {self.config.rack.nodes} for {span(self.length)}, "
+            f"{racks_of(len(self.racks), self.config.rack.nodes)} for {span(self.length)}, "
             f"with {self.config.rack.spares} spares a rack where a policy keeps any.",
             f"Jobs: {work}.{backlog}",
             f"Faults: {faults}.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 
@@ -20,8 +21,8 @@ class Roll:
         """More than `crowd` silent nodes, or than half of all, are a fault of the network."""
         self._crowd = crowd
         self._shared: set[str] = set()
-        self._since: dict[str, float] = {}
-        self._first_missed: dict[str, float] = {}  # which no crowd moves on
+        self._first_missed: dict[str, float] = {}
+        self._last_crowd = -math.inf
         self._gone: set[str] = set()
         self._crowded = False
         # Only a node whose watcher has been answering can be missed.
@@ -46,31 +47,27 @@ class Roll:
             if answer is Answer.ALIVE or (answer is Answer.REFUSED and name not in self._shared):
                 self.forget([name])
             elif answer is Answer.HUNG:
-                self._since.setdefault(name, at)
+                self._first_missed.setdefault(name, at)
                 self._gone.discard(name)
             else:
-                self._since.setdefault(name, at)
+                self._first_missed.setdefault(name, at)
                 self._gone.add(name)
-        self._first_missed = {name: self._first_missed.get(name, at) for name in self._since}
-        silent = sum(name in expected for name in self._since)
+        silent = sum(name in expected for name in self._first_missed)
         was_crowded = self._crowded
         self._crowded = silent > max(1, min(self._crowd, len(self.answering) // 2))
         if self._crowded or was_crowded:  # the last to come back must not be taken for dead
-            self._since = dict.fromkeys(self._since, at)
+            self._last_crowd = at
 
     def forget(self, names: Collection[str]) -> None:
         self.answering.difference_update(names)
         self._gone.difference_update(names)
-        self._since = {name: at for name, at in self._since.items() if name not in names}
+        self._first_missed = {n: at for n, at in self._first_missed.items() if n not in names}
 
     def silences(self, last_call: float) -> dict[str, Silence]:
         """Each lasts until the last call that it missed, however long ago that was."""
-        return {
-            name: Silence(
-                last_call - since,
-                name in self._gone,
-                self._crowded,
-                since - self._first_missed[name],
-            )
-            for name, since in self._since.items()
-        }
+        return {name: self._silence(name, last_call) for name in self._first_missed}
+
+    def _silence(self, name: str, last_call: float) -> Silence:
+        first = self._first_missed[name]
+        since = max(first, self._last_crowd)
+        return Silence(last_call - since, name in self._gone, self._crowded, since - first)
