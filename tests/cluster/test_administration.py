@@ -4,8 +4,6 @@ import itertools
 import json
 import re
 
-import pytest
-
 from harness.cluster import wait
 from harness.story import Story
 from pages import blocks
@@ -46,7 +44,6 @@ def as_it_is(cluster):
     return sorted(listed), live, cluster.reservations(), cluster.run("sinfo", "-NO", "Comment")
 
 
-@pytest.mark.both_releases
 def test_install_recover_and_uninstall_by_the_guide(stock):
     stock.write("/etc/slurm/job_submit.lua", SITE_PLUGIN)
     stock.write("/etc/slurm/topology.conf", "BlockName=r01 Nodes=r01n[01-18]\n")

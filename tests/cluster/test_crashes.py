@@ -77,7 +77,7 @@ def test_kill_around_an_eviction(cluster):
     assert cluster.fences() == {}
 
 
-@pytest.mark.parametrize("state", ["RUNNING", "PENDING"])
+@pytest.mark.parametrize("state", ["RUNNING", pytest.param("PENDING", marks=pytest.mark.thorough)])
 def test_fence_of_a_daemon_that_never_returns_expires_harmlessly(cluster, state):
     without_daemon(cluster, "recovery: {fence_lease: 8}")
     story = Story(cluster, "--time=60")

@@ -3,8 +3,6 @@
 import json
 import re
 
-import pytest
-
 from harness.cluster import by_rack
 
 SHELL = "$(touch /tmp/owned)`touch /tmp/owned`'; touch /tmp/owned; \"]]os.execute('>/tmp/owned')"
@@ -22,7 +20,6 @@ def hostile(text):
     return [*options, "--output=/dev/null"]
 
 
-@pytest.mark.both_releases
 def test_hostile_jobs_are_recovered_and_shown_like_any_other(cluster):
     for name in ("sitecustomize", "slurm_nvl"):
         cluster.write(f"/tmp/{name}.py", "open('/tmp/owned', 'w')")

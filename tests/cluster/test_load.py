@@ -42,7 +42,7 @@ def test_a_job_that_fails_by_itself_has_no_one_fetch_every_node(small_site):
     assert 16 <= made["REQUEST_NODE_INFO_SINGLE"] <= 2 * 16, made
 
 
-@pytest.mark.parametrize("found_by", ["watcher", "NHC"])
+@pytest.mark.parametrize("found_by", ["watcher", pytest.param("NHC", marks=pytest.mark.thorough)])
 def test_a_large_job_is_held_for_crons_next_run_if_one_node_is_in_trouble(small_site, found_by):
     lab = small_site
     lab.configure("recovery: {fault_grace: 6}")

@@ -60,7 +60,6 @@ def test_how_slurm_packs_small_jobs(cluster, release):
     assert rack("-N2") == "r01"
 
 
-@pytest.mark.both_releases
 def test_the_daemon_moves_small_jobs_and_the_blocked_one_runs(cluster):
     layout = [(1, 1, True), (1, 2, True), (2, 4, True), (2, 4, False), (3, 8, True), (3, 1, True)]
     small = scatter(cluster, *layout)
@@ -106,7 +105,10 @@ def test_by_hand_for_an_array_task_with_jobs_that_stop_at_the_signal(cluster):
     assert cluster.fences() == {}
 
 
-@pytest.mark.parametrize("mishap", ["cancelled", "new home fails", "own node fails"])
+@pytest.mark.parametrize(
+    "mishap",
+    [pytest.param("cancelled", marks=pytest.mark.thorough), "new home fails", "own node fails"],
+)
 def test_a_move_is_undone_cleanly(cluster, mishap):
     mover, *others = scatter(cluster, (1, 2, True), (2, 4, False), (3, 4, False))
     home, big = cluster.job(mover).nodes, blocked(cluster)

@@ -50,7 +50,7 @@ def test_a_preempted_jobs_nodes_are_not_fenced(small_site):
     assert (fences_made(site), site.job(victim).restarts) == (0, 1)
 
 
-@pytest.mark.parametrize("asked_by", ["job", "partition"])
+@pytest.mark.parametrize("asked_by", ["job", pytest.param("partition", marks=pytest.mark.thorough)])
 def test_a_job_that_shares_no_rack_runs_and_restarts_in_place(site, asked_by):
     options = ["--exclusive=topo"]
     if asked_by == "partition":

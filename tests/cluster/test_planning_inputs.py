@@ -62,7 +62,6 @@ def simulated(release):
     return replay.world.starts
 
 
-@pytest.mark.both_releases
 def test_the_simulator_and_the_lab_place_recover_and_move_alike(cluster, release):
     cluster.configure("defrag: {enabled: true, grace: 1, min_wait: 0, interval: 0.5}")
     starts, runs, ends = simulated(release), {}, {}
@@ -106,7 +105,6 @@ def put_healthy_nodes_away(cluster):
         wait(spelling, lambda word=spelling: word in cluster.run(*SACCTMGR.split()))
 
 
-@pytest.mark.both_releases
 def test_a_real_slurmdbds_history_is_replayed(accounted, tmp_path):
     cluster, saving, *using = accounted, *blocks("planning.md")[1:]
     sacctmgr = "sacctmgr -i add qos low; sacctmgr -i add account a; "

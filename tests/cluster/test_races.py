@@ -40,7 +40,9 @@ def test_job_keeps_its_racks_against_a_rival(impatient_site, order, form):
         assert "no longer waits for" in site.read("/var/log/slurm/watcher.out")
 
 
-@pytest.mark.parametrize(("how", "rank"), [("crash", 0), ("hang", 20)])
+@pytest.mark.parametrize(
+    ("how", "rank"), [("crash", 0), pytest.param("hang", 20, marks=pytest.mark.thorough)]
+)
 def test_lost_batch_host_and_frozen_node(impatient_site, how, rank):
     site = impatient_site
     story = Story(site)

@@ -201,7 +201,9 @@ def test_without_a_spare_only_the_broken_segment_moves(site):
     assert broken not in by_rack(after)
 
 
-@pytest.mark.parametrize("ending", ["fails", "is set down"])
+@pytest.mark.parametrize(
+    "ending", ["fails", pytest.param("is set down", marks=pytest.mark.thorough)]
+)
 def test_a_job_that_waits_for_room_leaves_a_failing_job_its_rack(site, ending):
     story = Story(site)
     filler = fill_third_rack(site)

@@ -15,7 +15,6 @@ def report(lab, *options, **who):
     return json.loads(lab.run("slurm-nvl", "report", "--json", *options, **who))
 
 
-@pytest.mark.both_releases
 def test_an_administrator_gets_every_incident_and_a_user_their_own(small_site):
     lab = small_site
     others, swapped = lab.start("-N1", user="alice"), StandbyJob(lab, nodes=2)

@@ -22,7 +22,6 @@ def evidence(lab, job):
     return lab.run("sh", "-c", f"cat slurm-{job}.stall-*.txt")
 
 
-@pytest.mark.both_releases
 def test_a_frozen_rank_is_named_and_left_and_the_job_keeps_only_its_time_left(lab):
     options = ("-N4", "--time=60", "--comment=mine", "--export=NIL", *FLAGS)
     job = lab.submit(*options, script=PLAIN, using="nvl-sbatch")

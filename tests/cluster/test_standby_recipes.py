@@ -13,6 +13,7 @@ RECIPES = re.findall(r"^```bash\n(.*?)^```", (ROOT / "docs/standbys.md").read_te
 
 
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="PyTorch comes from conda-forge")
+@pytest.mark.thorough
 def test_each_recipe_trains_on_through_a_swap_to_the_same_loss(small):
     pytorch.install(small)
     torchrun, plain = RECIPES

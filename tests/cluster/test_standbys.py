@@ -17,7 +17,6 @@ def swapped(ranks, changes):
     return [changes.get(node, node) for node in ranks]
 
 
-@pytest.mark.both_releases
 def test_a_standby_takes_the_rank_and_the_next_fault_there_moves_the_segment(site):
     job = StandbyJob(site, nodes=32)
     assert sorted(by_rack(job.held).values()) == [17, 17]

@@ -66,7 +66,12 @@ def through(entry_point, cluster, options, hints):
 
 
 @pytest.mark.parametrize(
-    "entry_point", ["wrapper", "lines", pytest.param("variables", marks=pytest.mark.thorough)]
+    "entry_point",
+    [
+        "wrapper",
+        pytest.param("lines", marks=pytest.mark.thorough),
+        pytest.param("variables", marks=pytest.mark.thorough),
+    ],
 )
 def test_every_row_of_the_rule(release, entry_point):
     with boot(Spec(5, release)) as cluster:
@@ -112,7 +117,6 @@ def test_a_job_of_one_whole_rack_starts_on_the_spares(small):
         assert "too few spares" in small.attempt(program, "-N18", "--wrap=true").stderr
 
 
-@pytest.mark.both_releases
 def test_explain_and_slurm_reject_the_same_requests(cluster, release):
     script = """set -f; while read -r options; do
         nvl-sbatch --nvl-explain $options --wrap=true >&2; explained=$?
@@ -131,7 +135,6 @@ def test_explain_and_slurm_reject_the_same_requests(cluster, release):
     assert len(cluster.wait_running(job).nodes) == 48
 
 
-@pytest.mark.both_releases
 def test_every_way_of_counting_gpus_runs_in_segments(cluster):
     script = "#!/bin/sh\nsrun sh -c 'echo \"$SLURMD_NODENAME $CUDA_VISIBLE_DEVICES\"'"
     for options, tasks, gpus_each in [
