@@ -25,7 +25,7 @@ from slurm_nvl.model.settings import Config
 from slurm_nvl.policy.hold import in_trouble
 from slurm_nvl.slurm.backend import Backend
 
-_POLL = 0.1
+POLL = 0.1  # seconds between looks at the kernel log and at failed jobs' requests
 _RETRY = 1.0
 _SPREAD = 2.0  # seconds over which the nodes of a failed job ask Slurm about themselves
 _log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ def watch(
     ready: Callable[[], None] = lambda: None,
     checks_folder: Callable[[str], Path] = lambda node: Path(CHECKS_FOLDER),
     network: Network | None = None,
+    poll: float = POLL,
 ) -> None:
     """Follow each node's kernel log for ever. A report is sent again until Slurm has it.
 
@@ -74,7 +75,7 @@ def watch(
     _log.info("watching %s", ", ".join(str(log.path) for log in logs.values()))
     ready()
     while True:
-        time.sleep(_RETRY if unsent else _POLL)
+        time.sleep(_RETRY if unsent else poll)
         for each in requests.values():
             each.serve()
         for checker, log in logs.items():

@@ -186,7 +186,7 @@ def _start_accounting(spec: layout.Spec) -> None:
     say("Starting mariadb and slurmdbd")
     for path in ("/var/lib/mysql", "/var/lib/mariadb", "/run/mysqld"):
         _folder(path, "mysql")
-    install = ["mariadb-install-db", "--user=mysql", "--skip-test-db"]
+    install = ["mariadb-install-db", "--user=mysql", "--skip-test-db", *services.SMALL_DATABASE]
     subprocess.run(install, check=True, capture_output=True)
     _start(["mariadb"], lambda: "alive" in _output("mariadb-admin", "ping"))
     # slurmdbd would make it, but then fails on a connection that MariaDB's client has reset.

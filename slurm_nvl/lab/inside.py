@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import subprocess
@@ -157,7 +158,7 @@ def watch() -> None:
 
     from slurm_nvl.config import load_config
     from slurm_nvl.files.logs import start_logging
-    from slurm_nvl.health.watch import watch as watch_nodes
+    from slurm_nvl.health.watch import POLL, watch as watch_nodes
     from slurm_nvl.lab.network import LabNetwork
     from slurm_nvl.slurm.commands import connect
 
@@ -168,7 +169,8 @@ def watch() -> None:
     start_logging(config.daemon.log_format)
 
     def run(nodes: list[str], ready: Callable[[], None]) -> None:
-        watch_nodes(nodes, config, connect(config), ready, layout.checks_folder, LabNetwork(spec))
+        network, poll = LabNetwork(spec), max(POLL, 0.4 * spec.poll_interval)
+        watch_nodes(nodes, config, connect(config), ready, layout.checks_folder, network, poll)
 
     spec = layout.Spec.load(layout.SPEC_FILE)
     if spec.production:
@@ -188,6 +190,7 @@ def _in_a_process_each(
         os.read(parent_lives, 1)
         os._exit(0)
 
+    gc.freeze()  # or each child's first collection would copy every page
     for node in nodes:
         if not os.fork():
             os.close(parent)

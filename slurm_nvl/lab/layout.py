@@ -48,7 +48,7 @@ class Spec:
     accounting: bool = False
     paper_racks: int = 0  # further racks with no slurmd, whose jobs stay CONFIGURING
     runtime: str = RUNTIMES[0]
-    poll_interval: float = 0  # the daemon's, if not its default
+    poll_interval: float = 0  # the daemon's, if not its default. The watchers' is then 0.4 of it
     site: str = SITES[0]
     slurmd_timeout: int = 0  # seconds, if not the site's own
     slurm_from: str = ""  # the prefix of a build of Slurm to run in place of Debian's

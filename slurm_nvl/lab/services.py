@@ -22,8 +22,15 @@ _SERVICES = {
     "watcher": ("root", ["python3", "-m", "slurm_nvl.lab.inside", "watch"]),
 }
 NAMES = tuple(_SERVICES)
+# Everything in a lab is in memory, and by default MariaDB fills over 100 MB of it as it starts.
+SMALL_DATABASE = [
+    "--innodb-log-file-size=8M",
+    "--innodb-log-buffer-size=2M",
+    "--key-buffer-size=1M",
+]
+SMALL_DATABASE += ["--innodb-undo-tablespaces=0", "--aria-pagecache-buffer-size=4M"]
 _SERVICES |= {
-    "mariadb": ("mysql", ["mariadbd", "--skip-networking", "--skip-grant-tables"]),
+    "mariadb": ("mysql", ["mariadbd", "--skip-networking", "--skip-grant-tables", *SMALL_DATABASE]),
     "slurmdbd": ("slurm", ["slurmdbd", "-D"]),
 }
 
