@@ -113,7 +113,8 @@ class Costs:
         self.allocated += sum(self._length(run) * run.size for run in runs)
         self._charge(time, "holds", self._hold(runs[-1]))
         last_restart, runs = 0.0, _across_resizes(runs)
-        for incident in incidents:
+        # A standby may have failed before the fault that brought the work to it.
+        for incident in sorted(incidents, key=lambda incident: incident.noticed):
             at = bisect.bisect(runs, incident.noticed, key=lambda run: run.start)
             hit, after = runs[at - 1] if at else None, runs[at] if at < len(runs) else None
             if incident.outcome == SWAPPED:  # the run goes on

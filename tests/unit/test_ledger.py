@@ -151,6 +151,22 @@ def test_a_node_that_slurm_takes_from_a_job_starts_no_new_run(resized_at):
     assert costs.jobs[0].lost_by_class["work_redone"] == 100
 
 
+def test_a_standby_that_died_unnoticed_costs_its_job_time_only_from_the_swap_to_it():
+    steps = [
+        Step(1, 112.5, "Mark", "", "done", "1", "a1", "1-112", "node-failed"),
+        Step(2, 114, "Mark", "", "done", "1", "", "1-112", "swapped"),
+        Step(3, 122.5, "Requeue", "", "done", "1", "a2", "1-122", "node-failed"),
+        Step(4, 131, "DropFence", "", "done", "1", "", "1-122", "running"),
+    ]
+    faults = [
+        Fault("a2", "a", 100, None, "not responding", False, "1:2", True),
+        Fault("a1", "a", 112, None, "Xid 79", False, "1:2", True),
+    ]
+    runs = [run(0, 129, "REQUEUED"), run(130, 999)]
+    (costs := Costs(Config(), ASSUMED, 999)).add(runs, from_journal(steps, faults, 999))
+    assert [(each.began, each.ended) for each in costs.incidents] == [(112, 114), (114, 130.5)]
+
+
 def test_a_dead_nodes_fault_began_with_its_silence_though_a_crowd_fell_silent_later(site):
     victim, now = min(site.start(4).nodes), site.time()
     site.silences = lambda: {victim: Silence(site.time() - now, True, seconds_before=15)}
