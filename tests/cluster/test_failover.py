@@ -104,3 +104,32 @@ def test_the_primary_and_its_daemon_are_killed_in_a_recovery(pair, saved):
     wait("the breaker", lambda: "nvl-paused" in lab.reservations())
     history = json.loads(lab.read(f"{SHARED}/history.json"))
     assert history["drains"].keys() == {spare, victim}
+
+
+@pytest.mark.parametrize("cause", ["fault", pytest.param("request", marks=pytest.mark.thorough)])
+def test_a_lost_recovery_is_made_again_though_an_epilog_has_fenced_the_job_first(pair, cause):
+    lab = pair
+    let_jobs_end = lab.stall_epilogs()
+    lab.configure("daemon: {command_timeout: 4}")
+    story = Story(lab, nodes=16)
+    story.add_rival()
+    wait("Slurm to save that", lambda: is_saved(lab, "rival", "job_state"))
+    copy_state(lab, STATE, "/tmp/earlier")
+    victims = {sorted(story.nodes)[4]} if cause == "fault" else set()
+    if victims:
+        lab.lab.fail(*victims)
+    else:
+        lab.run("slurm-nvl", "restart", story.job)
+    lab.wait_state(story.job, "COMPLETING")
+    lab.lab.service("daemon", "kill")
+    lab.lab.service("slurmctld", "kill")
+    copy_state(lab, "/tmp/earlier", STATE)
+    let_jobs_end()
+
+    log = "/var/log/slurm/backup-slurmctld.out"
+    wait("the Epilog's fence", lambda: "Created reservation=nvl-fence" in lab.read(log))
+    on_the_backup(lab, "backup-daemon.out", "slurm-nvl", "daemon")
+    job = lab.wait_for_tasks(story.job, restarts=1)
+    assert (story.nodes - job.nodes, job.restarts, lab.drained()) == (victims, 1, victims)
+    assert lab.output(story.job).count("run ") == 2
+    assert lab.job(story.rival).state == "PENDING"

@@ -10,7 +10,9 @@ import pytest
 from harness.memory import Killed, Site
 from slurm_nvl.daemon.lease import Lease, Superseded
 from slurm_nvl.model.errors import NoAnswer
+from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.settings import Config, GuardrailSettings
+from slurm_nvl.model.tags import OWNER
 from test_loop import assert_recovered, hit, kill_at
 
 
@@ -140,6 +142,65 @@ def test_a_recovery_that_the_next_controller_knows_nothing_of_is_made_again(site
     assert_recovered(site, job, rival, victim)
     history = json.loads((site.shared / "history.json").read_text())
     assert (len(history["drains"][victim]), history["unsaved"]) == (1, {})
+
+
+def fence_as_an_epilog_does(site, job):
+    now = int(site.time())
+    site.slurm.create_fence(Fence(job.id, job.user, job.nodes, job.nodes, now, now + 120))
+
+
+def test_an_epilogs_fence_is_not_taken_for_the_one_that_slurm_has_lost(site):
+    job, rival = site.start(8), site.start(8)
+    forget = with_slurms_state_of_now(site)
+    site.report(victim := min(job.nodes))
+    site.daemon(on(site, "primary")).one_pass()
+    forget()
+    site.cluster.now += 100
+    fence_as_an_epilog_does(site, job)
+    site.run_for(20, on(site, "backup"))
+    assert_recovered(site, job, rival, victim)
+
+
+def restart_and_forget(site):
+    """Slurm forgets the owner's request, and the requeue that has ended the job's processes."""
+    job, rival = site.start(8), site.start(8)
+    forget = with_slurms_state_of_now(site)
+    site.ask(job, OWNER)
+    site.daemon(on(site, "primary")).one_pass()
+    forget()
+    site.cluster.now += 100
+    return job, rival
+
+
+@pytest.mark.parametrize("fenced", [False, True])
+@pytest.mark.parametrize("found", ["RUNNING", "FAILED"])
+def test_a_requested_restart_that_slurm_has_lost_is_made_again(site, found, fenced):
+    job, rival = restart_and_forget(site)
+    if fenced:
+        fence_as_an_epilog_does(site, job)
+    if found == "FAILED":
+        site.cluster.epilog = lambda variables: None
+        site.cluster.end_job(job.id, "FAILED")
+    site.run_for(20, on(site, "backup"))
+    now = site.job(job.id)
+    assert (now.state, now.nodes, now.marks.restarts) == ("RUNNING", job.nodes, 1)
+    assert (site.slurm.reservations().fences, site.job(rival.id).state) == ({}, "PENDING")
+
+
+@pytest.mark.parametrize("why", ["never requeued", "cancelled", "succeeded by another"])
+def test_a_lost_request_requeues_no_job_that_may_not_be_due_a_restart(site, why):
+    if why == "never requeued":
+        site.refusing.add("requeue")
+    job, _ = restart_and_forget(site)
+    site.refusing.clear()
+    site.cluster.epilog = lambda variables: None
+    if why == "cancelled":
+        site.cluster.end_job(job.id, "CANCELLED")
+    if why == "succeeded by another":
+        site.start(1, dependency=f"afterany:{job.id}(unfulfilled)")
+        site.cluster.end_job(job.id, "FAILED")
+    site.run_for(20, on(site, "backup"))
+    assert "Requeue" not in [step.kind for step in site.steps()]
 
 
 def test_a_fence_that_is_deleted_after_slurm_has_saved_it_stays_deleted(site):
