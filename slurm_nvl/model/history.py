@@ -26,6 +26,8 @@ class UnsavedFence:
     overlap: bool
     comment: str
     drains: dict[str, str]  # by node: the reason
+    requeued: int = 0  # the start of the run that we have ended, if we have
+    retried: bool = False  # it was found lost, and has not been written since
 
 
 @dataclass

@@ -1,12 +1,15 @@
 """Two controllers, each with a daemon and a state folder of its own."""
 
 import json
+import time
 
 import pytest
 from test_administration import findings
 
 from harness.cluster import wait
 from harness.story import Story
+from slurm_nvl.lab.layout import USER
+from slurm_nvl.model.hostlist import fold
 
 STATE = "/var/spool/slurmctld"
 SHARED = f"{STATE}/slurm-nvl"
@@ -106,6 +109,18 @@ def test_the_primary_and_its_daemon_are_killed_in_a_recovery(pair, saved):
     assert history["drains"].keys() == {spare, victim}
 
 
+def fence_as_an_epilog_may(lab, story):
+    """Whether a real one does depends on what the backup says in its first moments."""
+    nodes = fold(story.nodes)
+    made = lab.attempt(
+        *("scontrol", "create", f"ReservationName=nvl-fence-{story.job}", f"Nodes={nodes}"),
+        *("StartTime=now", "Duration=2", f"Users={USER}", "Flags=FLEX,IGNORE_JOBS"),
+        f"Comment=origin={nodes}&since={int(time.time())}&cause=",
+        root=True,
+    )
+    return made.returncode == 0 or "Duplicate" in made.stderr
+
+
 @pytest.mark.parametrize("cause", ["fault", pytest.param("request", marks=pytest.mark.thorough)])
 def test_a_lost_recovery_is_made_again_though_an_epilog_has_fenced_the_job_first(pair, cause):
     lab = pair
@@ -126,8 +141,7 @@ def test_a_lost_recovery_is_made_again_though_an_epilog_has_fenced_the_job_first
     copy_state(lab, "/tmp/earlier", STATE)
     let_jobs_end()
 
-    log = "/var/log/slurm/backup-slurmctld.out"
-    wait("the Epilog's fence", lambda: "Created reservation=nvl-fence" in lab.read(log))
+    wait("a fence that names no cause", lambda: fence_as_an_epilog_may(lab, story), limit=90)
     on_the_backup(lab, "backup-daemon.out", "slurm-nvl", "daemon")
     job = lab.wait_for_tasks(story.job, restarts=1)
     assert (story.nodes - job.nodes, job.restarts, lab.drained()) == (victims, 1, victims)

@@ -197,10 +197,23 @@ def test_a_lost_request_requeues_no_job_that_may_not_be_due_a_restart(site, why)
     if why == "cancelled":
         site.cluster.end_job(job.id, "CANCELLED")
     if why == "succeeded by another":
-        site.start(1, dependency=f"afterany:{job.id}(unfulfilled)")
+        site.start(8, dependency=f"afterany:{job.id}(unfulfilled)")
         site.cluster.end_job(job.id, "FAILED")
     site.run_for(20, on(site, "backup"))
     assert "Requeue" not in [step.kind for step in site.steps()]
+
+
+def test_a_lost_fence_that_slurm_refuses_holds_up_no_other_work(site):
+    job, _ = restart_and_forget(site)
+    site.cluster.epilog = lambda variables: None
+    site.cluster.end_job(job.id, "FAILED")
+    site.refusing.add("create_fence")
+    site.report("r03n01")
+    site.shared.with_name("backup").mkdir()
+    backup = site.daemon(on(site, "backup"))
+    backup.one_pass()
+    backup.one_pass()
+    assert (site.job(job.id).state, site.slurm.node("r03n01").in_service) == ("COMPLETING", False)
 
 
 def test_a_fence_that_is_deleted_after_slurm_has_saved_it_stays_deleted(site):

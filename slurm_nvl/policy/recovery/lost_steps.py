@@ -1,20 +1,23 @@
 """Making a recovery's first steps again, after a controller has died before it saved them.
 
 Slurm saves its state every five seconds. A requeue ends the job's processes at once, so the next
-controller may find a job that is dead, with no fence, and with its failed node in service.
+controller may find a job that is dead, with no fence or only an Epilog's, and with its failed node
+in service or its request for a restart gone.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from slurm_nvl.model.actions import Action, Drain, DropFence, Plan, SetFence
-from slurm_nvl.model.fence import PREFIX, read_fence
+from slurm_nvl.model.actions import Action, Drain, DropFence, Plan, Requeue, SetFence
+from slurm_nvl.model.fence import PREFIX, Fence, read_fence
 from slurm_nvl.model.history import History, UnsavedFence
 from slurm_nvl.model.hostlist import expand, fold
 from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.settings import Config
-from slurm_nvl.model.snapshot import Snapshot
+from slurm_nvl.model.snapshot import Job, Snapshot
+from slurm_nvl.policy.recovery.successors import released_by
+from slurm_nvl.policy.requests import reason_for
 
 _SAVED_WITHIN = 10  # seconds
 
@@ -23,6 +26,9 @@ def record(done: Action, plan: Plan, snapshot: Snapshot, history: History) -> bo
     """After each step that was taken. Whether the history has changed."""
     if isinstance(done, DropFence):
         return history.unsaved.pop(done.fence.job, None) is not None
+    if isinstance(done, Requeue) and (unsaved := history.unsaved.get(done.job.id)):
+        history.unsaved[done.job.id] = replace(unsaved, requeued=done.job.started)
+        return True
     if not (isinstance(done, SetFence) and (done.fence.cause or done.fence.asked)):
         return False
     fence = done.fence
@@ -31,8 +37,10 @@ def record(done: Action, plan: Plan, snapshot: Snapshot, history: History) -> bo
     for step in plan.actions:
         if isinstance(step, Drain) and step.node.name in fence.cause:
             drains[step.node.name] = step.reason
+    now, earlier = int(snapshot.now), history.unsaved.get(fence.job)
+    requeued = earlier.requeued if earlier else 0
     history.unsaved[fence.job] = UnsavedFence(
-        int(snapshot.now), fence.user, fold(fence.nodes), fence.overlap, fence.comment, drains
+        now, fence.user, fold(fence.nodes), fence.overlap, fence.comment, drains, requeued
     )
     return True
 
@@ -40,30 +48,52 @@ def record(done: Action, plan: Plan, snapshot: Snapshot, history: History) -> bo
 def take_lost_steps(snapshot: Snapshot, config: Config, history: History) -> list[Action]:
     """Each is given once. What Slurm has had the time to save is forgotten."""
     steps: list[Action] = []
-    for job, unsaved in list(history.unsaved.items()):
-        if job not in snapshot.reservations.fences:
-            steps += _made_again(job, unsaved, snapshot, config)
-        elif snapshot.now < unsaved.at + _SAVED_WITHIN:
+    for job_id, unsaved in list(history.unsaved.items()):
+        job, nodes = snapshot.jobs.get(job_id), frozenset(expand(unsaved.nodes))
+        ours = read_fence(PREFIX + job_id, unsaved.user, nodes, 0, unsaved.overlap, unsaved.comment)
+        if not (job and ours):
+            del history.unsaved[job_id]
             continue
-        del history.unsaved[job]
-    return steps
+        fence_is_lost = _fence_is_lost(ours, snapshot) and not unsaved.retried
+        if lost := fence_is_lost or _requeue_is_lost(job, unsaved):
+            steps += _made_again(job, ours, unsaved, snapshot, config)
+        if ours.asked and job.state == "COMPLETING" and job.started == unsaved.requeued:
+            # Only its next state will show whether Slurm knows of the requeue.
+            history.unsaved[job_id] = replace(unsaved, retried=unsaved.retried or lost)
+        elif lost or snapshot.now >= unsaved.at + _SAVED_WITHIN:
+            del history.unsaved[job_id]
+    # The parts of a heterogeneous job are requeued together, so all of their fences come first.
+    return sorted(steps, key=lambda step: isinstance(step, Requeue))
+
+
+def _fence_is_lost(ours: Fence, snapshot: Snapshot) -> bool:
+    """The Epilog of the same run may have put one in its place, which does not say why."""
+    found = snapshot.reservations.fences.get(ours.job)
+    return found is None or (found.origin == ours.origin and not (found.cause or found.asked))
+
+
+def _requeue_is_lost(job: Job, unsaved: UnsavedFence) -> bool:
+    return job.state in ("RUNNING", "FAILED") and job.started == unsaved.requeued != 0
 
 
 def _made_again(
-    job_id: str, unsaved: UnsavedFence, snapshot: Snapshot, config: Config
+    job: Job, fence: Fence, unsaved: UnsavedFence, snapshot: Snapshot, config: Config
 ) -> list[Action]:
-    now, job = int(snapshot.now), snapshot.jobs.get(job_id)
-    nodes, lease = frozenset(expand(unsaved.nodes)), int(config.recovery.fence_lease)
-    fence = read_fence(PREFIX + job_id, unsaved.user, nodes, 0, unsaved.overlap, unsaved.comment)
+    now, lease = int(snapshot.now), int(config.recovery.fence_lease)
     stopped = config.daemon.observe_only or snapshot.reservations.pause is not None
-    if stopped or not (job and fence) or now >= unsaved.at + lease:  # then it has merely expired
+    if stopped or now >= unsaved.at + lease:  # then it has merely expired
         return []
     if job.on_nodes and job.started > unsaved.at:  # it is past that recovery
         return []
-    code = ReasonCode.STATE_LOST
+    code, new = ReasonCode.STATE_LOST, job.id not in snapshot.reservations.fences
     steps: list[Action] = [
         Drain(node, reason, code=code)
         for name, reason in unsaved.drains.items()
         if (node := snapshot.nodes.get(name)) and node.in_service
     ]
-    return [*steps, SetFence(replace(fence, until=now + lease), new=True, code=code)]
+    steps.append(SetFence(replace(fence, until=now + lease), new=new, code=code))
+    # A drain leads to the requeue by itself. A request went with the job's state.
+    has_a_successor = job.state == "FAILED" and released_by(job, snapshot)
+    if fence.asked and _requeue_is_lost(job, unsaved) and not has_a_successor:
+        steps.append(Requeue(job, str(reason_for(fence.asked, fold(fence.cause))), code=code))
+    return steps
