@@ -118,10 +118,10 @@ def test_of_two_that_find_the_lease_free_at_once_one_gets_it(site, monkeypatch):
 def with_slurms_state_of_now(site):
     """Gives what makes Slurm forget all that it learns from now on, as a crash may."""
     cluster = site.cluster
-    saved = copy.deepcopy((cluster.nodes, cluster.jobs, cluster.reservations))
+    saved = copy.deepcopy((cluster.nodes, cluster.jobs, cluster.reservations, cluster._ending))
 
     def forget():
-        cluster.nodes, cluster.jobs, cluster.reservations = saved
+        cluster.nodes, cluster.jobs, cluster.reservations, cluster._ending = saved
 
     return forget
 
