@@ -116,6 +116,8 @@ class Costs:
         # A standby may have failed before the fault that brought the work to it.
         for incident in sorted(incidents, key=lambda incident: incident.noticed):
             at = bisect.bisect(runs, incident.noticed, key=lambda run: run.start)
+            if at and _is_the_restart(runs[at - 1], incident):
+                at -= 1
             hit, after = runs[at - 1] if at else None, runs[at] if at < len(runs) else None
             if incident.outcome == SWAPPED:  # the run goes on
                 after = None
@@ -160,6 +162,14 @@ class Costs:
         if seconds > 0:
             time.lost_by_class[name] = time.lost_by_class.get(name, 0) + seconds
             self.node_seconds[name] += seconds * time.nodes
+
+
+def _is_the_restart(run: Run, incident: PastIncident) -> bool:
+    """A start is cut down to a whole second, so a quick restart can seem to precede the notice."""
+    if incident.outcome != RESTARTED or incident.ended is None:
+        return False
+    outlasts_it = not run.end or run.end > incident.ended
+    return outlasts_it and incident.noticed <= run.start + 1
 
 
 def _across_resizes(runs: list[Run]) -> list[Run]:

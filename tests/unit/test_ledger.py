@@ -167,6 +167,25 @@ def test_a_standby_that_died_unnoticed_costs_its_job_time_only_from_the_swap_to_
     assert [(each.began, each.ended) for each in costs.incidents] == [(112, 114), (114, 130.5)]
 
 
+@pytest.mark.parametrize(
+    ("runs", "began", "ended"),
+    [
+        ([run(0, 109, "NODE_FAIL"), run(112, 900, "REQUEUED"), run(901, 999)], 109.5, 112.5),
+        ([run(0, 109, "NODE_FAIL"), run(112, 0, "RUNNING")], 109.5, 112.5),
+        ([run(0, 50, "PREEMPTED"), run(112, 112, "NODE_FAIL"), run(113, 999)], 112, 113.5),
+    ],
+    ids=["the next", "the next, which still runs", "the one that was hit"],
+)
+def test_a_run_that_began_in_the_second_of_the_notice_is_told_by_its_end(runs, began, ended):
+    steps = [
+        Step(1, 112.2, "Assign", "", "done", "1", "a1", "1-111", "node-failed"),
+        Step(2, 113.3, "DropFence", "", "done", "1", "", "1-111", "running"),
+    ]
+    faults = [Fault("a1", "a", 109.5, None, "Xid 79", False, "1:4", True)]
+    (costs := Costs(Config(), ASSUMED, 999)).add(runs, from_journal(steps, faults, 999))
+    assert [(each.began, each.ended) for each in costs.incidents] == [(began, ended)]
+
+
 def test_a_dead_nodes_fault_began_with_its_silence_though_a_crowd_fell_silent_later(site):
     victim, now = min(site.start(4).nodes), site.time()
     site.silences = lambda: {victim: Silence(site.time() - now, True, seconds_before=15)}
