@@ -27,8 +27,9 @@ SMALL_DATABASE = [
     "--innodb-log-file-size=8M",
     "--innodb-log-buffer-size=2M",
     "--key-buffer-size=1M",
+    "--innodb-undo-tablespaces=0",
+    "--aria-pagecache-buffer-size=4M",
 ]
-SMALL_DATABASE += ["--innodb-undo-tablespaces=0", "--aria-pagecache-buffer-size=4M"]
 _SERVICES |= {
     "mariadb": ("mysql", ["mariadbd", "--skip-networking", "--skip-grant-tables", *SMALL_DATABASE]),
     "slurmdbd": ("slurm", ["slurmdbd", "-D"]),
