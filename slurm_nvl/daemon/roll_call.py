@@ -57,6 +57,7 @@ class RollCall:
         self._addresses_due = 0.0
         self._snapshot: Snapshot | None = None
         self._expected: set[str] = set()
+        self._was_answered = False
         self._unheard: set[str] = set()
         self._naming_due = time.monotonic() + _ADDRESSES_LAST / 10
         self._silences: Mapping[str, Silence] = {}
@@ -130,6 +131,9 @@ class RollCall:
         calls = {name: word for name, word in calls.items() if name in self._addresses}
         roll.forget({name for name in roll.answering if calls.get(name) != CALL})
         present = self._answers(calls)
+        if present and not self._was_answered:
+            self._was_answered = True
+            _log.info("%d of %d nodes answer the roll call", len(present), len(calls))
         absent = sorted(roll.answering - present)[:_MOST_KNOCKS]
         with ThreadPoolExecutor(_MOST_KNOCKS) as pool:
             answers = pool.map(knock, [self._addresses[name] for name in absent])

@@ -21,6 +21,17 @@ slurmd.send(signal.SIGSTOP), time.sleep(9), slurmd.send(signal.SIGCONT)
 """
 
 
+def start_daemon(lab):
+    """And wait until it has heard the nodes, as it misses no others."""
+
+    def first_calls():
+        return lab.read("/var/log/slurm/daemon.out").count("nodes answer the roll call")
+
+    before = first_calls()
+    lab.lab.service("daemon", "start")
+    wait("its first roll call", lambda: first_calls() > before)
+
+
 @pytest.mark.both_releases
 def test_a_dead_node_is_left_at_once_if_its_step_has_failed_too(small_site):
     lab = small_site
@@ -75,6 +86,22 @@ def test_a_node_that_was_cut_off_cannot_disturb_the_new_run(small_site):
     assert (lab.job(job).state, lab.job(job).restarts, lab.drained()) == ("RUNNING", 1, {host})
 
 
+def test_a_crowd_that_began_before_the_daemon_did_restarts_nothing(small_site):
+    lab = small_site
+    job = lab.submit("-N8", script=TICKING)
+    nodes = sorted(lab.wait_running(job).nodes)
+    lab.configure("recovery: {silence: 4}")
+    lab.lab.service("daemon", "stop")
+    for node in nodes[1:4]:
+        lab.lab.fail(node, "hang")
+    start_daemon(lab)
+
+    lab.lab.blip(nodes[1:7], 10)
+
+    assert (lab.job(job).state, lab.job(job).restarts, lab.drained()) == ("RUNNING", 0, set())
+    assert "fell silent together" in lab.read("/var/log/slurm/daemon.out")
+
+
 def test_a_blip_a_crowd_and_a_restart_of_slurmd_or_the_watchers_restart_nothing(small_site):
     lab = small_site
     job = lab.submit("-N8", script=TICKING)
@@ -84,7 +111,8 @@ def test_a_blip_a_crowd_and_a_restart_of_slurmd_or_the_watchers_restart_nothing(
     assert "is cut off" in lab.read("/var/log/slurm/watcher.out")
 
     lab.configure("recovery: {silence: 4}")
-    lab.wait_for_age(job, 20)
+    lab.lab.service("daemon", "stop")
+    start_daemon(lab)
     lab.lab.blip(nodes[1:7], 9)
     assert "fell silent together" in lab.read("/var/log/slurm/daemon.out")
 
