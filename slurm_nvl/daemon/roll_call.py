@@ -51,7 +51,8 @@ class RollCall:
     ) -> None:
         """`wake` is called when a node has fallen silent."""
         self._config, self._ask_addresses, self._wake = config, ask_addresses, wake
-        self._roll = Roll(config.guardrails.drains_per_rack)
+        # A round finds no more silent nodes than it knocks at, and those must make a crowd.
+        self._roll = Roll(min(config.guardrails.drains_per_rack, _MOST_KNOCKS - 1))
         self._addresses: dict[str, Address] = {}
         self._names: dict[Address, str] = {}
         self._addresses_due = 0.0
@@ -134,7 +135,7 @@ class RollCall:
         if present and not self._was_answered:
             self._was_answered = True
             _log.info("%d of %d nodes answer the roll call", len(present), len(calls))
-        absent = sorted(roll.answering - present)[:_MOST_KNOCKS]
+        absent = roll.to_knock(present, self._expected & calls.keys())[:_MOST_KNOCKS]
         with ThreadPoolExecutor(_MOST_KNOCKS) as pool:
             answers = pool.map(knock, [self._addresses[name] for name in absent])
             roll.record(at, present, dict(zip(absent, answers, strict=True)), self._expected)

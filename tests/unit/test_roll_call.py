@@ -11,7 +11,7 @@ from slurm_nvl.daemon.roll_call import RollCall
 from slurm_nvl.files.knock import knock
 from slurm_nvl.health import presence
 from slurm_nvl.model.marks import Marks
-from slurm_nvl.model.settings import Config
+from slurm_nvl.model.settings import Config, GuardrailSettings
 from slurm_nvl.model.silence import CALL, PRESENT, Address, Answer, Silence
 from slurm_nvl.policy.drains.roll import Roll
 from test_lookout import after
@@ -62,6 +62,54 @@ def test_the_last_of_a_crowd_to_come_back_gets_its_whole_time():
         assert [silence.in_a_crowd for silence in silences.values()] == [True] * 5
     assert call(roll, 101, {"n0": Answer.NONE}) == {"n0": Silence(0, True, seconds_before=99)}
     assert call(roll, 111, {"n0": Answer.NONE}) == {"n0": Silence(10, True, seconds_before=99)}
+
+
+def roll_that_missed_the_start(unheard):
+    """And a function that calls it, with so many knocks a round, when those nodes are cut off."""
+    roll = Roll(crowd=4)
+
+    def call_with(at, cut_off, knocks=32):
+        present = set(NODES).difference(unheard, cut_off)
+        names = roll.to_knock(present, NODES)[:knocks]
+        answers = {name: Answer.NONE if name in cut_off else Answer.ALIVE for name in names}
+        roll.record(at, present, answers, NODES)
+        return names, roll.silences(at)
+
+    assert call_with(0, unheard) == ([], {})  # no slurmd is tried while no node is missed
+    return call_with
+
+
+@pytest.mark.parametrize(("also_cut_off", "crowd"), [(0, False), (1, False), (2, True), (3, True)])
+def test_nodes_that_were_never_heard_count_toward_a_crowd_and_are_not_missed(also_cut_off, crowd):
+    call_with = roll_that_missed_the_start(unheard=NODES[:3])
+    _, silences = call_with(2, NODES[3 - also_cut_off : 6])
+    assert silences == dict.fromkeys(NODES[3:6], Silence(0, True, crowd))
+
+
+def test_a_dead_node_is_judged_once_the_unheard_of_its_crowd_are_back():
+    call_with = roll_that_missed_the_start(unheard=NODES[:4])
+    assert call_with(2, NODES[:5])[1]["n4"].in_a_crowd
+    call_with(3, ["n4"])
+    assert call_with(13, ["n4"])[1] == {"n4": Silence(10, True, seconds_before=1)}
+
+
+def test_with_few_knocks_a_round_each_unheard_node_gets_its_turn():
+    call_with = roll_that_missed_the_start(unheard=NODES[:10])
+    rounds = [call_with(at, ["n10", "n9"], knocks=6) for at in (1, 2, 3)]
+    assert [names[:2] for names, _ in rounds] == [["n10", "n0"], ["n10", "n5"], ["n10", "n9"]]
+    assert [silences["n10"].in_a_crowd for _, silences in rounds] == [False, True, True]
+
+
+def test_more_silent_nodes_than_a_round_can_try_are_a_crowd_whatever_the_cap(monkeypatch):
+    addresses = {f"n{number}": Address("127.0.0.1", number) for number in range(100)}
+    config = Config(guardrails=GuardrailSettings(drains_per_rack=99))
+    roll_call = RollCall(config, lambda: addresses, lambda: None)
+    roll_call._expected = set(addresses)
+    monkeypatch.setattr("slurm_nvl.daemon.roll_call.knock", lambda address: Answer.NONE)
+    for present in (set(addresses), set()):
+        monkeypatch.setattr(roll_call, "_answers", lambda calls, present=present: present)
+        roll_call.call(dict.fromkeys(addresses, CALL))
+    assert {silence.in_a_crowd for silence in roll_call.silences().values()} == {True}
 
 
 @pytest.mark.parametrize(
