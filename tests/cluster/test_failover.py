@@ -12,6 +12,7 @@ from slurm_nvl.lab.layout import USER
 from slurm_nvl.model.hostlist import fold
 
 STATE = "/var/spool/slurmctld"
+EARLIER = "/tmp/earlier"
 SHARED = f"{STATE}/slurm-nvl"
 # The backup is a machine by its name, its address, its pid file and its /var/lib/slurm-nvl.
 BACKUP = """
@@ -59,6 +60,22 @@ def is_saved(lab, word, file):
     return lab.attempt("grep", "-qa", word, f"{STATE}/{file}", root=True).returncode == 0
 
 
+def saved_story(lab):
+    """A job and its rival, with a copy of Slurm's state from before any fault."""
+    story = Story(lab, nodes=16)
+    story.add_rival()
+    wait("Slurm to save that", lambda: is_saved(lab, "rival", "job_state"))
+    copy_state(lab, STATE, EARLIER)
+    return story
+
+
+def kill_the_primary(lab, lose_state):
+    lab.lab.service("daemon", "kill")
+    lab.lab.service("slurmctld", "kill")
+    if lose_state:
+        copy_state(lab, EARLIER, STATE)
+
+
 @pytest.mark.parametrize(
     "saved", ["the fence", pytest.param("nothing", marks=pytest.mark.thorough)]
 )
@@ -82,19 +99,13 @@ def test_the_primary_and_its_daemon_are_killed_in_a_recovery(pair, saved):
     lab.lab.repair(spare)
     wait("the spares", lambda: len(lab.spares()) == 2)
 
-    story = Story(lab, nodes=16)
-    story.add_rival()
-    wait("Slurm to save that", lambda: is_saved(lab, "rival", "job_state"))
-    copy_state(lab, STATE, "/tmp/earlier")
+    story = saved_story(lab)
     lab.lab.fail(victim := sorted(story.nodes)[4])
     lab.wait_state(story.job, "COMPLETING")
     assert said().endswith("the daemon on lab acts\n"), said()
     if saved == "the fence":
         wait("Slurm to save the fence", lambda: is_saved(lab, "nvl-fence", "resv_state"))
-    lab.lab.service("daemon", "kill")
-    lab.lab.service("slurmctld", "kill")
-    if saved == "nothing":
-        copy_state(lab, "/tmp/earlier", STATE)
+    kill_the_primary(lab, lose_state=saved == "nothing")
     let_jobs_end()
 
     wait("the backup to finish it", lambda: "remove the fence" in said(), limit=180)
@@ -126,19 +137,14 @@ def test_a_lost_recovery_is_made_again_though_an_epilog_has_fenced_the_job_first
     lab = pair
     let_jobs_end = lab.stall_epilogs()
     lab.configure("daemon: {command_timeout: 4}")
-    story = Story(lab, nodes=16)
-    story.add_rival()
-    wait("Slurm to save that", lambda: is_saved(lab, "rival", "job_state"))
-    copy_state(lab, STATE, "/tmp/earlier")
+    story = saved_story(lab)
     victims = {sorted(story.nodes)[4]} if cause == "fault" else set()
     if victims:
         lab.lab.fail(*victims)
     else:
         lab.run("slurm-nvl", "restart", story.job)
     lab.wait_state(story.job, "COMPLETING")
-    lab.lab.service("daemon", "kill")
-    lab.lab.service("slurmctld", "kill")
-    copy_state(lab, "/tmp/earlier", STATE)
+    kill_the_primary(lab, lose_state=True)
     let_jobs_end()
 
     wait("a fence that names no cause", lambda: fence_as_an_epilog_may(lab, story), limit=90)
