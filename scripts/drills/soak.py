@@ -32,7 +32,7 @@ _REBOOT = 5  # seconds for which a crashed node is down, which is just over one 
 _ENDED = ("COMPLETED", "FAILED", "CANCELLED", "NODE_FAIL")
 _LOGS = (
     *("/var/log/slurm/daemon.out", "/var/log/slurm/watcher.out", "/var/log/slurm/slurmctld.log"),
-    *("/tmp/soak/runs", "/tmp/soak/steps"),
+    *("/var/log/slurm/slurmdbd.log", "/tmp/soak/runs", "/tmp/soak/steps"),
 )
 
 
@@ -216,6 +216,8 @@ class Soak:
     def _audit(self) -> None:
         self._check_drains()
         self.problems.update(self.jobs.audit(self.outages, self.counts))
+        # The controller's restarts come at any moment, even one that stops Slurm's accounting.
+        self.counts["accounting repairs"] = self.lab.mend_accounting()
         problems, self.report_figures = audit_report(self.lab, self.outages, self.jobs)
         self.problems.update(problems)
         reservations = self.lab.reservations()

@@ -80,7 +80,7 @@ def blip(seconds: str, *nodes: str) -> None:
 
 
 def fail_switch(*nodes: str) -> None:
-    for node in nodes:
+    for node in filter(_manager().running, nodes):  # one that has crashed logs nothing
         with open(layout.kernel_log(node), "a") as log:
             log.write(_LINK_XID)
 

@@ -17,6 +17,7 @@ from slurm_nvl.model.errors import NvlError, SlurmError
 from slurm_nvl.model.racks import Rack
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.spans import span
+from slurm_nvl.slurm import accounting_jam
 from slurm_nvl.slurm.accounting import Run, read_runs
 from slurm_nvl.slurm.commands import connect
 
@@ -47,6 +48,11 @@ def gather(config: Config, length: float, job: str, assumed: Assumed) -> Report:
         costs, has_accounting = Costs(config, assumed, now), False
         costs.add_without_accounting(incidents)
         notes.append(f"Jobs' times and holds are left out, as {error}.")
+    if has_accounting and (backlog := accounting_jam.backlog()) >= accounting_jam.LONG_BACKLOG:
+        notes.append(
+            f"Slurm's accounting is {backlog:,} records behind, so jobs' times may be out of date: "
+            f"{accounting_jam.HELP}."
+        )
     if len(costs.jobs) < costs.job_count:
         notes.append(
             f"Of the jobs with no incident, only those among the first {MOST_JOBS_LISTED:,} are "

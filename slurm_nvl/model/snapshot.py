@@ -180,6 +180,7 @@ class Job:
     later_tasks: tuple[str, ...] = ()  # the handles of its array's tasks that wait under its id
     failing: bool = False  # it has `exited`, or says that its work has only just failed
     request: Request | None = None  # about its present run
+    may_jam_accounting: bool = False  # if it is postponed; see slurm/accounting_jam.py
 
     @property
     def array(self) -> str:

@@ -23,6 +23,7 @@ from slurm_nvl.model.hostlist import brief
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Snapshot
 from slurm_nvl.site import conf_block, configless, generated, hooks, node_check
+from slurm_nvl.slurm import accounting_jam
 from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.commands import installed_version, require_supported
 from slurm_nvl.slurm.conf import read_controllers, read_slurm_conf
@@ -66,7 +67,7 @@ def examine(
         yield Check("slurm", FAILURE, str(error), fix)
         return
     parts = [doctor.settings, doctor.files, doctor.privileges, doctor.topology, doctor.daemon]
-    parts.insert(1, doctor.controllers)
+    parts[1:1] = doctor.controllers, doctor.accounting
     for part in [*parts, doctor.nodes] if nodes else parts:
         try:
             yield from part()
@@ -174,6 +175,20 @@ class _Doctor:
         good = self.config.recovery.give_up_after >= least
         fix = f"a failover would end a recovery: raise recovery.give_up_after to {least}"
         yield _check("SlurmctldTimeout", good, f"{controllers.takeover_after} s", fix, WARNING)
+
+    def accounting(self) -> Iterator[Check]:
+        if not self.conf.has_slurmdbd:
+            return
+        backlog = accounting_jam.backlog()
+        good, found = backlog < accounting_jam.LONG_BACKLOG, f"{backlog} records wait for slurmdbd"
+        yield _check("accounting", good, found, accounting_jam.HELP, WARNING)
+        limited = re.search("limits|safe|all", self.live.get("AccountingStorageEnforce", ""))
+        if limited and self.config.submit.max_standby and self.version < accounting_jam.MENDED_IN:
+            lacking = [p for p in self.conf.without_default_time if self.config.manages([p])]
+            found = f"none for {brief(lacking)}" if lacking else "set"
+            why = "the requeue of a swapped job whose limit is a MaxWall stops Slurm's accounting"
+            fix = f"{why}: give those partitions one {_AND_RECONFIGURE}"
+            yield _check("DefaultTime", not lacking, found, fix, WARNING)
 
     def files(self) -> Iterator[Check]:
         stale = generated.changes(

@@ -23,6 +23,7 @@ from slurm_nvl.model.silence import Address
 from slurm_nvl.model.snapshot import Job, Node, Reservations, Snapshot
 from slurm_nvl.model.swaps import JobStep
 from slurm_nvl.slurm import output
+from slurm_nvl.slurm.accounting_jam import MENDED_IN
 from slurm_nvl.slurm.backend import EXTERN_STEP, Backend
 from slurm_nvl.slurm.scontrol import Scontrol, error_for
 
@@ -61,6 +62,8 @@ class CommandBackend(Scontrol):
         now = time.time()
         nodes, jobs = self.nodes(), self.jobs()
         for job in [job for job in jobs.values() if job.marks.standby or job.het_leader]:
+            if job.marks.standby and job.marks.expedite and self._version < MENDED_IN:
+                job = jobs[job.id] = replace(job, may_jam_accounting=True)
             if job.needs_steps(nodes):
                 jobs[job.id] = replace(job, steps=self.steps(job))
             elif job.het_leader and job.on_nodes and not job.exited and self._cancels_at_a_requeue:
@@ -69,10 +72,13 @@ class CommandBackend(Scontrol):
         return Snapshot(now, self.racks(nodes), nodes, jobs, reservations)
 
     @cached_property
+    def _version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall("[0-9]+", self.setting("SLURM_VERSION"))[:3]))
+
+    @property
     def _cancels_at_a_requeue(self) -> bool:
-        version = tuple(map(int, re.findall("[0-9]+", self.setting("SLURM_VERSION"))[:3]))
         first, mended = _CANCELS_AT_A_REQUEUE
-        return first <= version < mended
+        return first <= self._version < mended
 
     def refreshed(self, old: Snapshot, fences: Collection[Fence]) -> Snapshot:
         now, names = time.time(), {node for fence in fences for node in fence.involved}

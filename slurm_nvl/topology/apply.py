@@ -122,10 +122,11 @@ class Installer:
         self, file: TopologyFile, data: bytes, wanted: Topology, findings: list[lint.Finding]
     ) -> Outcome:
         """Write the file and have the controller load it. The caller then commits the file."""
-        for text in lint.enforce(findings, self._force):
-            self._say(f"warning: {text}")
         live = self._cluster.live
         changes = diff.changes(live, wanted)
+        untimely = self._cluster.untimely() if changes else []
+        for text in lint.enforce([*findings, *untimely], self._force):
+            self._say(f"warning: {text}")
         jobs = diff.touched(self._cluster.running, live, wanted)
         outcome = Outcome(file.path, data != store.content(file.path), bool(changes), changes, jobs)
         if self._dry_run:

@@ -6,6 +6,7 @@ import pytest
 
 from harness.cluster import by_rack, names, wait
 from harness.story import Story
+from slurm_nvl.lab.layout import kernel_log
 
 ALERTS = "alerts: {command: 'tee -a /tmp/alerts', gather: 0, gap: 0}"
 STATE_DIR = "/var/lib/slurm-nvl"
@@ -13,6 +14,13 @@ STATE_DIR = "/var/lib/slurm-nvl"
 
 def alerted(cluster, words):
     wait(f"an alert with {words!r}", lambda: words in cluster.read("/tmp/alerts"))
+
+
+def test_a_crashed_node_logs_no_fault_of_its_switch(stock):
+    stock.lab.fail("r01n01", "crash")
+    stock.lab.fail("r01", "switch")
+    logged = ["Xid" in stock.read(str(kernel_log(node))) for node in ("r01n01", "r01n02")]
+    assert logged == [False, True]
 
 
 def test_a_rack_whose_switch_fails_is_closed_and_its_job_moves(site):

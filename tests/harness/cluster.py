@@ -263,6 +263,22 @@ class Cluster:
     def fences(self) -> dict[str, set[str]]:
         return {name: nodes for name, nodes in self.reservations().items() if "nvl-fence" in name}
 
+    def mend_accounting(self) -> int:
+        """Follow the runbook until slurmdbd has every record. Gives the number of jobs mended."""
+        mended = set[tuple[str, str]]()
+
+        def caught_up() -> bool:
+            log = self.read("/var/log/slurm/slurmdbd.log")
+            for job, submitted in set(re.findall(r"Duplicate entry '(\d+)-(\d+)'", log)) - mended:
+                change = "UPDATE lab_job_table SET time_submit = time_submit - 1"
+                change += f" WHERE id_job = {job} AND time_submit = {submitted}"
+                self.run("mariadb", "slurm_acct_db", "-e", change, root=True)
+                mended.add((job, submitted))
+            return "DBD Agent queue size: 0" in self.run("sdiag", root=True)
+
+        wait("the accounting to catch up", caught_up, limit=180)
+        return len(mended)
+
     def logs(self) -> str:
         """The queue, the nodes and the ends of the logs, to print when a test fails."""
         script = "squeue -t all; sinfo; scontrol -o show reservation; cd /var/log/slurm; "

@@ -11,6 +11,7 @@ from slurm_nvl.model.snapshot import Reservation
 from slurm_nvl.policy.hold import allowance
 from slurm_nvl.policy.recovery.successors import released_by
 from slurm_nvl.policy.time_left import restart_limit
+from slurm_nvl.slurm.commands import CommandBackend
 from snapshots import DRAINED, NOW, REPORT, fence, job, nodes, snapshot, steps
 
 HOUR = 3600
@@ -115,6 +116,21 @@ def test_a_deadline_is_made_safe_before_the_requeue():
     taken = steps(snapshot(hurried, changed={"a05": REPORT}))
     at = taken.index("let job 1 make do with 235 min, to meet its deadline")
     assert taken[at + 1] == "requeue job 1: a05 failed"
+
+
+@pytest.mark.parametrize(("release", "postponed"), [("25.11.7", False), ("26.05.5", True)])
+def test_no_job_with_standbys_is_postponed_where_that_stops_accounting(
+    release, postponed, monkeypatch
+):
+    marks = {"expedite": True, "standby": 1, "segment": 17}
+    ending = job(1, state="COMPLETING", marks=marks, troubled=True)
+    state = snapshot(ending, changed={"a05": DRAINED}, fences=[fence(1, cause="a05")])
+    slurm = CommandBackend()
+    for part in ("nodes", "jobs", "reservations", "racks"):
+        monkeypatch.setattr(slurm, part, lambda *_, part=part: getattr(state, part))
+    monkeypatch.setattr(slurm, "setting", lambda _: release)
+    taken = steps(replace(slurm.snapshot(), now=NOW))
+    assert ("keep job 1 from starting before its fence is ready" in taken) == postponed
 
 
 ENDED = {"finished": NOW - 5, "name": "train"}
