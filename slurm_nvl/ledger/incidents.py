@@ -67,12 +67,13 @@ def from_journal(steps: Iterable[Step], faults: Sequence[Fault], now: float) -> 
 
 
 def _joined(grouped: dict[str, list[Step]], faults: dict[str, list[Fault]]) -> list[list[Step]]:
-    """A job that is requeued with no fence, and gets one as it stops, has two ids for one fault."""
+    """One fault has two ids if its job gets a fence only after its requeue, or a swap fails."""
     joined: list[list[Step]] = []
     latest: dict[str, list[Step]] = {}
     for name, steps in grouped.items():
         job = name.rpartition("-")[0]
-        if job in latest and _continues(latest[job], steps, faults):
+        earlier = latest.get(job)
+        if earlier and (_continues(earlier, steps, faults) or _cuts_swap_short(earlier, steps)):
             latest[job] += steps
         else:
             joined.append(steps)
@@ -90,6 +91,19 @@ def _continues(earlier: list[Step], later: list[Step], faults: dict[str, list[Fa
     times = (fault.at for node in nodes for fault in faults.get(node, ()))
     failed_again = any(earlier[-1].at < at <= later[-1].at for at in times)
     return nodes <= _blamed(earlier) and not failed_again
+
+
+def _cuts_swap_short(earlier: list[Step], later: list[Step]) -> bool:
+    codes = {step.code for step in earlier}
+    swapping = any(step.kind == "Mark" for step in earlier) and Code.SWAPPED.value not in codes
+    if not swapping or _only_lost_a_standby(earlier) or _has_a_requeue(earlier):
+        return False
+    return _has_a_requeue(later) and not _blamed(later).isdisjoint(_blamed(earlier))
+
+
+def _has_a_requeue(steps: list[Step]) -> bool:
+    """Ours, or one of Slurm's that we have fenced."""
+    return any(step.kind in ("Requeue", "SetFence", "DropFence") for step in steps)
 
 
 def _lets_the_job_in(step: Step) -> bool:
@@ -164,9 +178,8 @@ def _fault_behind(faults: list[Fault], first: float, last: float) -> Fault | Non
 def _outcome(steps: list[Step], now: float) -> tuple[str, float, float | None]:
     """With the times at which the old run was over and at which the job was seen running."""
     starts = [step.at for step in steps if _lets_the_job_in(step)]
-    requeued = any(step.kind in ("Requeue", "SetFence", "DropFence") for step in steps)
     closing = [step for step in steps if step.kind in ("DropFence", "Tell")]
-    if not requeued and (ends := [s for s in steps if s.code == Code.SWAPPED.value]):
+    if not _has_a_requeue(steps) and (ends := [s for s in steps if s.code == Code.SWAPPED.value]):
         given_back = [step.at for step in steps if step.kind == "GiveBack"]
         at = min([ends[0].at, *given_back])
         return SWAPPED, at, at

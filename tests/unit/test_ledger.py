@@ -137,6 +137,26 @@ def test_a_fence_that_is_made_anew_while_the_job_stops_opens_no_second_incident(
     assert [(each.began, each.ended) for each in from_journal(steps, faults, 200)] == [(100, 128)]
 
 
+@pytest.mark.parametrize(
+    ("codes", "expected"),
+    [
+        (["node-failed"], [("restarted", 131)]),
+        (["node-failed", "swapped"], [("swapped", 127.5), ("restarted", 131)]),
+    ],
+    ids=["cut short", "finished"],
+)
+def test_a_swap_that_gives_way_to_a_requeue_is_one_incident_with_it(codes, expected):
+    """Slurm sets the script's node down two seconds after the swap has begun."""
+    marks = enumerate(codes)
+    steps = [Step(n, 126.5 + n, "Mark", "", "done", "7", "a1", "7-126", code) for n, code in marks]
+    steps += [
+        Step(2, 128.5, "Requeue", "", "done", "7", "a1", "7-128", "node-failed"),
+        Step(3, 131, "DropFence", "", "done", "7", "", "7-128", "running"),
+    ]
+    faults = [Fault("a1", "a", 100, None, "not responding", False, "7:2", True)]
+    assert [(each.outcome, each.ended) for each in from_journal(steps, faults, 200)] == expected
+
+
 @pytest.mark.parametrize("resized_at", [398, 401])
 def test_a_node_that_slurm_takes_from_a_job_starts_no_new_run(resized_at):
     """Accounting has a row for each size, before or after the daemon has noticed."""
