@@ -10,7 +10,7 @@ from enum import Enum, auto
 from slurm_nvl.daemon.clock import Clock
 from slurm_nvl.daemon.executor import execute, log_step
 from slurm_nvl.daemon.journal import Journal
-from slurm_nvl.model.actions import Action, EndSteps, Warn, subject_of
+from slurm_nvl.model.actions import Action, EndSteps, Tell, Warn, subject_of
 from slurm_nvl.model.errors import NoAnswer, Outdated, SlurmError
 from slurm_nvl.model.history import LONGEST_RETRY
 from slurm_nvl.slurm.backend import Backend
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 class Outcome(Enum):
     DONE = auto()
-    DONE_BEFORE = auto()  # a signal that this process has sent, in a sequence that then failed
+    DONE_BEFORE = auto()  # by this process, though Slurm shows no trace of it
     NOT_DUE = auto()  # it has failed before, and its next try is later
     OUTDATED = auto()
     REFUSED = auto()
@@ -39,16 +39,15 @@ class Steps:
         self._slurm, self._journal, self._count, self._clock = slurm, journal, count, clock
         # For each step that has failed: the wait after its next failure, and when to try it.
         self._retries: dict[object, tuple[float, float]] = {}
-        # Slurm does not show that a job has had its signal, and a second one could kill it.
-        self._signalled: set[object] = set()
+        self._traceless: set[object] = set()
 
     @property
     def failing(self) -> bool:
         return bool(self._retries)
 
     def forget_all_but(self, actions: Iterable[Action]) -> None:
-        wanted = set(map(_identity, actions)) if self._retries or self._signalled else set()
-        self._signalled &= wanted
+        wanted = set(map(_identity, actions)) if self._retries or self._traceless else set()
+        self._traceless &= wanted
         self._retries = {key: retry for key, retry in self._retries.items() if key in wanted}
 
     def take(self, action: Action) -> bool:
@@ -56,7 +55,7 @@ class Steps:
 
     def attempt(self, action: Action) -> Outcome:
         key = _identity(action)
-        if key in self._signalled:
+        if key in self._traceless:
             return Outcome.DONE_BEFORE
         delay, due = self._retries.get(key, (_FIRST_RETRY, 0))
         if self._clock.monotonic() < due:
@@ -75,14 +74,22 @@ class Steps:
             return Outcome.UNANSWERED if isinstance(error, NoAnswer) else Outcome.REFUSED
         log_step(action)
         self._retries.pop(key, None)
-        if isinstance(action, (Warn, EndSteps)):
-            self._signalled.add(key)
+        if _leaves_no_trace(action):
+            self._traceless.add(key)
         self._end(step, action, "done")
         return Outcome.DONE
 
     def _end(self, step: int, action: Action, outcome: str, why: Exception | None = None) -> None:
         self._journal.end(step, f"{outcome}: {why}" if why else outcome)
         self._count(type(action).__name__, outcome)
+
+
+def _leaves_no_trace(action: Action) -> bool:
+    """Slurm does not show that a job has had its signal, and a second one could kill it.
+
+    Nor does it take a note for a job that has ended, so that goes into the journal alone.
+    """
+    return isinstance(action, (Warn, EndSteps)) or (isinstance(action, Tell) and action.job.ended)
 
 
 def _identity(action: Action) -> object:

@@ -239,3 +239,16 @@ def test_a_job_too_short_for_a_hold_runs_again_once_and_in_place(tmp_path):
     now = site.job(brief.id)
     assert (now.state, now.marks.restarts) == ("RUNNING", 1)
     assert (brief.nodes - now.nodes, site.slurm.reservations().fences) == ({min(brief.nodes)}, {})
+
+
+def test_the_owner_of_a_job_that_has_ended_is_told_once_that_it_stays_so(tmp_path):
+    site = Site(tmp_path)
+    site.cluster.epilog = lambda variables: None
+    site.daemon().run_once()
+    brief = site.start(4, requeue=False)
+    site.cluster.end_job(brief.id, "FAILED")
+    site.run_for(3)
+    site.report(min(brief.nodes))
+    site.run_for(15)
+    (told,) = [step.what for step in site.steps() if step.kind == "Tell"]
+    assert told.endswith("as it may not be requeued")
