@@ -1,12 +1,10 @@
 """A restart is not an end: the jobs that wait for this one go on waiting."""
 
-import time
-
 import pytest
 
 from harness.cluster import wait
 from harness.story import Story
-from slurm_nvl.lab.layout import checks_folder
+from slurm_nvl.lab.layout import USER_HOME, checks_folder, kernel_log
 
 # Its first run lasts until it fails. Later ones last until the file "finish" is there.
 LINK = """#!/bin/bash
@@ -17,13 +15,21 @@ until [ -e finish ]; do sleep 0.2; done
 ECHO_DONE = "#!/bin/bash\nsrun sleep infinity\necho done\n"
 DIES_ON_CUE = "until [ -e die ]; do sleep 0.1; done\nrm die\nexit 1\n"
 QUICK = "#!/bin/sh\n"
+CRASH, CUE = "scancel --ctld --signal=USR1 $1", f"touch {USER_HOME}/die"
 
 
-def die_first(site, job, node):
-    """The script ends, and its node's Xid is logged 3 s later."""
-    site.die_first(job)
-    time.sleep(3)  # the scenario itself, and no wait for anything
-    site.lab.fail(node)
+def die_first(site, job, node, death=CRASH):
+    """The script ends, and its node's Xid is logged 3 s later.
+
+    It is one command, as on a busy machine each entry into the lab adds seconds to those three.
+    """
+    scenario = f"""
+        {death}
+        while pgrep -f '[j]ob{int(job):05}/slurm_script'; do sleep 0.05; done
+        sleep 3  # the scenario itself, and no wait for anything
+        echo 'NVRM: Xid (PCI:0018:01:00): 79, GPU has fallen off the bus.' >>{kernel_log(node)}
+    """
+    site.run("timeout", "60", "sh", "-ec", scenario, "-", job, root=True)
 
 
 def successor_of(site, job, kind):
@@ -49,10 +55,7 @@ def test_a_script_that_fails_with_no_step_is_restarted(small_site):
     job = site.submit("-N1", "-J", "training", script=script)
     (node,) = site.wait_running(job).nodes
     successor = successor_of(site, job, "singleton")
-    site.run("touch", "die")
-    wait("the script to end", lambda: site.attempt("test", "-e", "die").returncode)
-    time.sleep(3)
-    site.lab.fail(node)
+    die_first(site, job, node, CUE)
     assert node not in site.wait_running(job, restarts=1, limit=30).nodes
     assert site.job(successor).state == "PENDING"
 
@@ -89,10 +92,7 @@ def test_a_job_that_a_step_has_submitted_is_held_like_any_other(small_site):
     ).strip()
     victim = max(site.wait_for_tasks(job).nodes)
     successor = successor_of(site, job, "afterany")
-    site.run("touch", "die")
-    wait("the script to end", lambda: site.attempt("test", "-e", "die").returncode)
-    time.sleep(3)
-    site.lab.fail(victim)
+    die_first(site, job, victim, CUE)
     site.wait_running(job, restarts=1, limit=30)
     assert site.job(successor).state == "PENDING"
 
