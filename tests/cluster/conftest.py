@@ -3,10 +3,9 @@
 import pytest
 
 import harness.cluster
-from harness.cluster import cluster as lab_of
+from harness.cluster import IMPATIENT_TIMEOUT, cluster as lab_of
 from harness.releases import cluster_of, unpack
 from slurm_nvl.lab.layout import Spec
-from slurm_nvl.lab.slurmconf import SHORT_TIMEOUT
 
 harness.cluster.POLL = 0.15  # nothing is timed here, and looking costs as much as the work
 
@@ -69,4 +68,4 @@ def small_site(boot):
 @pytest.fixture
 def impatient_site(boot):
     """For tests in which Slurm is to lose a node, which takes it 300 s by default."""
-    yield from boot(3, site="production", slurmd_timeout=SHORT_TIMEOUT)
+    yield from boot(3, site="production", slurmd_timeout=IMPATIENT_TIMEOUT)

@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from harness.cluster import by_rack, wait
+from harness.cluster import IMPATIENT_TIMEOUT, by_rack, wait
 from harness.standby import SCRIPT, StandbyJob, install_task
 from slurm_nvl.lab.layout import kernel_log
 from slurm_nvl.lab.production import SITE_LOG
-from slurm_nvl.lab.slurmconf import SHORT_TIMEOUT
 
 CONTAINED_ERROR = "NVRM: Xid (PCI:0018:01:00): 94, pid=4242, Contained: SM (0x1). RST: No\n"
 
@@ -136,7 +135,7 @@ def test_a_retiring_node_is_left_once_the_job_has_saved_its_work(small_site):
 
 @pytest.fixture
 def impatient_rack(boot):
-    yield from boot(1, site="production", slurmd_timeout=SHORT_TIMEOUT)
+    yield from boot(1, site="production", slurmd_timeout=IMPATIENT_TIMEOUT)
 
 
 def test_dead_nodes(impatient_rack):

@@ -34,6 +34,9 @@ srun sh -c 'trap "sleep 2; echo last words; exit" TERM; sleep infinity & wait'
 """
 
 POLL = 0.05  # seconds, and so the grain of every time that a drill measures
+# SlurmdTimeout for tests in which Slurm is to lose a node. With a frozen node, Slurm's rounds of
+# pings come up to 14 s apart. If that is two thirds of this, it may set healthy nodes down too.
+IMPATIENT_TIMEOUT = 27
 
 _Found = TypeVar("_Found")
 
