@@ -180,7 +180,7 @@ class Job:
     later_tasks: tuple[str, ...] = ()  # the handles of its array's tasks that wait under its id
     failing: bool = False  # it has `exited`, or says that its work has only just failed
     request: Request | None = None  # about its present run
-    may_jam_accounting: bool = False  # if it is postponed; see slurm/accounting_jam.py
+    may_resize: bool = True  # it can lose a node and run on, with no harm to Slurm or its array
 
     @property
     def array(self) -> str:

@@ -113,7 +113,6 @@ def postponements(incident: Incident, snapshot: Snapshot) -> list[Action]:
         Postpone(job, now + _POSTPONEMENT)
         for job in jobs
         if job.marks.expedite and job.eligible < now + _POSTPONEMENT / 2
-        if not job.may_jam_accounting
     ]
 
 

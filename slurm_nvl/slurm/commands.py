@@ -62,8 +62,8 @@ class CommandBackend(Scontrol):
         now = time.time()
         nodes, jobs = self.nodes(), self.jobs()
         for job in [job for job in jobs.values() if job.marks.standby or job.het_leader]:
-            if job.marks.standby and job.marks.expedite and self._version < MENDED_IN:
-                job = jobs[job.id] = replace(job, may_jam_accounting=True)
+            if job.marks.standby and (job.array or self._version < MENDED_IN):
+                job = jobs[job.id] = replace(job, may_resize=False)
             if job.needs_steps(nodes):
                 jobs[job.id] = replace(job, steps=self.steps(job))
             elif job.het_leader and job.on_nodes and not job.exited and self._cancels_at_a_requeue:
