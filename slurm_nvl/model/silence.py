@@ -34,3 +34,4 @@ class Silence(NamedTuple):
     machine_gone: bool = False  # not even its kernel answers, which no overload explains
     in_a_crowd: bool = False  # too many are silent for each to be at fault
     seconds_before: float = 0  # for which it was silent before those, until a crowd had come back
+    may_work: bool = False  # its jobs may still be working, and proof that they are not is to come
