@@ -52,7 +52,8 @@ def lab() -> None:
     type=click.Choice(layout.SITES),
     default=layout.Spec.site,
     show_default=True,
-    help="A production site has several users and partitions, limits, and preemption. "
+    help="A production site has several users and partitions, limits, preemption, "
+    "and a network for each node. "
     "A configless one has nodes that get Slurm's files from the controller.",
 )
 @click.option(
@@ -119,12 +120,21 @@ def execute(root: bool, cluster: Lab, command: tuple[str, ...], user: str = layo
     default=FAULTS[0],
     show_default=True,
     help="A fatal Xid, a power cut, a freeze, a rack's switch fault, a GPU that vanishes, "
-    "or tasks that freeze while slurmd answers.",
+    "or tasks that freeze while slurmd answers. On the production site, also a silent cut: "
+    "of the whole network, of the path to the controller, or of what comes in or goes out.",
 )
 @_named
 def fail(node: str, how: str, cluster: Lab) -> None:
-    """Break a node, or with --how switch the rack that NODE names."""
+    """Break a node, or the rack that NODE names with --how switch or a cut."""
     cluster.fail(node, how)
+
+
+@lab.command()
+@click.argument("node")
+@_named
+def reconnect(node: str, cluster: Lab) -> None:
+    """End the cuts of a node, or of each node of a rack, and reboot nothing."""
+    cluster.reconnect(node)
 
 
 @lab.command()

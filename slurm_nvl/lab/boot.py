@@ -20,7 +20,7 @@ from pathlib import Path
 
 from slurm_nvl.files.places import CHECKS_FOLDER
 from slurm_nvl.files.text import write_text
-from slurm_nvl.lab import gpus, layout, production, services, site_build, slurmconf
+from slurm_nvl.lab import gpus, layout, network, production, services, site_build, slurmconf
 from slurm_nvl.model.errors import LabError, NvlError
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.racks import Topology
@@ -65,17 +65,22 @@ def _append(path: str, line: str) -> None:
 
 
 def _set_up_machine(spec: layout.Spec) -> None:
-    socket.sethostname("lab")
+    socket.sethostname(layout.CONTROLLER)
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     # With 127.0.0.1 alone the resolver thinks that there is no IPv4, and lookups fail.
     subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
+    if spec.production:
+        network.build(spec)
+        layout.SCRATCH.mkdir(exist_ok=True)
     add_users_and_folders(spec)
     Path("/etc/munge/munge.key").write_bytes(os.urandom(128))
 
 
 def add_users_and_folders(spec: layout.Spec) -> None:
-    names = ["localhost", "lab", *spec.nodes, *spec.cpu_nodes]
-    Path("/etc/hosts").write_text("".join(f"127.0.0.1 {name}\n" for name in names))
+    hosts = dict.fromkeys(["localhost", layout.CONTROLLER, *spec.nodes], "127.0.0.1")
+    if spec.production:
+        hosts |= network.addresses(spec)
+    Path("/etc/hosts").write_text("".join(f"{at} {name}\n" for name, at in hosts.items()))
     with contextlib.suppress(OSError):  # in a container it is a mount, and lists no server
         Path("/etc/resolv.conf").unlink()
     users = production.ACCOUNTS if spec.production else [layout.USER]

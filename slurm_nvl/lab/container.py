@@ -25,7 +25,7 @@ from slurm_nvl.lab.layout import Spec
 from slurm_nvl.model.errors import LabError
 
 IMAGE_VARIABLE = "SLURM_NVL_LAB_IMAGE"
-# Each node has namespaces of its own, and the loopback interface needs a second address.
+# Each node has namespaces of its own, and the lab sets up its own network.
 CAPABILITIES = ["SYS_ADMIN", "NET_ADMIN"]
 SECURITY = ["apparmor=unconfined"]
 DEVICES = [f"/dev/null:/dev/nvidia{n}" for n in range(layout.SHAPE.gpus_per_node)]

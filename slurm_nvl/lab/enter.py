@@ -94,6 +94,8 @@ def main(root: Path, folder: Path) -> None:
     _assemble(root, top)
     _copy_in(folder, top)
     spec = layout.Spec.load(folder / layout.SPEC_FILE.name)
+    if spec.production:
+        (top / layout.SCRATCH.name).mkdir()  # for each node to mount its own on
     if spec.slurm_from:
         _add_site_build(spec, top)
     _mount("-o", "remount,bind,ro", top)

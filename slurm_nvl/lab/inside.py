@@ -1,20 +1,18 @@
-"""Inside a running lab: what `lab fail`, `lab repair` and `lab service` do there."""
+"""Inside a running lab: what `lab fail`, `reconnect`, `repair` and `service` do there."""
 
 from __future__ import annotations
 
-import gc
 import os
 import signal
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Protocol
 
 from slurm_nvl.files import processes
 from slurm_nvl.files.places import found_config
-from slurm_nvl.lab import gpus, layout, services, units
+from slurm_nvl.lab import gpus, layout, network, services, units
 from slurm_nvl.lab.process import Process
 from slurm_nvl.model.errors import LabError, NvlError
 from slurm_nvl.slurm.stepd import is_numbered
@@ -32,7 +30,8 @@ class _Manager(Protocol):
     def last_output(self, name: str) -> str: ...
     def start(self, name: str) -> None: ...
     def stop(self, name: str, number: signal.Signals) -> None: ...
-    def freeze(self, node: str, number: signal.Signals = ...) -> None: ...
+    def freeze(self, nodes: Sequence[str]) -> None: ...
+    def thaw(self, nodes: Sequence[str]) -> None: ...
     def power_off(self, node: str) -> None: ...
 
 
@@ -46,7 +45,7 @@ def fail(node: str, how: str) -> None:
     if how == "crash":
         _manager().power_off(node)
     elif how == "hang":
-        _manager().freeze(node)
+        _manager().freeze([node])
     elif how == "stall":
         _stall(node)
     elif how == "gpu":
@@ -71,12 +70,19 @@ def _stall(node: str) -> None:
 
 def blip(seconds: str, *nodes: str) -> None:
     try:
-        for node in nodes:
-            _manager().freeze(node)
+        _manager().freeze(nodes)
         time.sleep(float(seconds))
     finally:
-        for node in nodes:
-            _manager().freeze(node, signal.SIGCONT)
+        _manager().thaw(nodes)
+
+
+def cut(how: str, *nodes: str) -> None:
+    network.cut(nodes, how, layout.Spec.load(layout.SPEC_FILE))
+
+
+def reconnect(*nodes: str) -> None:
+    if (spec := layout.Spec.load(layout.SPEC_FILE)).production:
+        network.reconnect(nodes, spec)
 
 
 def fail_switch(*nodes: str) -> None:
@@ -103,12 +109,13 @@ def repair_rack(*nodes: str) -> None:
 
 
 def reboot(node: str) -> None:
-    """Restart a node with a new kernel log and healthy GPUs."""
+    """Restart a node with a new kernel log, healthy GPUs and no cut."""
     if _state(node) in ("allocated", "mixed"):
         # Slurm notices a real reboot by the node's boot time. Lab nodes all have the host's, so
         # the node is set down here to end its jobs.
         _scontrol("update", f"NodeName={node}", "State=DOWN", "Reason=lab repair")
     _manager().power_off(node)
+    reconnect(node)
     layout.kernel_log(node).write_text(f"Linux version {os.uname().release} ({time.time()})\n")
     gpus.restore(node, layout.Spec.load(layout.SPEC_FILE))
     _manager().start(node)
@@ -150,58 +157,6 @@ def service(name: str, verb: str) -> None:
         _manager().stop(name, signal.SIGKILL if verb == "kill" else signal.SIGTERM)
     if verb in ("start", "restart"):
         _manager().start(name)
-
-
-def watch() -> None:
-    """Each node's health watcher. The plain site has them all in one process, to keep it small."""
-    from dataclasses import replace
-
-    from slurm_nvl.config import load_config
-    from slurm_nvl.files.logs import start_logging
-    from slurm_nvl.health.watch import POLL, watch as watch_nodes
-    from slurm_nvl.lab.network import LabNetwork
-    from slurm_nvl.slurm.commands import connect
-
-    config = load_config()
-    if config.health.kernel_log == "/dev/kmsg":  # which is the whole machine's
-        health = replace(config.health, kernel_log=str(layout.kernel_log("{node}")))
-        config = replace(config, health=health)
-    start_logging(config.daemon.log_format)
-
-    def run(nodes: list[str], ready: Callable[[], None]) -> None:
-        network, poll = LabNetwork(spec), max(POLL, 0.4 * spec.poll_interval)
-        watch_nodes(nodes, config, connect(config), ready, layout.checks_folder, network, poll)
-
-    spec = layout.Spec.load(layout.SPEC_FILE)
-    if spec.production:
-        _in_a_process_each(spec.nodes, run)
-    else:
-        run(spec.nodes, layout.WATCHER_READY_FILE.touch)
-
-
-def _in_a_process_each(
-    nodes: list[str], run: Callable[[list[str], Callable[[], None]], None]
-) -> None:
-    """Forked, so that the package is imported once. They end when this process does."""
-    parent_lives, parent = os.pipe()
-    all_ready, not_ready = os.pipe()
-
-    def end_with_parent() -> None:
-        os.read(parent_lives, 1)
-        os._exit(0)
-
-    gc.freeze()  # or each child's first collection would copy every page
-    for node in nodes:
-        if not os.fork():
-            os.close(parent)
-            os.setsid()  # Linux shares the CPU out by session, and a real watcher has its own node
-            threading.Thread(target=end_with_parent, daemon=True).start()
-            run([node], lambda: os.close(not_ready))
-    os.close(not_ready)
-    os.read(all_ready, 1)
-    layout.WATCHER_READY_FILE.touch()
-    os.wait()
-    raise LabError("a node's watcher has ended")
 
 
 if __name__ == "__main__":

@@ -13,14 +13,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import slurm_nvl
-from slurm_nvl.lab import container, host, layout, roots, site_build, vm, vm_image
+from slurm_nvl.lab import container, host, layout, network, roots, site_build, vm, vm_image
 from slurm_nvl.lab.boot import READY
 from slurm_nvl.lab.layout import Spec
 from slurm_nvl.lab.process import Process
 from slurm_nvl.model.errors import LabError, UsageError, suggest
 from slurm_nvl.model.hostlist import fold
 
-FAULTS = ("xid", "crash", "hang", "switch", "gpu", "stall")
+FAULTS = ("xid", "crash", "hang", "switch", "gpu", "stall", *network.CUTS)
 SERVICE_VERBS = ("start", "stop", "kill", "restart")
 
 _PASSED_IN = re.compile(r"(NVL|SBATCH|SALLOC|SRUN|SQUEUE|SINFO)_\w+|TERM|COLUMNS|NO_COLOR")
@@ -149,22 +149,41 @@ class Lab:
     def fail(self, node: str, how: str = "xid") -> None:
         """Break a node at the source: an Xid, a power cut, a freeze, a lost GPU or frozen tasks.
 
-        For "switch", `node` is a rack, and each of its nodes logs a fatal fault of its links.
+        For "switch", `node` is a rack, and each of its nodes logs a fatal fault of its links. For a
+        cut it is a node or a rack.
         """
         if how not in FAULTS:
             raise UsageError(f"unknown fault {how!r}: {suggest(how, FAULTS)}")
         if how == "switch":
             self._inside("fail_switch", *self._nodes_of(node))
+        elif how in network.CUTS:
+            self._inside("cut", how, *self._cabled(node))
         else:
             self._inside("fail", self._known(node), how)
 
+    def reconnect(self, name: str) -> None:
+        """End every cut of a node, or of a rack's nodes."""
+        self._inside("reconnect", *self._cabled(name))
+
+    def _cabled(self, name: str) -> Sequence[str]:
+        """Return the nodes that a cut of this node or rack concerns."""
+        if not self.spec.production:
+            raise LabError(
+                f"the nodes of lab {self.name!r} share one network, so none can be cut off: "
+                "start a lab with --site production"
+            )
+        return self._nodes_of(name) if self._is_rack(name) else [self._known(name)]
+
+    def _is_rack(self, name: str) -> bool:
+        return any(rack.name == name for rack in self.spec.inventory.racks)
+
     def blip(self, nodes: Sequence[str], seconds: float) -> None:
-        """Freeze these nodes for so long, as a network's brief outage would seem to Slurm."""
+        """Freeze these nodes for so long, as a pause of each whole machine would."""
         self._inside("blip", str(seconds), *map(self._known, nodes))
 
     def repair(self, node: str, resume: bool = True) -> None:
         """`node` may be a rack too."""
-        if any(rack.name == node for rack in self.spec.inventory.racks):
+        if self._is_rack(node):
             self._inside("repair_rack" if resume else "reboot_rack", *self._nodes_of(node))
         else:
             self._inside("repair" if resume else "reboot", self._known(node))

@@ -13,6 +13,7 @@ from slurm_nvl.model.settings import Shape
 
 USER, USER_ID = "researcher", 1000
 USER_HOME = f"/home/{USER}"
+CONTROLLER = "lab"  # its host name
 MAX_RACKS = 32
 RUNTIMES = ("namespaces", "docker", "vm")
 SITES = ("plain", "production", "configless")
@@ -25,6 +26,7 @@ VM_CODE_DIR = Path("/opt/lab")  # which leaves CODE_DIR to the administrator's o
 RUN_DIR = Path("/run/lab")
 SPEC_FILE = RUN_DIR / "spec.json"
 WATCHER_READY_FILE = RUN_DIR / "watcher.ready"  # made once the watcher follows every node's log
+SCRATCH = Path("/scratch")
 LOG_DIR = Path("/var/log/slurm")
 CONTROLLER_PID_FILE = Path("/var/spool/slurmctld/pid")
 BOOT = ["tini", "--", "python3", "-m", "slurm_nvl.lab.boot"]

@@ -45,6 +45,10 @@ class Process:
         stat = stat_of(self.pid) if self.pid > 1 else []
         return bool(stat) and stat[0] not in ("Z", "X") and _birth(stat) == self.birth
 
+    @property
+    def stopped(self) -> bool:
+        return stat_of(self.pid)[:1] == ["T"]
+
     def descendants(self) -> list[Process]:
         """Children first, then theirs."""
         pids = descendants_of([self.pid]) if self.alive else []

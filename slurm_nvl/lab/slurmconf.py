@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from slurm_nvl.lab import layout, production
+from slurm_nvl.lab import layout, network, production
 from slurm_nvl.model.hostlist import fold
 
 SWEEPER_NAME = "lab-sweeper.sh"
@@ -18,7 +18,7 @@ done
 exit 0
 """
 
-FIRST_PORT, _FIRST_CPU_PORT = 17000, 16900
+_FIRST_PORT = 17000
 
 # The plain site's SlurmdTimeout. Slurm's 300 s would make a lost node a long wait.
 SHORT_TIMEOUT = 21
@@ -74,10 +74,12 @@ def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
     """File names and their text."""
     gpus = layout.SHAPE.gpus_per_node
     size = f"CPUs={2 * gpus} RealMemory=8192 Gres=gpu:{gpus}"
-    nodes = [_with_ports(spec.nodes, FIRST_PORT, size)]
+    nodes = [f"NodeName={fold(spec.nodes)} {_where(spec)}{size}"]
     if paper := [node for rack in spec.inventory.racks[spec.racks :] for node in rack.nodes]:
         nodes.append(f"NodeName={fold(paper)} State=CLOUD {size}")
     base = _BASE
+    if spec.production:
+        base = base.replace("127.0.0.1", network.CONTROLLER_ADDRESS)
     if timeout := spec.slurmd_timeout or (0 if spec.production or spec.in_vm else SHORT_TIMEOUT):
         base += _TIMERS.format(timeout)
     if spec.in_vm:
@@ -94,7 +96,7 @@ def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
         "gres.conf": f"AutoDetect=off\n{with_gpus}Name=gpu File=/dev/nvidia[0-{gpus - 1}]\n",
     }
     if spec.production:
-        nodes.append(_with_ports(spec.cpu_nodes, _FIRST_CPU_PORT, "CPUs=8 RealMemory=8192"))
+        nodes.append(f"NodeName={fold(spec.cpu_nodes)} CPUs=8 RealMemory=8192")
         included = {"nodes.conf": "\n".join([*nodes, ""]), **production.files(spec)}
         others |= included
         lines = [f"Include {layout.SLURM_DIR / n}" for n in included if n.endswith(".conf")]
@@ -103,7 +105,10 @@ def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
     return {"slurm.conf": base + "\n".join([*extra_lines, *lines, ""]), **others}
 
 
-def _with_ports(nodes: list[str], first: int, size: str) -> str:
-    """Every command parses this file, and a line for each node would take longer than its work."""
-    ports = f"[{first}-{first + len(nodes) - 1}]"
-    return f"NodeName={fold(nodes)} NodeAddr=127.0.0.1 Port={ports} {size}"
+def _where(spec: layout.Spec) -> str:
+    """Return a port for each node, where they share an address.
+
+    As one range, since every command parses this file, and a line for each node would slow it.
+    """
+    ports = f"[{_FIRST_PORT}-{_FIRST_PORT + len(spec.nodes) - 1}]"
+    return "" if spec.production else f"NodeAddr=127.0.0.1 Port={ports} "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import subprocess
+from collections.abc import Sequence
 
 from slurm_nvl.lab import layout
 from slurm_nvl.model.errors import LabError
@@ -48,12 +49,17 @@ def stop(name: str, number: signal.Signals) -> None:
     _order(name, "stop")
 
 
-def freeze(node: str, number: signal.Signals = signal.SIGSTOP) -> None:
-    """SIGCONT thaws."""
-    _systemctl(node, "freeze" if number == signal.SIGSTOP else "thaw")  # unless it is off
+def freeze(nodes: Sequence[str]) -> None:
+    for node in nodes:
+        _systemctl(node, "freeze")  # unless it is off
+
+
+def thaw(nodes: Sequence[str]) -> None:
+    for node in nodes:
+        _systemctl(node, "thaw")
 
 
 def power_off(node: str) -> None:
     _systemctl(node, "kill", "--signal=KILL")
-    freeze(node, signal.SIGCONT)  # systemd stops no frozen unit
+    thaw([node])  # systemd stops no frozen unit
     _order(node, "stop")

@@ -12,7 +12,7 @@ from unittest import mock
 
 import slurm_nvl
 from harness.cluster import Cluster, cluster, wait
-from slurm_nvl.lab.layout import CODE_DIR, Spec
+from slurm_nvl.lab.layout import CODE_DIR, WATCHER_READY_FILE, Spec
 from slurm_nvl.lab.production import GPU_PARTITIONS
 from slurm_nvl.model.errors import LabError
 
@@ -54,12 +54,14 @@ def cluster_of(code: Path, spec: Spec) -> Iterator[Cluster]:
 
 
 def _install(code: Path, lab: Cluster) -> None:
-    """An earlier release has no production site, so it is installed in this checkout's.
+    """Install an earlier package on this checkout's production site.
 
-    The lab's own commands, and its watchers, stay this checkout's.
+    The lab's network and commands stay this checkout's. So does the service that forks the
+    watchers, which is therefore copied into the earlier package.
     """
     copy_package(code, "/opt/earlier", lab)
     script = f"""
+        cp -r {CODE_DIR}/slurm_nvl/lab /opt/earlier/slurm_nvl
         sed -i 's|{CODE_DIR}|/opt/earlier|' /usr/local/lib/python3*/dist-packages/slurm-nvl.pth
         sed -i '1a import sys; sys.path.insert(0, "/opt/earlier")' /usr/local/bin/*nvl*
         cd /etc/slurm
@@ -71,6 +73,8 @@ def _install(code: Path, lab: Cluster) -> None:
     lab.add_to_slurm_conf()
     for service in ("watcher", "daemon"):
         lab.lab.service(service, "start")
+    ready = str(WATCHER_READY_FILE)
+    wait("the watchers", lambda: lab.attempt("test", "-e", ready).returncode == 0)
     wait("the spares", lab.spares)
     lab.stock = False
 
