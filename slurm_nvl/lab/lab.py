@@ -172,7 +172,9 @@ class Lab:
                 f"the nodes of lab {self.name!r} share one network, so none can be cut off: "
                 "start a lab with --site production"
             )
-        return self._nodes_of(name) if self._is_rack(name) else [self._known(name)]
+        if self._is_rack(name):
+            return self._nodes_of(name)
+        return [name if name in self.spec.cpu_nodes else self._known(name)]
 
     def _is_rack(self, name: str) -> bool:
         return any(rack.name == name for rack in self.spec.inventory.racks)

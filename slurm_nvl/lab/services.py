@@ -56,7 +56,10 @@ def _node_command(node: str) -> list[str]:
         namespaces.append("--net")
         script += f"{network.plugging_in(node, spec)} && "
         for local in ("/dev/shm", layout.SCRATCH):
-            script += f"mount --no-mtab -t tmpfs -o mode=1777 node {local} && "
+            mount = f"mount --no-mtab -t tmpfs -o mode=1777 node {local}"
+            if spec.slurm_from:  # whose prefix may be in there, as a few links
+                mount = f"(cd {local} && {mount} && cp -RP . {local})"
+            script += f"{mount} && "
     if spec.slurm_from:
         # A munged decodes each credential once, and only a build with --enable-multiple-slurmd
         # forgives that. So each node has its own.

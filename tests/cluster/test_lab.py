@@ -1,9 +1,11 @@
 """The lab's own commands, and the demo."""
 
+import json
 import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ import pytest
 
 from harness.cluster import wait
 from slurm_nvl.lab import host, roots, site_build
+from slurm_nvl.lab.process import Process
 
 PROGRAM = [sys.executable, "-m", "slurm_nvl"]
 ROOT = Path(__file__).parents[2]
@@ -52,6 +55,8 @@ def test_life_of_a_lab_beside_another(lab, cluster, release):
     assert lab("exec", "--root", "--", "id", "-un").stdout == "root\n"
     assert re.findall(r"^\d+: (\w+).*\bUP\b", lab("exec", "ip", "link").stdout, re.M) == ["lo"]
     assert "name one of r01n[01-18]" in lab("fail", "r02n01").stderr
+    for refused in (lab("fail", "r01n01", "--how", "cut"), lab("reconnect", "r01")):
+        assert (refused.returncode, "--site production" in refused.stderr) == (1, True)
 
     def out_of_service():
         return lab("exec", "--", "sinfo", "-hR", "-o", "%N").stdout.split()
@@ -68,6 +73,167 @@ def test_life_of_a_lab_beside_another(lab, cluster, release):
         assert lab("down").returncode == 0
         assert (processes_in(namespace), lab.folder.exists()) == ([], False)
     assert "is not up" in lab("exec", "true").stderr
+
+
+# Sends a datagram from each machine's own network to each other's, and opens a TCP connection to a
+# closed port. Prints the paths on which nothing arrived, and those on which nothing was refused.
+# Any other error, such as one that would tell a sender of a cut, fails it.
+PROBE = """
+import itertools, json, os, select, socket, sys, time
+from slurm_nvl.lab import services
+
+names, home = sys.argv[1:], os.open("/proc/self/ns/net", os.O_RDONLY)
+paths, ports, calls = list(itertools.permutations(names, 2)), {}, {}
+for name in names:
+    node = name != "lab" and services.booted_init(name)
+    if node is not None:
+        os.setns(os.open(f"/proc/{node.pid}/ns/net", os.O_RDONLY) if node else home)
+        ports[name] = socket.socket(type=socket.SOCK_DGRAM)
+        ports[name].bind((name, 9000))
+        calls |= {(name, other): socket.socket() for other in names if other != name}
+for (source, target), call in calls.items():
+    ports[source].sendto(source.encode(), (target, 9000))
+    call.setblocking(False)
+    try:
+        call.connect((target, 9000))
+    except BlockingIOError:
+        pass
+time.sleep(0.3)
+lost = set(paths)
+for name, port in ports.items():
+    while select.select([port], [], [], 0)[0]:
+        lost.remove((port.recv(64).decode(), name))
+errors = {path: call.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) for path, call in calls.items()}
+assert set(errors.values()) <= {0, 111}, errors
+print(json.dumps([sorted(lost), [path for path in paths if not errors.get(path)]]))
+"""
+MACHINES = ("lab", "cpu1", "r01n01", "r01n02", "r02n01")
+PATHS = {(source, target) for source in MACHINES for target in MACHINES if source != target}
+
+
+@pytest.fixture
+def tiny_site(boot):
+    yield from boot(2, site="production", rack_size=2)
+
+
+def paths_of(*nodes):
+    return {path for path in PATHS if set(path) & set(nodes)}
+
+
+def lost_paths(site):
+    """Also checks that TCP is silent wherever a path or its way back is lost, and only there."""
+    listed = json.loads(site.run("python3", "-c", PROBE, *MACHINES, root=True))
+    lost, silent = ({*map(tuple, paths)} for paths in listed)
+    assert silent == lost | {path[::-1] for path in lost}
+    return lost
+
+
+def on_node(site, node, script):
+    finding = f"from slurm_nvl.lab.services import *; print(booted_init({node!r}).pid)"
+    init = site.run("python3", "-c", finding, root=True).strip()
+    entering = ("nsenter", f"--target={init}", "--net", "--mount", "--pid", "--root", "--wd")
+    return site.run(*entering, "sh", "-c", script, root=True)
+
+
+def watcher_states(site, node):
+    listed = on_node(site, node, "ps -eo state=,args=").splitlines()
+    return [line[0].replace("R", "S") for line in listed if "lab.watchers" in line]
+
+
+def test_cuts_are_silent(tiny_site):
+    site, node = tiny_site, "r01n01"
+    site.lab.service("daemon", "stop")
+    assert lost_paths(site) == set()
+    for name, how, lost in (
+        (node, "cut", paths_of(node)),
+        (node, "cut-controller", {(node, "lab"), ("lab", node)}),
+        (node, "cut-in", {path for path in PATHS if path[1] == node}),
+        (node, "cut-out", {path for path in PATHS if path[0] == node}),
+        ("r01", "cut", paths_of(node, "r01n02")),
+        ("cpu1", "cut", paths_of("cpu1")),
+    ):
+        site.lab.fail(name, how)
+        site.lab.fail(name, how)
+        assert lost_paths(site) == lost, how
+        site.lab.reconnect(name)
+    assert lost_paths(site) == set()
+
+    site.lab.fail(node, "cut-controller")
+    site.lab.fail(node, "hang")
+    assert (lost_paths(site), watcher_states(site, node)) == (paths_of(node), ["T"])
+    site.lab.blip([node], 0)  # which thaws it, and leaves its cut
+    assert lost_paths(site) == {(node, "lab"), ("lab", node)}
+    site.lab.fail(node, "crash")
+    assert lost_paths(site) == paths_of(node)
+    site.lab.repair(node)
+    assert lost_paths(site) == set()
+
+
+def test_a_thaw_wakes_only_what_the_freeze_stopped(tiny_site):
+    site = tiny_site
+    (node,) = site.job(site.start("-N1")).nodes
+    site.lab.fail(node, "stall")
+    site.lab.blip([node], 0)
+    states = on_node(site, node, "ps -o state= -C sleep").split()
+    assert (states, watcher_states(site, node)) == (["T"], ["S"])
+
+
+# Holds a connection to a slurmd, and says what it has seen of it when its input ends.
+PEER = """
+import select, socket, sys
+call = socket.create_connection((sys.argv[1], 6818))
+print("connected", flush=True)
+sys.stdin.read()
+print("closed" if select.select([call], [], [], 0)[0] else "silent")
+"""
+
+
+def test_a_crash_takes_the_nodes_own_things(tiny_site):
+    site, node, mate = tiny_site, "r01n01", "r01n02"
+    files = "/dev/shm/left /scratch/left /run/slurm-nvl/left"
+    listing = f"ls {files} /home/left 2>/dev/null; true"
+    on_node(site, node, f"touch {files} /home/left")
+    assert on_node(site, mate, listing) == "/home/left\n"
+    on_node(site, mate, f"touch {files}")
+
+    line = site.lab.command(["python3", "-c", PEER, node])
+    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+        assert peer.stdout.readline() == "connected\n"
+        site.lab.fail(node, "crash")
+        site.lab.repair(node)
+        assert peer.communicate()[0] == "silent\n"
+    assert on_node(site, node, listing) == "/home/left\n"
+    assert len(on_node(site, mate, listing).split()) == 4
+
+    assert watcher_states(site, node) == ["S"]
+    site.lab.fail(node, "xid")
+    wait("the new watcher's report", lambda: node in site.drained())
+    site.lab.service("watcher", "stop")
+    site.lab.repair(node)
+    assert watcher_states(site, node) == watcher_states(site, mate) == []
+    site.lab.service("watcher", "start")
+    wait("the watcher", lambda: watcher_states(site, node) == ["S"])
+
+
+def test_a_production_lab_leaves_nothing(lab, release):
+    def of_this_machine():
+        return socket.if_nameindex(), Path("/proc/net/route").read_text()
+
+    before = of_this_machine()
+    up = lab("up", "--site=production", "--racks=1", "--rack-size=2", "--slurm", release)
+    assert up.returncode == 0, up.stderr
+    assert lab("fail", "r01", "--how", "cut").returncode == 0
+    assert lab("fail", "r01n01", "--how", "hang").returncode == 0
+    assert lab("reconnect", "r01n02").returncode == 0
+    assert of_this_machine() == before
+    init = Process.recorded(lab.folder / "init.pid")
+    members = init.descendants()
+    networks = {os.readlink(f"/proc/{each.pid}/ns/net") for each in members if each.stopped}
+    assert len(networks) == 1 and os.readlink(f"/proc/{init.pid}/ns/net") not in networks
+    assert lab("down").returncode == 0
+    assert ([each for each in members if each.alive], lab.folder.exists()) == ([], False)
+    assert lab.name not in Path("/proc/self/mountinfo").read_text()
+    assert of_this_machine() == before
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
