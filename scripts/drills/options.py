@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import click
 
@@ -18,6 +22,21 @@ releases = click.option(
     default=list(SUITES),
     help="Only this release. [default: both]",
 )
+
+_Case = TypeVar("_Case")
+_Result = TypeVar("_Result")
+
+
+def side_by_side(
+    drill: Callable[[_Case, threading.Event], _Result], cases: Sequence[_Case]
+) -> list[_Result]:
+    """Run each case in a thread. The event tells their labs to stop, on an error or Ctrl-C."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(len(cases)) as pool:
+        try:
+            return list(pool.map(lambda case: drill(case, stop), cases))
+        finally:
+            stop.set()
 
 
 def run(command: click.Command) -> None:

@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from drills.soak_jobs import Jobs, Outage
+from drills.job_logs import Logs
+from drills.outages import Outage
+from drills.soak_faults import SLURMD_TIMEOUT
 from harness.cluster import Cluster
-from slurm_nvl.lab.slurmconf import SHORT_TIMEOUT
 
 Record = dict[str, Any]
 
@@ -20,11 +21,11 @@ _SLACK = 1  # seconds: Slurm's times are whole
 _LAUNCH = 2  # seconds from a run's start to its first line, at most
 
 
-def audit_report(lab: Cluster, outages: Sequence[Outage], jobs: Jobs) -> tuple[list[str], str]:
-    """What is wrong with it, and a line of figures."""
+def audit_report(lab: Cluster, outages: Sequence[Outage], logs: Logs) -> tuple[list[str], str]:
+    """Return what is wrong with it, and a line of figures. A cut is no fault, so none is given."""
     report = json.loads(lab.run("slurm-nvl", "report", "--json", root=True))
     problems = [*_faults(report["faults"], outages), *_job_times(report["jobs"], lab)]
-    errors = sorted(_errors(report["incidents"], outages, jobs), reverse=True)
+    errors = sorted(_errors(report["incidents"], outages, logs), reverse=True)
     mean = statistics.fmean([seconds for seconds, _ in errors] or [0])
     if mean > 1 or not errors:
         problems.append(f"the report's seconds are off by {mean:.2f} s for {len(errors)} incidents")
@@ -37,7 +38,7 @@ def audit_report(lab: Cluster, outages: Sequence[Outage], jobs: Jobs) -> tuple[l
 
 def _earliest(outage: Outage) -> float:
     """That the report may give for it. It estimates the time of a crash that only Slurm saw."""
-    return outage.start - (SHORT_TIMEOUT / 2 if outage.kind == "crash" else _SLACK)
+    return outage.start - (SLURMD_TIMEOUT / 2 if outage.kind == "crash" else _SLACK)
 
 
 def _is_of(fault: Record, outage: Outage) -> bool:
@@ -48,23 +49,28 @@ def _is_of(fault: Record, outage: Outage) -> bool:
 
 
 def _faults(faults: list[Record], outages: Sequence[Outage]) -> Iterator[str]:
+    # The first that fits, as a crash's estimated time can reach back to the node's last outage.
+    fits = [next((each for each in outages if _is_of(fault, each)), None) for fault in faults]
     for outage in outages:
-        causes = [fault["cause"] for fault in faults if _is_of(fault, outage)]
+        causes = [fault["cause"] for fault, of in zip(faults, fits, strict=True) if of is outage]
+        if outage.harmless and not causes:
+            continue
         if len(causes) != 1 or not re.search(_CAUSES.get(outage.kind, "Xid 79"), causes[0]):
             yield f"the report has {causes} for {outage}"
-    for fault in faults:
-        if not any(_is_of(fault, outage) for outage in outages):
+    for fault, of in zip(faults, fits, strict=True):
+        if of is None:
             yield f"the report has a fault that was not injected: {fault}"
 
 
 def _errors(
-    incidents: list[Record], outages: Sequence[Outage], jobs: Jobs
+    incidents: list[Record], outages: Sequence[Outage], logs: Logs
 ) -> Iterator[tuple[float, str]]:
     """The soak's own figure is from the fault, or the run's start, to the next run's first line.
 
     For a swap, it is to the next step's first task.
     """
-    runs, steps = jobs.runs(), jobs.steps()
+    runs = {job: [(run.began, run.nodes) for run in logs[job]] for job in logs}
+    steps = {job: [step for run in logs[job] for step in run.steps()] for job in logs}
     for incident in incidents:
         job, began = incident["job"], incident["began"]
         starts = {"restarted": runs, "swapped": steps}.get(incident["outcome"], {}).get(job, [])

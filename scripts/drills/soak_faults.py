@@ -1,0 +1,183 @@
+"""The soak's faults and cuts, and the technician who repairs the nodes."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from enum import Enum
+from typing import TypeVar
+
+from drills import job_logs
+from drills.outages import CUT_RACK, CUTS, NODE_CUTS, Outage, make_cut, plan_cut
+from drills.soak_jobs import Users
+from harness.cluster import Cluster, JobView, wait
+from slurm_nvl.model.marks import Marks
+
+# A cut of 40 s and a round of pings that it stalls stay well within this. Slurm's default would
+# only lengthen the wait for the dead nodes that are left to Slurm.
+SLURMD_TIMEOUT = 120
+ENDED = ("COMPLETED", "FAILED", "CANCELLED", "NODE_FAIL", "TIMEOUT")
+
+_SHORT_CUT, _LONG_CUT = (2, 12), (32, 40)  # seconds, on either side of recovery.silence
+_RETURN = 30  # seconds in which a node that was only cut off must be back, whatever else is down
+_REBOOT = 5  # seconds for which a crashed node stays drained, which is just over one glance
+_UNNOTICED = 30  # seconds after which an idle node's crash is repaired, though nobody has seen it
+_PATIENCE = 2 * SLURMD_TIMEOUT + 60
+
+_Card = TypeVar("_Card")
+
+
+def deck(cards: Sequence[_Card], chance: random.Random) -> Iterator[_Card]:
+    """Deal all the cards before any comes again, so that even a short soak has every kind."""
+    while True:
+        yield from chance.sample(cards, len(cards))
+
+
+class _Fault(Enum):
+    """The values are the names in the summary."""
+
+    XID = "xid"
+    XID_AND_JOB_DIES = "job dies too"
+    SET_DOWN = "set down"
+    CRASH = "crash"
+    GPU_VANISHES = "GPU vanishes"
+    XID_ON_ANY_NODE = "any node"
+
+
+class Faults:
+    def __init__(
+        self, lab: Cluster, chance: random.Random, users: Users, counts: Counter[str]
+    ) -> None:
+        self._lab, self._random, self._users, self._counts = lab, chance, users, counts
+        self.broken: dict[str, Outage] = {}
+        self.outages: list[Outage] = []
+        self.cuts: list[Outage] = []
+        self.problems: set[str] = set()
+        self._cut_deck = deck([(kind, long) for kind in CUTS for long in (False, True)], chance)
+        self._cutter = ThreadPoolExecutor(8)
+        self._cutting: list[Future[None]] = []
+        self._out_since: dict[str, float] = {}
+        self._awaited_since: dict[str, float] = {}
+
+    def cut_off(self, within: float = 0) -> set[str]:
+        """Return the nodes that are under a cut, or were so few seconds ago."""
+        now = time.time()
+        return {node for cut in self.cuts if cut.end + within > now for node in cut.nodes}
+
+    def cut(self, view: JobView) -> None:
+        """Cut off a node of this job, or its rack. The cut ends by itself."""
+        nodes = sorted(view.nodes - self.cut_off(_RETURN) - set(self.broken))
+        if not nodes:
+            return
+        kind, long = next(self._cut_deck)
+        if kind == CUT_RACK:
+            self.await_cuts()  # or its end would be theirs too
+        self.cuts.append(cut := plan_cut(self._lab, kind, self._random.choice(nodes)))
+        seconds = self._random.uniform(*(_LONG_CUT if long else _SHORT_CUT))
+        self._cutting.append(self._cutter.submit(make_cut, self._lab, cut, seconds))
+        self._counts.update(["cuts", f"({'long' if long else 'short'} {kind})"])
+
+    def await_cuts(self) -> None:
+        while self._cutting:
+            self._cutting.pop().result()
+
+    def break_node(self, job: str, view: JobView, may_set_down: bool) -> None:
+        (kind,) = self._random.choices(list(_Fault), [40, 22, 13 * may_set_down, 6, 10, 12])
+        lab = self._lab
+        nodes = lab.lab.spec.nodes if kind is _Fault.XID_ON_ANY_NODE else sorted(view.nodes)
+        node, now = self._random.choice(nodes), lab.job(job)
+        # A job is made to die only where its signal reaches every task, and the fault can be told.
+        at_work = now.state == "RUNNING" and node in now.nodes and not now.nodes & self.cut_off(5)
+        # A vanished GPU is found only through its job's death, so that job must be at work there.
+        if kind is _Fault.GPU_VANISHES:
+            at_work = at_work and now.nodes.isdisjoint(self.broken)
+        # No step dies of a fault on a standby.
+        if kind is _Fault.GPU_VANISHES or Marks.parse(now.comment).standby:
+            at_work = at_work and node in job_logs.working(lab, job)
+        spared = node in self.broken or node in self.cut_off(_RETURN)
+        if spared or (kind is _Fault.GPU_VANISHES and not at_work):
+            return
+        self.broken[node] = self._outage({node}, kind.value)
+        if kind is _Fault.SET_DOWN:
+            lab.admin("update", f"NodeName={node}", "State=DOWN", "Reason=soak")
+        elif kind is _Fault.GPU_VANISHES:
+            lab.lab.fail(node, "gpu")
+            lab.attempt("scancel", "--ctld", "--signal=USR1", job, root=True)
+        else:
+            if kind is _Fault.XID_AND_JOB_DIES and at_work:
+                lab.attempt("scancel", "--ctld", "--signal=USR1", job, root=True)
+                time.sleep(self._random.choice([0, 0, 1, 2]))
+            lab.lab.fail(node, "crash" if kind is _Fault.CRASH else "xid")
+        self.broken[node].in_place = time.time()
+
+    def _outage(self, nodes: set[str], kind: str) -> Outage:
+        self._counts.update(["faults", f"({kind})"])
+        self.outages.append(Outage(nodes, time.time(), kind=kind))
+        return self.outages[-1]
+
+    def break_rack(self) -> None:
+        lab = self._lab
+        self.await_cuts()
+        self.repair_until(0)
+        rack = self._random.choice(lab.lab.spec.inventory.racks)
+        outage, closure = self._outage(set(rack.nodes), "rack"), f"nvl-closed-{rack.name}"
+        lab.lab.fail(rack.name, "switch")
+        outage.in_place = time.time()
+
+        def emptied() -> bool:
+            views = (view for view in lab.jobs().values() if view.state not in ENDED)
+            left = all(view.nodes.isdisjoint(rack.nodes) for view in views)
+            return left and closure in lab.reservations()
+
+        wait(f"rack {rack.name} to be closed, and its jobs to leave", emptied, limit=150)
+        lab.lab.repair(rack.name)
+        wait(f"rack {rack.name} to open", lambda: closure not in lab.reservations())
+        outage.end = time.time()
+
+    def repair_until(self, left: int, at_once: bool = False) -> None:
+        """Repair the oldest faults that are ready, and wait for the rest unless `at_once`."""
+        while len(self.broken) > left:
+            states, jobs = self._lab.node_states(), self._lab.jobs()
+            for node in list(self.broken):
+                if len(self.broken) > left and self._is_ready(node, states[node], jobs):
+                    self._lab.lab.repair(node)
+                    self.broken.pop(node).end = time.time()
+                    self._out_since.pop(node, None)
+                    self._awaited_since.pop(node, None)
+            if at_once:
+                return
+            time.sleep(0.5 * (len(self.broken) > left))
+
+    def _is_ready(self, node: str, states: set[str], jobs: dict[str, JobView]) -> bool:
+        """A technician takes a node once it is out of service and its jobs are dealt with."""
+        outage, now = self.broken[node], time.time()
+        crashed, busy = outage.kind == _Fault.CRASH.value, {"allocated", "mixed", "completing"}
+        if node in self.cut_off():
+            return False
+        if states & {"drain", "down"} and not states & busy:
+            return not crashed or now > self._out_since.setdefault(node, now) + _REBOOT
+        if crashed and not states & busy and now > outage.start + _UNNOTICED:
+            outage.harmless = True
+            return True
+        for job, view in jobs.items():  # a node can stay in its job after a swap, so that must end
+            stays = (
+                node in view.nodes and view.state == "RUNNING" and not view.nodes & self.cut_off()
+            )
+            if stays and node in Marks.parse(view.comment).swaps.left:
+                self._users.finish(job)
+        if now > self._awaited_since.setdefault(node, now) + _PATIENCE:
+            self.problems.add(f"{node} was not taken out of service: {states}, for {outage}")
+            return True
+        return False
+
+    def check_drains(self) -> None:
+        """Only a broken node may be out, or one that nobody could reach a moment ago."""
+        now = time.time()
+        recent = [cut for cut in self.cuts if cut.kind in NODE_CUTS and cut.end + _RETURN > now]
+        excused = set(self.broken).union(*(cut.nodes for cut in recent))
+        for node, states in self._lab.node_states().items():
+            if states & {"drain", "down"} and node not in excused:
+                self.problems.add(f"healthy node {node} was drained: {self._lab.reason(node)}")
