@@ -9,6 +9,7 @@ import click
 from drills import (
     backends,
     defrag_cost,
+    endurance,
     eviction,
     generation,
     harm,
@@ -26,6 +27,7 @@ from drills import (
     stalls,
     swap_time,
     training,
+    twin,
 )
 from drills.simulator import fair, policies, speed, standbys
 from slurm_nvl.cli.common import FILE
@@ -40,6 +42,8 @@ _PARTS = {
     "roll": roll_cost.main,
     "eviction": eviction.main,
     "harm": harm.main,
+    "twin": twin.main,
+    "endurance": endurance.main,
     "release": release.main,
     "overhead": overhead.main,
     "health": health_cost.main,
@@ -61,16 +65,29 @@ _PARTS = {
 @click.argument("parts", nargs=-1, type=click.Choice(list(_PARTS)))
 @options.releases
 @click.option("--runs", type=click.IntRange(1), help="[default: each part's own]")
-@click.option("--side-runs", type=click.IntRange(1, 10), help="For the lesser rows of recovery.")
+@click.option(
+    "--side-runs",
+    type=click.IntRange(1, 10),
+    help="For the lesser rows of recovery, and stock Slurm's of training.",
+)
 @click.option("--slurm-from", metavar="DIR", help="For backends: a Slurm that has pyslurm.")
 @click.option("--trace", type=FILE, help="For lemons: the JSON of the InfiniteHBD trace.")
+@click.option("--only", multiple=True, metavar="NAME", help="A wave of twin, or a way of training.")
+@click.option("--crashes-only", is_flag=True, help="For training: leave out the Xids.")
+@click.option("--faults", type=click.IntRange(1), help="For endurance.")
+@click.option("--seed", type=click.IntRange(1), help="For twin and endurance.")
+@click.option("--log", type=click.File("w"), help="For twin: save the labs' logs here.")
 @click.pass_context
 def main(context: click.Context, /, parts: tuple[str, ...], **given: Any) -> None:
     """Reproduce docs/measurements.md, or the named parts of it."""
     for name in parts or _PARTS:
         click.echo(f"== {name}")
         taken = {parameter.name for parameter in _PARTS[name].params}
-        context.invoke(_PARTS[name], **{key: v for key, v in given.items() if key in taken and v})
+        wanted = {key: value for key, value in given.items() if key in taken and value}
+        for parameter in _PARTS[name].params:
+            if parameter.name == "only" and "only" in wanted:  # each part has names of its own
+                parameter.type_cast_value(context, wanted["only"])
+        context.invoke(_PARTS[name], **wanted)
 
 
 if __name__ == "__main__":
