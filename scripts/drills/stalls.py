@@ -17,7 +17,7 @@ from slurm_nvl.lab.layout import Spec
 _OUTLIVES_A_NODE = "#!/bin/bash\nsrun --no-kill sleep infinity\n"
 _NODES, _STALL, _LIMIT = 3, 5, 240
 _DDP = f"""#!/bin/bash
-export OUT=$SLURM_JOB_NAME MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo
+export OUT=$SLURM_JOB_NAME MASTER_ADDR=$SLURMD_NODENAME
 export MASTER_PORT=$((20000 + 2 * SLURM_JOB_ID + ${{SLURM_RESTART_COUNT:-0}}))
 mkdir -p "$OUT"; [ -e "$OUT/launched" ] || date +%s.%N >"$OUT/launched"
 srun sh -c 'RANK=$SLURM_PROCID WORLD_SIZE={_NODES} exec python train.py "$OUT"'

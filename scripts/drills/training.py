@@ -6,47 +6,48 @@ import itertools
 import statistics
 import subprocess
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import click
 
 from drills import options
 from harness import pytorch
-from harness.cluster import Cluster, cluster, wait
+from harness.cluster import IMPATIENT_TIMEOUT, Cluster, cluster, wait
 from harness.pytorch import LoggedStep, logged_steps
 from slurm_nvl.cli.common import say
 from slurm_nvl.lab import host
 from slurm_nvl.lab.layout import Spec
-from slurm_nvl.lab.slurmconf import SHORT_TIMEOUT
 from slurm_nvl.model.errors import LabError
 
 _NODES = 2  # one for each core
 _FAULT_AT = 30  # steps
 _LIMIT = 240  # seconds
+# A crashed node's peers only hang. So every way gets the time-out in which torchrun, at its
+# quickest, gives an agent up.
+_COLLECTIVE_TIMEOUT = 3  # seconds
+_WAYS = ("swap", "requeue", "stock", "torchrun", "ft")
 _FT_RELEASE = "26.05"  # whose C library is new enough for NVIDIA's wheel
 _FT_WHEEL = "nvidia-resiliency-ext==0.7.1"
 # What it needs, but for PyTorch.
 _FT_NEEDS = """defusedxml fastapi grpcio httpx nvidia-ml-py packaging protobuf psutil pydantic
     pydantic-settings pyyaml slack-sdk slowapi""".split()
 
-_HEAD = """#!/bin/bash
-export OUT=$SLURM_JOB_NAME MASTER_PORT=$((20000 + SLURM_JOB_ID)) GLOO_SOCKET_IFNAME=lo
-export MASTER_ADDR=127.0.0.1
+_HEAD = f"""#!/bin/bash
+export OUT=$SLURM_JOB_NAME MASTER_ADDR=$SLURMD_NODENAME MASTER_PORT=$((20000 + SLURM_JOB_ID))
+export COLLECTIVE_TIMEOUT={_COLLECTIVE_TIMEOUT}
 mkdir -p "$OUT"; [ -e "$OUT/launched" ] || date +%s.%N >"$OUT/launched"
 """
 _RANKS = (
-    "--kill-on-bad-exit=1 sh -c "
-    f"'RANK=$SLURM_PROCID WORLD_SIZE={_NODES} exec python train.py \"$OUT\"'\n"
+    "--kill-on-bad-exit=1 sh -c 'MASTER_ADDR=${SLURM_NVL_FIRST_NODE:-$MASTER_ADDR} "
+    f'RANK=$SLURM_PROCID WORLD_SIZE={_NODES} exec python train.py "$OUT"\''
 )
 # The spare agent joins last, and the first holds the rendezvous. Each notes its process id.
-# Agents are told apart by that and their address, and two nodes may give the same id.
-_AGENTS = f"""export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 NVRX_ENABLE_MULTI_LAUNCHERS_PER_NODE=1
-export PYTHONPATH=/opt/ft-launcher
+_AGENTS = f"""export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 PYTHONPATH=/opt/ft-launcher
 srun --no-kill --kill-on-bad-exit=0 --wait=0 bash -c 'echo $$ >"$OUT/agent-$SLURMD_NODENAME"
 [ $SLURM_PROCID -lt {_NODES} ] || until [ -e "$OUT/steps" ]; do sleep 0.1; done
 exec "$@" --nnodes={_NODES} --nproc-per-node=1 --max-restarts=9 --monitor-interval=0.1 \\
-  --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:$MASTER_PORT \\
-  --local-addr=127.0.0.$((SLURM_PROCID + 1)) \\
+  --rdzv-backend=c10d --rdzv-endpoint=$MASTER_ADDR:$MASTER_PORT --local-addr=$SLURMD_NODENAME \\
   --rdzv-conf=is_host=$((SLURM_PROCID == 0)),@CONF@ train.py "$OUT"' - """
 _TORCHRUN = _AGENTS.replace(
     "@CONF@", "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=3"
@@ -65,6 +66,7 @@ class _Result(NamedTuple):
     seconds: float
     lost: int  # steps
     loss: str
+    requeued: bool = False
 
 
 _SWAP = _Way("slurm-nvl, a swap", f"nvl-srun {_RANKS}", (f"-N{_NODES}", "--nvl-standby=1"))
@@ -132,14 +134,18 @@ def _recover(lab: Cluster, way: _Way, fault: str) -> _Result:
         at = float(lab.run("sh", "-c", script, root=True))
     try:
         loss = _last_loss(lab, name)
+        requeued = bool(lab.job(job).restarts)
     except TimeoutError:
         say(lab.output(job)[-3000:])
         raise
-    lab.run("scancel", job)
+    finally:
+        lab.run("scancel", job)
+        if fault == "crash":  # or it would slow every round of Slurm's pings from now on
+            lab.lab.repair(victim)
     steps = logged_steps(lab, name)
     before = [step for step in steps if step.process_began < at]
     first = steps[len(before)]
-    return _Result(first.at - at, before[-1].number - first.number + 1, loss)
+    return _Result(first.at - at, before[-1].number - first.number + 1, loss, requeued)
 
 
 def _add_ft_launcher(lab: Cluster) -> None:
@@ -154,45 +160,68 @@ def _add_ft_launcher(lab: Cluster) -> None:
     pytorch.copy_in(lab, folder)
 
 
-def _report(lab: Cluster, way: _Way, floor: _Result, runs: int) -> None:
-    for fault in ("Xid", "crash"):
-        results = [_recover(lab, way, fault) for _ in range(runs)]
-        seconds = statistics.median(result.seconds for result in results)
+def _report(lab: Cluster, way: _Way, floor: _Result, faults: Sequence[str], runs: int) -> None:
+    for fault in faults:
+        try:
+            results = [_recover(lab, way, fault) for _ in range(runs)]
+        except (LabError, TimeoutError) as error:  # the other ways are still measured
+            click.echo(f"  {way.name}, {fault}: NO FIGURE: {error}")
+            continue
+        times = [result.seconds for result in results]
+        seconds = statistics.median(times)
         same = "the same" if {result.loss for result in results} == {floor.loss} else "ANOTHER"
         click.echo(
-            f"  {way.name}, {fault}: {seconds:.1f} s, {seconds / floor.seconds:.2f}x the floor, "
-            f"{statistics.median(result.lost for result in results):g} steps lost, {same} loss"
+            f"  {way.name}, {fault}: {seconds:.1f} s (worst {max(times):.1f}), "
+            f"{seconds / floor.seconds:.2f}x the floor, "
+            f"{statistics.median(result.lost for result in results):g} steps lost, {same} loss, "
+            f"requeued in {sum(result.requeued for result in results)} of {runs}"
         )
+
+
+def _stock_at_its_best(lab: Cluster, release: str) -> _Way:
+    """With no delay at all where it has that, and else with the shortest that is safe."""
+    if release == "24.11":
+        lab.add_to_slurm_conf("AuthInfo=cred_expire=10")
+        # Its srun may give up before Slurm misses the node, and the job would then be FAILED.
+        launch = f"{_REQUEUE.launch} || scontrol requeue $SLURM_JOB_ID"
+        return _Way("stock Slurm, cred_expire=10", launch)
+    lab.add_to_slurm_conf("SlurmctldParameters=enable_expedited_requeue")
+    return _Way("stock Slurm, expedited", _REQUEUE.launch, (*_REQUEUE.flags, "--requeue=expedite"))
 
 
 @click.command("training")
 @options.releases
 @click.option("--runs", type=click.IntRange(1, 3), default=3, show_default=True)
-def main(releases: tuple[str, ...], runs: int) -> None:
+@click.option("--side-runs", type=click.IntRange(1, 3), help="For stock Slurm. [default: --runs]")
+@click.option("--only", type=click.Choice(_WAYS), multiple=True, help="Only this way.")
+@click.option("--crashes-only", is_flag=True, help="Leave out the Xids.")
+def main(
+    releases: tuple[str, ...],
+    runs: int,
+    side_runs: int | None,
+    only: tuple[str, ...],
+    crashes_only: bool,
+) -> None:
     """Seconds from a fault to the next step of DDP training on the CPU, beside the peers."""
+    faults, ways = ["crash"] if crashes_only else ["Xid", "crash"], set(only or _WAYS)
     for release in releases:
         with cluster(Spec(1, release, site="production")) as lab:
             lab.configure("guardrails: {drains_per_rack: 18, percent_drained: 100}")
             pytorch.install(lab)
             floor = sorted(_cold_start(lab) for _ in range(runs))[runs // 2]
             click.echo(f"Slurm {release}: a cold start, the floor, takes {floor.seconds:.1f} s")
-            for way in (_SWAP, _REQUEUE):
-                _report(lab, way._replace(flags=(*way.flags, _WATCHED)), floor, runs)
-        with cluster(
-            Spec(2, release, stock=True, site="production", slurmd_timeout=SHORT_TIMEOUT)
-        ) as lab:
+            for name, way in (("swap", _SWAP), ("requeue", _REQUEUE)):
+                if name in ways:
+                    _report(lab, way._replace(flags=(*way.flags, _WATCHED)), floor, faults, runs)
+        if ways <= {"swap", "requeue"}:
+            continue
+        spec = Spec(1, release, stock=True, site="production", slurmd_timeout=IMPATIENT_TIMEOUT)
+        with cluster(spec) as lab:
             pytorch.install(lab)
-            # Stock's best: no delay at all where it has that, and else the shortest that is safe.
-            if release == "24.11":
-                lab.add_to_slurm_conf("AuthInfo=cred_expire=10")
-                stock = _REQUEUE._replace(name="stock Slurm, cred_expire=10")
-            else:
-                lab.add_to_slurm_conf("SlurmctldParameters=enable_expedited_requeue")
-                flags = (*_REQUEUE.flags, "--requeue=expedite")
-                stock = _REQUEUE._replace(name="stock Slurm, expedited", flags=flags)
-            ways = [stock, _PEERS["torchrun"]]
-            if release == _FT_RELEASE:
+            if "torchrun" in ways:
+                _report(lab, _PEERS["torchrun"], floor, faults, runs)
+            if "ft" in ways and release == _FT_RELEASE:
                 _add_ft_launcher(lab)
-                ways.append(_PEERS["ft"])
-            for way in ways:
-                _report(lab, way, floor, runs)
+                _report(lab, _PEERS["ft"], floor, faults, runs)
+            if "stock" in ways:
+                _report(lab, _stock_at_its_best(lab, release), floor, faults, side_runs or runs)

@@ -2,11 +2,14 @@
 
 Usage: train.py FOLDER. Rank 0 keeps its checkpoint there, and logs each step to FOLDER/steps.
 If FOLDER/deadlock exists, each rank of the first run comes to wait for the next rank.
+COLLECTIVE_TIMEOUT is the seconds after which a rank that waits for the others fails.
 """
 
 import os
 import sys
 import time
+import traceback
+from datetime import timedelta
 
 BEGAN = time.time()
 
@@ -23,8 +26,13 @@ def main(folder: str) -> None:
     with open(f"{folder}/worker-{os.environ['SLURMD_NODENAME']}", "w") as file:
         print(os.getpid(), file=file)
     layers = torch.nn.Linear(32, 64), torch.nn.Tanh(), torch.nn.Linear(64, 1)
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
-    optimizer, done = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), 0
+    network = torch.nn.Sequential(*layers)
+    optimizer, done = torch.optim.SGD(network.parameters(), lr=0.05, momentum=0.9), 0
+    # The short time-out begins only once every rank is through its imports.
+    torch.distributed.barrier()
+    timeout = timedelta(seconds=float(os.environ.get("COLLECTIVE_TIMEOUT", 1800)))
+    group = torch.distributed.new_group(timeout=timeout)
+    model = torch.nn.parallel.DistributedDataParallel(network, process_group=group)
     if os.path.exists(saved):
         done, weights, momentum = torch.load(saved)
         model.load_state_dict(weights)
@@ -46,7 +54,7 @@ def main(folder: str) -> None:
         while step == STEPS - 10 and not (done or os.path.exists(f"{folder}/no-fault")):
             if os.path.exists(f"{folder}/deadlock"):
                 torch.distributed.recv(torch.zeros(1), (rank + 1) % int(os.environ["WORLD_SIZE"]))
-            torch.distributed.barrier()
+            torch.distributed.barrier(group)
             if rank == 0:
                 print("step", step, "again", flush=True)
             time.sleep(STEP_TIME)
@@ -55,4 +63,8 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    try:
+        main(sys.argv[1])
+    except RuntimeError:
+        traceback.print_exc()
+        os._exit(1)  # an orderly exit could wait for the rank that is gone
