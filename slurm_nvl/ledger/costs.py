@@ -78,7 +78,8 @@ class Costs:
         for run in runs:
             if not manages(run.partition):
                 continue
-            if run.job in kept or run.job in by_job or run.state in _FOLLOWED:
+            swapped = ",kept=" in run.admin_comment  # see model/swaps.py; parsing each is too slow
+            if run.job in kept or run.job in by_job or run.state in _FOLLOWED or swapped:
                 kept[run.job].append(run)
             else:
                 self._add_plain(run)

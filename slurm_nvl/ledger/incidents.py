@@ -191,7 +191,8 @@ def _outcome(steps: list[Step], now: float) -> tuple[str, float, float | None]:
 
 
 def from_runs(runs: Sequence[Run]) -> Iterator[PastIncident]:
-    """One job's, in order. Accounting does not say why, or when the fault came."""
+    """One job's. Accounting does not say why, or when the fault came."""
+    yield from _swaps_with_no_resize(runs)
     for before, after in pairwise(runs):
         old, new = Marks.parse(before.admin_comment), Marks.parse(after.admin_comment)
         left = sorted(set(expand(before.nodes)).difference(expand(after.nodes)))
@@ -213,3 +214,20 @@ def from_runs(runs: Sequence[Run]) -> Iterator[PastIncident]:
                 size=before.size,
                 measured=False,
             )
+
+
+def _swaps_with_no_resize(runs: Sequence[Run]) -> Iterator[PastIncident]:
+    """Only the job's marks tell of these, and accounting has those once the run is over."""
+    kept = {each for run in runs for each in Marks.parse(run.admin_comment).swaps.kept}
+    for at in sorted({at for _, at in kept}):
+        yield PastIncident(
+            f"{runs[0].job}-{at}",
+            runs[0].job,
+            Cause.NODE_FAULT.value,
+            sorted(node for node, left_at in kept if left_at == at),
+            "not in accounting",
+            SWAPPED,
+            *(at,) * 4,
+            size=runs[0].size,
+            measured=False,
+        )

@@ -18,7 +18,7 @@ SUPERVISED = "@nvl"
 
 _TIMES = ("began", "opened", "ends")
 _LISTS = ("left", "leaving", "told")
-KEYS = (*_TIMES, *_LISTS, "origin")
+KEYS = (*_TIMES, *_LISTS, "origin", "kept")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Swaps:
     told: tuple[str, ...] = ()  # those of either kind for which the job was told to checkpoint
     opened: int = 0  # when that swap began
     ends: int = 0  # when its steps are to be ended; 0 until the job has had its signal
+    # Those of `left` that stay in the job, and when each left. Accounting has no other trace of it.
+    kept: tuple[tuple[str, int], ...] = ()
 
     @classmethod
     def read(cls, given: Mapping[str, str]) -> Swaps:
@@ -44,12 +46,15 @@ class Swaps:
             tuple(unquote(node) for node in given.get(name, "").split("+") if node)
             for name in _LISTS
         )
-        return cls(began, origin, left, leaving, told, opened, ends)
+        stays = re.findall(r"([^+@]+)@([0-9]{1,18})", given.get("kept", ""))
+        kept = tuple((unquote(node), int(at)) for node, at in stays)
+        return cls(began, origin, left, leaving, told, opened, ends, kept)
 
     def items(self) -> list[str]:
         values = {name: getattr(self, name) for name in _TIMES}
         values["origin"] = quote(fold(self.origin), safe="[]")
         values |= {name: "+".join(map(quote, getattr(self, name))) for name in _LISTS}
+        values["kept"] = "+".join(f"{quote(node)}@{at}" for node, at in self.kept)
         return [f"{name}={value}" for name, value in values.items() if value]
 
 

@@ -182,13 +182,6 @@ class _Doctor:
         backlog = accounting_jam.backlog()
         good, found = backlog < accounting_jam.LONG_BACKLOG, f"{backlog} records wait for slurmdbd"
         yield _check("accounting", good, found, accounting_jam.HELP, WARNING)
-        limited = re.search("limits|safe|all", self.live.get("AccountingStorageEnforce", ""))
-        if limited and self.config.submit.max_standby and self.version < accounting_jam.MENDED_IN:
-            lacking = [p for p in self.conf.without_default_time if self.config.manages([p])]
-            found = f"none for {brief(lacking)}" if lacking else "set"
-            why = "the requeue of a swapped job whose limit is a MaxWall stops Slurm's accounting"
-            fix = f"{why}: give those partitions one {_AND_RECONFIGURE}"
-            yield _check("DefaultTime", not lacking, found, fix, WARNING)
 
     def files(self) -> Iterator[Check]:
         stale = generated.changes(

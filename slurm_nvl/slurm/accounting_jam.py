@@ -1,8 +1,9 @@
-"""A fault of Slurm's that stops a whole cluster's accounting, and that a swap can lead to.
+"""A fault of Slurm's that stops a whole cluster's accounting, and why we resize no job there.
 
-A swap resizes its job, which gives the run a second row in the database. A requeue then makes the
+A job that loses a node is resized, and gets a second row in the database. A requeue then makes the
 controller forget that it has sent that row. If it sends it anew while the job is COMPLETING, the
 two rows collide. slurmdbd refuses the message, and the controller repeats it for ever.
+Anyone may requeue a job, and much else sends that row, so only the resize can be avoided.
 """
 
 from __future__ import annotations

@@ -11,7 +11,6 @@ import tempfile
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import TypeVar
 
 from slurm_nvl.model.errors import HostlistError, JobEnded, NoAnswer, SlurmError
@@ -35,6 +34,7 @@ _DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL|SCANCEL)_\w+|SLURM_(CLUSTERS|JSON
 # 'scontrol show topology' and 'scancel --ctld' say this, and exit with 0.
 _FAILS_WITH_0 = re.compile(r"(slurm_load_topo error|Kill job error).*")
 _MOST_ASKED_SINGLY = 16
+_VERSION_LASTS = 600  # seconds, as the daemon may outlive an upgrade of Slurm
 # From the first of these until before the second, Slurm cancels a heterogeneous job whose srun ends
 # its step, which srun does at a requeue: _foreach_kill_hetjob_step drops the step's number.
 _CANCELS_AT_A_REQUEUE = (25, 11, 0), (26, 5, 5)
@@ -50,6 +50,8 @@ class CommandBackend(Scontrol):
         # scontrol reads even "now" through local time, which repeats an hour when summer time ends.
         self._environment["TZ"] = "UTC0"
         self._blocks_name = ""  # of the topology that had the blocks when it was last read
+        self._known_version: tuple[int, ...] = ()
+        self._version_due = 0.0
         self._all_nodes = output.RecordReader(output.NODE_FIELDS, output.node)
         self._all_jobs = output.RecordReader(output.JOB_FIELDS, output.job)
 
@@ -62,8 +64,7 @@ class CommandBackend(Scontrol):
         now = time.time()
         nodes, jobs = self.nodes(), self.jobs()
         for job in [job for job in jobs.values() if job.marks.standby or job.het_leader]:
-            if job.marks.standby and (job.array or self._version < MENDED_IN):
-                job = jobs[job.id] = replace(job, may_resize=False)
+            job = jobs[job.id] = self._with_may_resize(job)
             if job.needs_steps(nodes):
                 jobs[job.id] = replace(job, steps=self.steps(job))
             elif job.het_leader and job.on_nodes and not job.exited and self._cancels_at_a_requeue:
@@ -71,9 +72,23 @@ class CommandBackend(Scontrol):
         reservations = self.reservations()
         return Snapshot(now, self.racks(nodes), nodes, jobs, reservations)
 
-    @cached_property
+    def _with_may_resize(self, job: Job) -> Job:
+        """Slurm counts the resize of an array's task as that task's end, with exit code 9.
+
+        Only snapshots are told, so that a job which asks about itself makes no second call.
+        """
+        if job.marks.standby and (job.array or self._version < MENDED_IN):
+            return replace(job, may_resize=False)
+        return job
+
+    @property
     def _version(self) -> tuple[int, ...]:
-        return tuple(map(int, re.findall("[0-9]+", self.setting("SLURM_VERSION"))[:3]))
+        """The controller's."""
+        if time.monotonic() >= self._version_due:
+            numbers = re.findall("[0-9]+", self.setting("SLURM_VERSION"))
+            self._known_version = tuple(map(int, numbers[:3]))
+            self._version_due = time.monotonic() + _VERSION_LASTS
+        return self._known_version
 
     @property
     def _cancels_at_a_requeue(self) -> bool:
@@ -86,11 +101,12 @@ class CommandBackend(Scontrol):
         asked = {fence.job for fence in fences}
         asked.update(job.id for name in names for job in old.occupants.get(name, ()))
         if len(asked) > _MOST_ASKED_SINGLY:
-            return Snapshot(now, old.racks, nodes, self.jobs(), self.reservations())
+            jobs = {number: self._with_may_resize(job) for number, job in self.jobs().items()}
+            return Snapshot(now, old.racks, nodes, jobs, self.reservations())
         jobs = dict(old.jobs)
         for number in asked:  # one at a time, or squeue would fetch every job
             if job := self.job(number):
-                jobs[number] = job
+                jobs[number] = self._with_may_resize(job)
             else:
                 jobs.pop(number, None)
         return Snapshot(now, old.racks, nodes, jobs, self.reservations())

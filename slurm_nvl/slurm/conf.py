@@ -23,7 +23,6 @@ class SlurmConf:
     settings: dict[str, str] = field(default_factory=dict)  # keys in lower case
     nodes: set[str] = field(default_factory=set)
     default_partition: str | None = None
-    without_default_time: set[str] = field(default_factory=set)  # partitions
 
     @property
     def has_slurmdbd(self) -> bool:
@@ -40,17 +39,12 @@ class SlurmConf:
 
 def read_slurm_conf(folder: Path) -> SlurmConf:
     """An empty one if the folder has none."""
-    path, conf, inherited_time = folder / "slurm.conf", SlurmConf(), "NONE"
+    path, conf = folder / "slurm.conf", SlurmConf()
     for line in slurmconf.lines(path, read_text(path) if path.exists() else ""):
         values = line.values
         if "partitionname" in values:
             if values.get("default", "").upper() in ("YES", "TRUE", "UP", "1"):
                 conf.default_partition = values["partitionname"]
-            default_time = values.get("defaulttime", inherited_time)
-            if values["partitionname"].upper() == "DEFAULT":
-                inherited_time = default_time
-            elif default_time.upper() == "NONE":
-                conf.without_default_time.add(values["partitionname"])
         elif "nodename" not in values:
             conf.settings |= values
         elif values["nodename"].upper() != "DEFAULT":

@@ -35,6 +35,7 @@ _PATIENCE, _LONGEST_END = 1, 5  # seconds for srun to end by itself, and to end 
 _RETRY = 2  # seconds before a step that a new controller has refused is tried again
 _CONTROLLER_AWAY = 600  # seconds for which the controller is waited for
 _INTERRUPT_LASTS = 40  # seconds that srun may take to end after SIGINT
+_TIME_OUT_LAG = 75  # seconds past a time limit. Slurm looks for such jobs every 30 s
 _Answer = TypeVar("_Answer")
 
 
@@ -116,6 +117,8 @@ class _Supervisor:
                     continue
             by_hand = srun.interrupted and time.monotonic() < srun.interrupted + _INTERRUPT_LASTS
             if by_hand or not self._was_for_a_node(code, nodes, time.monotonic() - began):
+                if code and attempt and not by_hand:
+                    self._await_the_time_out()
                 # A program that stops at its signal has not finished, even if it exits with 0.
                 return code or int(not set(nodes).isdisjoint(self._job.swaps.told))
             self._lineup.drop(self._gone)
@@ -193,6 +196,18 @@ class _Supervisor:
                 _StepsWait(self._job, self._slurm, self._config, look, self._signals).run(ran_for)
         self._signals.sleep(0)
         return self._goes_on and is_hit()
+
+    def _await_the_time_out(self) -> None:
+        """Past the job's time limit, let Slurm end it: it is then a TIMEOUT, and not FAILED.
+
+        Slurm refuses a new step from that second on, and so the one that follows a swap.
+        """
+        deadline = time.monotonic() + _TIME_OUT_LAG
+        while self._goes_on and 0 < self._job.finished <= time.time() + 1:
+            if time.monotonic() > deadline:
+                return
+            self._signals.sleep(_RETRY)
+            self._look()
 
     def _give_up(self, unreplaced: Collection[str]) -> int:
         """The daemon requeues it in its racks. With no daemon, it is requeued as Slurm would."""

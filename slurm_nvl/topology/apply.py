@@ -124,8 +124,7 @@ class Installer:
         """Write the file and have the controller load it. The caller then commits the file."""
         live = self._cluster.live
         changes = diff.changes(live, wanted)
-        untimely = self._cluster.untimely() if changes else []
-        for text in lint.enforce([*findings, *untimely], self._force):
+        for text in lint.enforce(findings, self._force):
             self._say(f"warning: {text}")
         jobs = diff.touched(self._cluster.running, live, wanted)
         outcome = Outcome(file.path, data != store.content(file.path), bool(changes), changes, jobs)

@@ -10,7 +10,6 @@ from slurm_nvl.model.errors import FileError
 from slurm_nvl.model.racks import Inventory, Topology
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Node
-from slurm_nvl.slurm import accounting_jam
 from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.conf import SlurmConf, read_slurm_conf
 from slurm_nvl.slurm.scontrol import as_backend
@@ -61,12 +60,6 @@ class Cluster:
             inventory, config, self.version, self.installed, self.known, self.conf.ranks_by_block
         )
         return layout.Proposal(topology, [*findings, *self.findings(topology)])
-
-    def untimely(self) -> list[lint.Finding]:
-        """What speaks against any reconfigure just now."""
-        if self.conf.has_slurmdbd and self.version < accounting_jam.MENDED_IN:
-            return list(lint.ending_swaps(self.slurm.jobs().values()))
-        return []
 
     def findings(self, topology: Topology) -> list[lint.Finding]:
         """The problems that loading this topology would cause on this cluster."""

@@ -119,17 +119,6 @@ def missing_nodes(topology: Topology, nodes: Mapping[str, Node]) -> Iterator[Fin
         )
 
 
-def ending_swaps(jobs: Iterable[Job]) -> Iterator[Finding]:
-    """For a Slurm with the fault that slurm/accounting_jam.py describes."""
-    for job in jobs:
-        if job.state == "COMPLETING" and job.marks.standby and job.troubled:
-            yield Finding(
-                Level.RISK,
-                f"job {job.handle} has standbys and is COMPLETING, so a reconfigure could stop "
-                "Slurm's accounting: try again once it has left that state",
-            )
-
-
 def doomed_jobs(jobs: Iterable[Job], known: Collection[str]) -> Iterator[Finding]:
     for job in jobs:
         if gone := [node for node in job.nodes if node not in known]:

@@ -16,7 +16,7 @@ def swapped(ranks, changes):
     return [changes.get(node, node) for node in ranks]
 
 
-def test_a_standby_takes_the_rank_and_the_next_fault_there_moves_the_segment(site):
+def test_a_standby_takes_the_rank_and_the_next_fault_there_moves_the_segment(site, release):
     job = StandbyJob(site, nodes=32)
     assert sorted(by_rack(job.held).values()) == [17, 17]
     successor = site.submit(f"--dependency=afterany:{job.id}", "-N1")
@@ -35,9 +35,11 @@ def test_a_standby_takes_the_rank_and_the_next_fault_there_moves_the_segment(sit
     assert f"gone on without {victim}" in site.why(job.id)
     status = json.loads(site.run("slurm-nvl", "status", "--json"))
     assert status["standbys"] == {job.id: job.standbys[1:]}
-    assert f"take {victim} out of job" in site.run("slurm-nvl", "events", root=True)
+    resized = release != "24.11"
+    assert (victim not in site.job(job.id).nodes) == resized
+    assert (f"take {victim} out of job" in site.run("slurm-nvl", "events", root=True)) == resized
     metrics = site.run("slurm-nvl", "metrics", root=True)
-    assert 'nvl_steps_total{action="GiveBack",outcome="done"} 1' in metrics
+    assert ('nvl_steps_total{action="GiveBack",outcome="done"} 1' in metrics) == resized
 
     site.lab.fail(job.first[5])
     again = set(job.ranks("1.0"))
@@ -138,8 +140,9 @@ def impatient_rack(boot):
     yield from boot(1, site="production", slurmd_timeout=IMPATIENT_TIMEOUT)
 
 
-def test_dead_nodes(impatient_rack):
-    lab = impatient_rack
+@pytest.mark.both_releases
+def test_dead_nodes(impatient_rack, release):
+    lab, resizes = impatient_rack, release != "24.11"
     worker, frozen, host = (StandbyJob(lab, nodes=2) for _ in range(3))
     final = StandbyJob(lab, "--no-requeue", nodes=2)
     lab.configure("guardrails: {drains_per_rack: 9}")
@@ -148,11 +151,15 @@ def test_dead_nodes(impatient_rack):
     lab.lab.fail(host.first[0], "crash")
     lab.lab.fail(final.first[0], "crash")
     for job in (worker, frozen):
-        assert job.ranks("0.1", limit=90) == [job.first[0], *job.standbys]
-        job.wait_until_without(job.first[1])
-        assert lab.job(job.id).restarts == 0 and job.first[1] in lab.drained()
+        if resizes:
+            assert job.ranks("0.1", limit=90) == [job.first[0], *job.standbys]
+            job.wait_until_without(job.first[1])
+        else:
+            job.ranks("1.0", limit=90)
+        view = lab.job(job.id)
+        assert view.restarts == (not resizes) and job.first[1] in lab.drained() - view.nodes
     assert host.first[1] in host.ranks("1.0", limit=90)
-    wait("the job with no script to end", lambda: lab.job(final.id).state == "CANCELLED")
+    lab.wait_state(final.id, "CANCELLED" if resizes else "NODE_FAIL")
     for job in (worker, frozen, host):
         job.finish()
 
@@ -197,9 +204,9 @@ def test_two_faults_at_once_and_a_third_during_their_swap(site):
     assert site.job(job.id).restarts == 0
 
 
-def test_with_no_daemon_a_node_that_is_set_down_is_swapped_all_the_same(small_site):
+def test_with_no_daemon_a_node_that_is_set_down_is_swapped_all_the_same(small_site, release):
     lab = small_site
-    job = StandbyJob(lab, nodes=4, standby=2)
+    job = StandbyJob(lab, *["--no-kill"] * (release == "24.11"), nodes=4, standby=2)
     wait("the daemon's record", lambda: "origin=" in lab.job(job.id).comment)
     lab.lab.service("daemon", "kill")
     lab.admin("update", f"NodeName={job.first[1]}", "State=DOWN", "Reason=a drill")
@@ -231,7 +238,7 @@ def test_a_killed_supervisor_takes_its_step_along(small_site):
     assert (job.working(), lab.job(job.id).restarts) == (set(), 1)
 
 
-def test_an_allocation_is_swapped_too(small_site):
+def test_an_allocation_is_swapped_too(small_site, release):
     lab = small_site
     install_task(lab)
     start = "nvl-salloc -N2 --nvl-standby=1 nvl-srun ./task.sh >salloc.out 2>&1; echo $? >status"
@@ -241,6 +248,7 @@ def test_an_allocation_is_swapped_too(small_site):
     first, _, standby = sorted(lab.job("1").nodes)
     lab.lab.fail(first)
     wait("the swap", lambda: ["0.1", "0", standby] in starts())
-    wait("the node to be given back", lambda: first not in lab.job("1").nodes)
+    wait("its close", lambda: f"left={first}" in lab.job("1").comment)
+    assert (first in lab.job("1").nodes) == (release == "24.11")
     lab.run("touch", "finish-1")
     assert wait("its end", lambda: lab.read("/home/researcher/status")) == "0\n"

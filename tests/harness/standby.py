@@ -57,12 +57,13 @@ class StandbyJob:
         return self._cluster.tasks("/bin/bash ./task.sh")
 
     def wait_until_without(self, *nodes: str) -> None:
-        def closed() -> bool:
-            view = self._cluster.job(self.id)
-            swaps = Marks.parse(view.comment).swaps
-            return set(nodes) <= set(swaps.left) - view.nodes and not swaps.leaving
+        """Waits until their swaps are closed. The job may still hold them."""
 
-        wait(f"job {self.id} to give {nodes} back", closed)
+        def closed() -> bool:
+            swaps = Marks.parse(self._cluster.job(self.id).comment).swaps
+            return set(nodes) <= set(swaps.left) and not swaps.leaving
+
+        wait(f"job {self.id} to go on without {nodes}", closed)
 
     def finish(self) -> None:
         self._cluster.run("touch", f"finish-{self.id}")

@@ -12,7 +12,7 @@ from slurm_nvl.submit.options import CommandLine
 from slurm_nvl.submit.policy import Policy
 from slurm_nvl.submit.request import Submission
 from slurm_nvl.submit.supervised import step_request
-from test_lua import OLD, SBATCH, Controller, controller_for
+from test_lua import NEW, OLD, SBATCH, Controller, controller_for
 
 ONE = "#!/bin/sh\n#NVL --nvl-standby=1\n"
 
@@ -41,6 +41,25 @@ def test_a_slurm_that_needs_the_filter_gives_none_without_it():
     controller = Controller(version=OLD)
     status, _ = controller.submit(script=ONE, min_nodes=4, max_nodes=4, extra="nvl:set=4")
     assert (status, "nvl-sbatch" in controller.take("said")[0]) == (-1, True)
+
+
+@pytest.mark.parametrize(
+    ("version", "options", "no_kill"),
+    [
+        (NEW, {}, "set"),
+        (NEW, {"type": "salloc", "array": "invalid-context"}, "set"),
+        (NEW, {"array": "1-4"}, None),
+        ((26, 5, 3), {}, None),
+        (OLD, {}, None),
+        (OLD, {"no-kill": "set"}, "set"),
+    ],
+)
+def test_the_filter_adds_no_kill_only_where_a_resize_does_no_harm(version, options, no_kill):
+    controller = Controller(version=version)
+    usual = {"type": "sbatch", "nodes": "4", "wrap": "true", "extra": "nvl:wrapped,standby=1"}
+    options = controller.lua.table_from(usual | options)
+    assert controller.globals.slurm_cli_pre_submit(options, 0) == 0
+    assert (options["no-kill"], controller.take("errors")) == (no_kill, [])
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)

@@ -12,6 +12,7 @@ from slurm_nvl.model.reports import with_report
 from slurm_nvl.model.rules import RETIRING, SUSPECT
 from slurm_nvl.model.settings import Config, GuardrailSettings
 from slurm_nvl.model.swaps import Swaps
+from slurm_nvl.model.tags import OWNER
 from slurm_nvl.policy.swaps.lineup import Lineup
 from slurm_nvl.simulator.faults import Outage
 from slurm_nvl.simulator.jobs import Work
@@ -24,10 +25,12 @@ GENEROUS = Config(guardrails=GuardrailSettings(drains_per_rack=6, percent_draine
 class Supervised:
     """Two segments of four working nodes. Each step is recorded by rank."""
 
-    def __init__(self, site, standby=1, name="train@nvl", requeue=True, **marks):
+    def __init__(self, site, standby=1, name="train@nvl", requeue=True, may_resize=True, **marks):
         self.site, self.name, self.steps, self.is_alive = site, name, [], True
         marks = Marks(4 + standby, standby=standby, **marks)
-        self.id = site.cluster.submit(2 * marks.segment, marks=marks, requeue=requeue)
+        self.id = site.cluster.submit(
+            2 * marks.segment, marks=marks, requeue=requeue, may_resize=may_resize
+        )
         self._began, site.at_each_sleep = 0, self.supervise
         site.run_for(30)
         (self.first,) = self.steps
@@ -62,6 +65,11 @@ def crash(site, node):
     site.cluster.change_node(node, add={"down", "not_responding"}, reason="Not responding")
 
 
+def fall_silent(site, node):
+    """To the roll call, and long before Slurm notices."""
+    site.silent[node] = (site.time(), True)
+
+
 def doubt(site, node, kind):
     site.slurm.set_node_comment(node, with_report("", "Xid 94", kind))
 
@@ -71,7 +79,9 @@ def kinds(site):
 
 
 def test_the_record_survives_in_the_marks_beside_a_sites_json():
-    swaps = Swaps(5, frozenset({"a1", "a2", "b-c"}), ("b-c", "a1"), ("a2",), ("a1",), 6, 7)
+    swaps = Swaps(
+        5, frozenset({"a1", "a2", "b-c"}), ("b-c", "a1"), ("a2",), ("a1",), 6, 7, (("b-c", 6),)
+    )
     marks = Marks(5, standby=1, tasks=4, swaps=swaps, site_text='{"a": 1}')
     assert Marks.parse(str(marks)) == marks
     assert Marks.parse("nvl:standby=1,began=5,origin=a[").swaps == Swaps()
@@ -168,6 +178,92 @@ def test_where_jobs_may_not_shrink_the_swap_still_closes(site):
     assert (job.swaps.left, len(job.nodes), job.marks.restarts) == (("r01n02",), 10, 0)
 
 
+def test_a_job_that_may_not_be_resized_keeps_its_failed_node_until_a_requeue(site):
+    run = Supervised(site, may_resize=False)
+    site.report("r01n02")
+    job = run.after(400)
+    assert (run.steps[-1][1], len(run.steps), len(job.nodes)) == ("r01n05", 2, 10)
+    assert (job.swaps.left, list(dict(job.swaps.kept))) == (("r01n02",), ["r01n02"])
+    assert site.slurm.node("r01n02").drained_by_us
+    site.report("r01n03")
+    job = run.after(30)
+    assert (job.marks.restarts, len(job.nodes), job.swaps.left) == (1, 10, ())
+    assert job.nodes.isdisjoint({"r01n02", "r01n03"}) and "GiveBack" not in kinds(site)
+
+
+@pytest.mark.parametrize(
+    ("node", "may_resize", "was_left", "requeued"),
+    [
+        *[(node, False, left, True) for node in ("r01n02", "r01n05") for left in (False, True)],
+        *[("r01n01", True, left, True) for left in (False, True)],  # which runs the script
+        *[(node, True, False, False) for node in ("r01n02", "r01n05")],
+    ],
+)
+def test_a_dead_node_that_the_job_cannot_lose_means_a_requeue_at_once(
+    site, node, may_resize, was_left, requeued
+):
+    run = Supervised(site, may_resize=may_resize)
+    if was_left:
+        site.report(node)
+        assert run.after(30).swaps.left == (node,)
+    fall_silent(site, node)
+    job = run.after(site.config.recovery.silence + 10)
+    assert (job.state, job.marks.restarts, node in job.nodes) == ("RUNNING", requeued, False)
+    assert len(job.nodes) == 9 + requeued
+
+
+def test_a_dead_scripts_node_that_is_a_standby_means_a_requeue_too(site):
+    run = Supervised(site)
+    site.cluster.change_job(run.id, batch_host="r01n05")
+    fall_silent(site, "r01n05")
+    assert run.after(site.config.recovery.silence + 10).marks.restarts == 1
+
+
+def test_a_job_that_can_be_neither_resized_nor_requeued_works_on_beside_a_dead_node(site):
+    run = Supervised(site, may_resize=False, requeue=False)
+    fall_silent(site, "r01n02")
+    job = run.after(60)
+    assert (run.steps[-1][1], job.swaps.left, len(job.nodes)) == ("r01n05", ("r01n02",), 10)
+
+
+def test_a_node_that_slurm_takes_under_an_earlier_no_kill_is_swapped_and_not_requeued(site):
+    run = Supervised(site, may_resize=False)
+    site.cluster.take_out(run.job, {"r01n02"})
+    crash(site, "r01n02")
+    assert (run.after().marks.restarts, run.steps[-1][1]) == (0, "r01n05")
+
+
+@pytest.mark.parametrize("unheard_by", ["the roll call", "Slurm"])
+@pytest.mark.parametrize(("victim", "restarts"), [("r01n02", 1), ("r01n05", 0)])
+def test_no_step_starts_again_while_a_rank_may_be_cut_off(site, unheard_by, victim, restarts):
+    run = Supervised(site)
+    if unheard_by == "Slurm":
+        site.cluster.change_node("r02n02", add={"not_responding"})
+    else:
+        fall_silent(site, "r02n02")
+    site.report(victim)
+    run.after(5)
+    assert (kinds(site).count("Requeue"), "EndSteps" in kinds(site)) == (restarts, not restarts)
+    assert restarts or len(run.steps) == 1
+
+
+def test_a_node_that_is_in_service_is_not_given_back(site):
+    run = Supervised(site)
+    site.ask(run.job, OWNER, "r01n02")
+    job = run.after(60)
+    assert (run.steps[-1][1], job.swaps.left, len(job.nodes)) == ("r01n05", ("r01n02",), 10)
+
+
+def test_a_daemon_that_was_away_in_a_swap_still_gives_the_node_back(site):
+    run = Supervised(site)
+    site.report("r01n02")
+    site.daemon().one_pass()
+    run.supervise()
+    site.cluster.sleep(40)
+    job = run.after()
+    assert (job.swaps.left, len(job.nodes), len(run.steps)) == (("r01n02",), 9, 2)
+
+
 @pytest.mark.parametrize("kind", [SUSPECT, RETIRING])
 def test_a_doubtful_node_is_left_after_one_signal_and_its_time_to_save(site, kind):
     run = Supervised(site, signal=12)
@@ -190,7 +286,8 @@ def test_a_suspect_is_kept_without_a_signal_or_a_better_standby(site, signal, do
 
 @pytest.mark.parametrize("seed", range(25))
 def test_faults_at_any_moment_and_kills_at_any_step_leave_the_job_working_once(site, seed):
-    chance, run = random.Random(seed), Supervised(site, standby=1 + seed % 2, signal=seed % 3 * 6)
+    chance = random.Random(seed)
+    run = Supervised(site, standby=1 + seed % 2, signal=seed % 3 * 6, may_resize=seed % 5 < 3)
     # Rack 3 stays whole, so one segment can always move.
     victims = chance.sample([f"r01n0{n}" for n in range(1, 6)], 3)
 
@@ -213,6 +310,7 @@ def test_faults_at_any_moment_and_kills_at_any_step_leave_the_job_working_once(s
     assert not any(site.slurm.node(name).failed for name in step.nodes)
     assert site.slurm.reservations().fences == {}
     assert set(run.first[4:]) < step.nodes
+    assert job.may_resize or "GiveBack" not in kinds(site)
 
 
 def test_the_simulator_swaps_while_a_rack_has_standbys_and_then_moves_the_segment():

@@ -28,6 +28,11 @@ def running_with_standbys(snapshot: Snapshot, config: Config) -> list[Job]:
     ]
 
 
+def can_lose(job: Job, node: str) -> bool:
+    """Whether the node can be taken out of the job while that runs on."""
+    return job.may_resize and not (job.batch and node == job.batch_host)
+
+
 def find_swaps(
     snapshot: Snapshot, config: Config, failed: set[str], recovering: Collection[str]
 ) -> list[Incident]:
@@ -39,6 +44,7 @@ def find_swaps(
 class Swap:
     def __init__(self, job: Job, snapshot: Snapshot, config: Config, failed: set[str]) -> None:
         self._job, self._snapshot, self._config = job, snapshot, config
+        self._failed = failed
         self._record = record = record_of(job)
         self._now = int(snapshot.now)
         at_fault = record.origin - job.nodes | job.nodes & failed
@@ -69,7 +75,40 @@ class Swap:
             or not all(step.supervised for step in self._old_steps)
             or bool(lineup_of(job, self._snapshot, self._new).unreplaced)
             or (overdue and self._old_steps_work)
+            or any(map(self._ends_the_run, self.nodes))
+            or self._could_run_a_rank_twice
         )
+
+    def _ends_the_run(self, name: str) -> bool:
+        """Whether the job holds a dead node that it cannot lose, so that Slurm will end its run.
+
+        One that cannot be requeued works on meanwhile if it has its script: the node may return.
+        """
+        job = self._job
+        if name not in job.nodes or can_lose(job, name) or not self._is_dead(name):
+            return False
+        return job.requeueable or (job.batch and name == job.batch_host)
+
+    def _is_dead(self, name: str) -> bool:
+        return name in self._failed and name in self._snapshot.silences
+
+    @property
+    def _could_run_a_rank_twice(self) -> bool:
+        """Whether the work is to start again while Slurm cannot stop all of its old tasks."""
+        if not (self._new or self._old_steps_work):
+            return False
+        working = set(lineup_of(self._job, self._snapshot).working)
+        if working.isdisjoint(self._new) and not self._old_steps_work:
+            return False  # only a standby is lost
+        at_work = working.union(*(step.nodes for step in self._old_steps))
+        return any(map(self._may_be_cut_off, at_work & self._job.nodes))
+
+    def _may_be_cut_off(self, name: str) -> bool:
+        """Whether it does not answer, and yet its tasks are not known to have stopped."""
+        if name in self._snapshot.silences:
+            return not self._is_dead(name)
+        judged = name in self._failed and name in self._record.leaving
+        return self._snapshot.nodes[name].silent and not judged
 
     @property
     def _old_steps_work(self) -> bool:
@@ -84,6 +123,10 @@ class Swap:
             return self._open(Phase.SWAP_SIGNALLING, self._new, ends=0)
         if self._new:
             return self._open(Phase.SWAPPING, self._new, ends=now)
+        if dead := [name for name in record.left if self._ends_the_run(name)]:
+            # They are at fault once more, and the next pass finds that this needs a requeue.
+            self._record = replace(record, left=tuple(n for n in record.left if n not in dead))
+            return self._open(Phase.SWAPPING, dead, ends=now)
         if record.leaving:
             return self._under_way()
         if not any(self._is_doubtful(name) for name in self._job.nodes.difference(record.left)):
@@ -93,6 +136,8 @@ class Swap:
         idle = [n for n in lineup.standbys if self._snapshot.nodes[n].retiring and n not in used]
         if idle:
             return self._open(Phase.SWAPPING, idle, ends=now)
+        if any(map(self._may_be_cut_off, lineup.working)):
+            return None
         for node in lineup.working:
             if self._is_worth_leaving(node, lineup):
                 self._record = replace(record, told=(*record.told, node))

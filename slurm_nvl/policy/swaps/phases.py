@@ -10,9 +10,9 @@ from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.incident import Incident
 from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.settings import Config
-from slurm_nvl.model.snapshot import Job, Snapshot
+from slurm_nvl.model.snapshot import Job, Node, Snapshot
 from slurm_nvl.model.swaps import Swaps
-from slurm_nvl.policy.swaps.incidents import running_with_standbys
+from slurm_nvl.policy.swaps.incidents import can_lose, running_with_standbys
 from slurm_nvl.policy.swaps.lineup import lineup_of, record_of
 
 _MOST_LEMONS, _MOST_TOLD = 32, 4  # in a job's marks; and jobs in one pass
@@ -70,6 +70,8 @@ def swap(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]
     (job,), ending = incident.jobs, _ending(incident)
     if joining := _joining(incident, snapshot):
         change, code = f"it is swapped to {fold(joining)}", ReasonCode.UNSTATED
+    elif incident.failed.issubset(job.swaps.left):
+        change, code = "the job still holds it", ReasonCode.UNSTATED
     else:
         change, code = "it loses that standby", ReasonCode.STANDBY_LOST
     marking = _marked(job, incident.swaps, f"{incident.reason}, and {change}", code)
@@ -77,17 +79,28 @@ def swap(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]
 
 
 def close(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
-    """Slurm takes no script's node from its job. A site may forbid the shrinking of any job."""
+    """End what is left of the old steps, give back the nodes that may go, and close the record.
+
+    A site may forbid the shrinking of any job. So past the deadline the record is closed first, and
+    the rest is tried once more: the daemon may have been away until now.
+    """
     (job,), record = incident.jobs, incident.swaps
-    steps: list[Action] = []
-    if snapshot.now <= incident.deadline:
-        if (ending := _ending(incident)).steps:
-            steps.append(ending)
-        if nodes := (incident.failed & job.nodes) - {job.batch_host if job.batch else ""}:
-            steps.append(GiveBack(job, nodes))
-    closed = replace(record, left=record.left + record.leaving, leaving=(), opened=0, ends=0)
+    held = incident.failed & job.nodes
+    going = frozenset(name for name in held if _may_give_back(job, snapshot.nodes[name]))
+    steps: list[Action] = [ending] if (ending := _ending(incident)).steps else []
+    if going:
+        steps.append(GiveBack(job, going))
+    kept = dict.fromkeys(sorted(held - going), int(snapshot.now)) | dict(record.kept)
+    closed = replace(record, left=record.left + record.leaving, kept=tuple(sorted(kept.items())))
+    closed = replace(closed, leaving=(), opened=0, ends=0)
     note = f"it runs on without {fold(incident.failed)}"
-    return steps + _marked(job, closed, note, code=ReasonCode.SWAPPED)
+    marking = _marked(job, closed, note, code=ReasonCode.SWAPPED)
+    return steps + marking if snapshot.now <= incident.deadline else marking + steps
+
+
+def _may_give_back(job: Job, node: Node) -> bool:
+    """Slurm would give a node that is in service to the next job before its Epilog has run."""
+    return can_lose(job, node.name) and not node.in_service
 
 
 def _marked(

@@ -120,7 +120,7 @@ class MemoryCluster:
         self.nodes[name] = replace(node, states=node.states.union(add).difference(remove), **fields)
         if "down" in add:
             for job in [job for job in self.jobs.values() if job.on_nodes and name in job.nodes]:
-                if job.marks.standby:  # which comes with --no-kill
+                if job.marks.standby and job.may_resize:  # which comes with --no-kill
                     self.take_out(job, {name})
                 elif job.requeueable:
                     self.requeue(job.id)

@@ -99,6 +99,12 @@ local function check_step(options)
   return slurm.ERROR
 end
 
+-- Whether the job can lose a node and run on, with no harm to accounting or to its array. The twin
+-- of Job.may_resize. By now the options include those of the script and of the environment.
+local function may_resize(options)
+  return settings.may_resize and not (options["type"] == "sbatch" and options["array"])
+end
+
 local function pre_submit(options, component)
   if options["type"] == "srun" and (os.getenv("SLURM_JOB_ID") or number(options["jobid"])) then
     return check_step(options)
@@ -128,7 +134,9 @@ local function pre_submit(options, component)
 
   if segment then options["segment"] = string.format("%d", segment) end
   -- Without this, Slurm requeues the job when it loses a node. job_submit.lua cannot set it.
-  if wants_standbys and limits and limits.mode == "enforce" then options["no-kill"] = "set" end
+  if wants_standbys and limits and limits.mode == "enforce" and may_resize(options) then
+    options["no-kill"] = "set"
+  end
   if written ~= current then
     written = written or "nvl:"  -- an option cannot be unset
     options["extra"] = written
