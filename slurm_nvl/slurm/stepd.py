@@ -1,6 +1,6 @@
 """A few requests on slurmstepd's local socket, for which Slurm has no command.
 
-The protocol is private to Slurm, so it is spoken only to releases on which it has been tested.
+The protocol is private to Slurm, so we connect only to releases whose handlers we know.
 Every batch job's exit imports this, so it imports little.
 """
 
@@ -10,10 +10,20 @@ import os
 import socket
 import struct
 
+from slurm_nvl.slurm.node_release import daemon_pid as daemon_pid, release_of
+
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # from here on: the batch, extern and interactive steps
 BATCH_STEP = 0xFFFFFFFB
 
-_TESTED_PROTOCOLS = (42 << 8, 43 << 8, 44 << 8, 45 << 8)  # 24.11, 25.05, 25.11 and 26.05
+_PROTOCOLS = {
+    "24.11": 42 << 8,
+    "25.05": 43 << 8,
+    "25.11": 44 << 8,
+    "26.05": 45 << 8,
+    "26.11": 46 << 8,
+}
+# A daemon refuses a greeting that is too old, in the job's output, and takes any that is newer.
+_GREETING = max(_PROTOCOLS.values())
 _ASK_STATE, _ASK_TASKS, _TELL_COMPLETION, _ASK_RANK = 5, 14, 18, 21
 _CANCELLED, _ENDING = 3, 4
 _TASK = struct.Struct("=iIi?i")  # its local and global ids, its pid, whether it has ended, and how
@@ -60,15 +70,6 @@ def steps_on(node: str, spool: str) -> list[tuple[int, int, str]]:
     return found
 
 
-def daemon_pid(path: str) -> int:
-    """Of the step daemon behind a socket. The kernel says, so it need not answer."""
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(0.5)
-        connection.connect(path)
-        peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-    return int(struct.unpack("3i", peer)[0])
-
-
 class StepDaemon:
     """A connection to one step's daemon. Every failure is an OSError."""
 
@@ -79,9 +80,11 @@ class StepDaemon:
 
     def __enter__(self) -> StepDaemon:
         try:
+            if (release := release_of(str(self._path))) not in _PROTOCOLS:
+                raise OSError(f"the step daemons of Slurm {release} are unknown")
             self._socket.connect(str(self._path))
-            if self._ask(_TESTED_PROTOCOLS[0]) not in _TESTED_PROTOCOLS:
-                raise OSError("this Slurm release is untested")
+            if self._ask(_GREETING) not in _PROTOCOLS.values():
+                raise OSError("this step daemon is not of the installed release")
         except OSError:
             self._socket.close()
             raise
