@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
 import re
 import textwrap
 
@@ -15,12 +16,13 @@ from slurm_nvl.daemon.state import read_state
 from slurm_nvl.files.logs import printable
 from slurm_nvl.files.state import StateFile
 from slurm_nvl.model.errors import NvlError
-from slurm_nvl.model.progress_record import ProgressRecord, record_name
+from slurm_nvl.model.progress_record import ProgressRecord
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job
 from slurm_nvl.slurm.commands import connect
 from slurm_nvl.slurm.own_job import OwnJob
 from slurm_nvl.slurm.privacy import hidden_from_user
+from slurm_nvl.supervisor.record_place import beside_output, in_home
 from slurm_nvl.views.progress import explain_progress
 from slurm_nvl.views.why import explain
 
@@ -39,10 +41,10 @@ job_argument = click.argument("job", callback=_job_name)
 def _progress_of(job: Job, config: Config) -> ProgressRecord | None:
     """The file is its owner's, and may be anything."""
     with contextlib.suppress(NvlError, OSError, ValueError, RecursionError):
-        folders = OwnJob(config.daemon.command_timeout).folders(job.handle)
-        path = folders.output / record_name(job.id)
-        if path.is_file() and path.stat().st_size < _LARGEST_RECORD:
-            return StateFile(path, ProgressRecord).peek()
+        output = OwnJob(config.daemon.command_timeout).folders(job.handle).output
+        for path in (in_home(job.id, output, job.user), beside_output(job.id, output)):
+            if path and os.path.isfile(path) and path.stat().st_size < _LARGEST_RECORD:
+                return StateFile(path, ProgressRecord).peek()
     return None
 
 

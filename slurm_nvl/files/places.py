@@ -22,8 +22,13 @@ HELD_SUFFIX = ".held"  # on a request that asks for nothing, and says that the r
 
 
 def failed_step_mark(job: str, restarts: str) -> str:
-    """On the script's node. The script's TaskEpilog takes this file for a step that has failed."""
+    """On the script's node. It tells the script's TaskEpilog that nvl-srun has not succeeded."""
     return f"/tmp/slurm-nvl-{job}.{restarts}.step-failed"
+
+
+def last_step_note(job: str, restarts: str) -> str:
+    """On the script's node, where Slurm has no accounting: a step's number, and 1 if it failed."""
+    return f"/tmp/slurm-nvl-{job}.{restarts}.last-step"
 
 
 def found_config() -> str | None:

@@ -21,7 +21,7 @@ from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.watch import WRAPPED
 from slurm_nvl.slurm.stepd import BATCH_STEP, daemon_pid, spool_of, steps_on
-from slurm_nvl.supervisor.watched import SCRIPT_HEAD
+from slurm_nvl.supervisor.watched import SCRIPT_HEAD, spans_nodes
 
 _POLL = 1  # seconds, and the least age of a script that is looked at
 _MOST_UNASKED = 16  # watchdogs on a node, past which only a job that has asked gets one
@@ -34,7 +34,7 @@ class _Script:
         self._job, self._socket = job, socket
         self._path = os.path.join(spool, f"job{job:05}", "slurm_script")
         self._pid, self._birth = 0, ""
-        self.asks = False
+        self.asks = self.spans_nodes = False
         self.watchdog: subprocess.Popen[bytes] | None = None
 
     def find(self) -> bool:
@@ -46,6 +46,7 @@ class _Script:
                     with open(self._path, "rb") as script:
                         written = b"--nvl-stall" in script.read(SCRIPT_HEAD)
                     self.asks = written or any(map(variables.get, (WRAPPED, "NVL_STALL")))
+                    self.spans_nodes = spans_nodes(variables)
                     self._pid, self._birth = pid, processes.birth_of(pid)
         return bool(self._pid)
 
@@ -102,7 +103,8 @@ class Watchdogs:
     def _start_if_due(self, script: _Script, age: float) -> None:
         if script.watchdog or age < _POLL or not script.find():
             return
-        is_long = 0 < self._learn_after <= age and len(self._running) < _MOST_UNASKED
-        if script.asks or is_long:
+        # A job of several nodes needs one from the start, to tell of a step that has failed.
+        is_due = self._learn_after > 0 and (script.spans_nodes or age >= self._learn_after)
+        if script.asks or (is_due and len(self._running) < _MOST_UNASKED):
             script.start_watchdog()
             self._running += filter(None, [script.watchdog])

@@ -1,4 +1,4 @@
-"""What a job's watchdog keeps beside the job's output, for its next run and for `why`."""
+"""What a job's watchdog keeps, for its next run and for `why`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ class Stall:
     at: int
     node: str = ""
     finding: str = ""  # why that node is named, or none is
-    evidence: str = ""  # a file's name
+    evidence: str = ""  # a file's name beside the output, or its whole path
     last_line: int = 0  # a checksum of the last line that showed progress
     fruitless: int = 0  # how many restarts in a row before it brought no progress
 

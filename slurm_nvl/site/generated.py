@@ -97,7 +97,14 @@ def changes(
     in_job = "runinjob" in conf.settings.get("prologflags", "").lower()
     for name in SCRIPTS:
         text = hooks.render_hook(
-            name, config, config_path, spool, chained, configless=shipped, run_in_job=in_job
+            name,
+            config,
+            config_path,
+            spool,
+            chained,
+            configless=shipped,
+            run_in_job=in_job,
+            accounted=conf.has_slurmdbd,
         )
         found += writing(script(folder, name), text.encode(), 0o755)
     for name in hooks.SERVICES:

@@ -43,6 +43,7 @@ def render_hook(
     *,
     configless: bool = False,
     run_in_job: bool = False,
+    accounted: bool = True,
 ) -> str:
     """Slurm gives a hook no PATH, so this machine's paths are written into it.
 
@@ -57,6 +58,7 @@ def render_hook(
         "SPOOL": shlex.quote(spool),
         "CHAINED": shlex.quote(chained),
         "STATUS": shipped("ask-status.sh") if run_in_job and name == HOOKS["Epilog"] else "",
+        "NOTED": "" if accounted else "noted",
         "CHECKS": CHECKS_FOLDER,
         "GRACE": str(math.ceil(config.recovery.fault_grace)),
         "PROBING": str(math.ceil(config.health.probe_timeout)),

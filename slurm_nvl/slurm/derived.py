@@ -1,36 +1,67 @@
-"""The one call that a batch job makes when its script has succeeded. It imports nothing slow."""
+"""What a batch job asks Slurm when its script has succeeded. It imports nothing slow.
+
+Most make one call. Only a job in which some step has failed goes on to ask which.
+"""
 
 from __future__ import annotations
 
-import os
 import time
 
+from slurm_nvl.files.spawn import output_of
+
 _PATIENCE = 60  # seconds. While the controller is away, the job could not end anyway
+_ACCOUNTING_LIMIT = 3  # seconds
+_NOT_THE_JOBS = ("evidence@nvl", "standbys@nvl")  # the names of steps that we run beside its work
+_FAILING = "nvl-failing="
 
 
-def exit_record(job_id: str) -> tuple[bool, bool]:
-    """Whether any step of the job has ever failed, and whether it has the mark `leave`."""
-    columns = "--Format=JobID:|,HetJobID:|,DerivedEC:|,admin_comment:|"
-    command = ["squeue", "--noheader", "--all", "--states=all", f"--jobs={job_id}", columns]
-    environment = {k: v for k, v in os.environ.items() if k in ("PATH", "SLURM_CONF")}
-    deadline = time.monotonic() + _PATIENCE
-    while (listed := _output(command, environment)) is None and time.monotonic() < deadline:
-        time.sleep(1)
-    # An id also lists the other tasks of an array, which do not count, and other components.
-    rows = [line.split("|", 3) for line in (listed or "").splitlines()]
-    own = [row for row in rows if len(row) == 4 and job_id in row[:2]]
-    # A swap kills a step. Its supervisor leaves a mark of its own if the work then fails.
-    swapped = any(",left=" in row[3] or ",leaving=" in row[3] for row in own)
-    failed = not swapped and any(row[2].strip("0: ") for row in own)
-    return failed, any("leave=" in row[3] for row in own)
+class ExitRecord:
+    """The controller's record of a job, with any other components of a heterogeneous one."""
+
+    def __init__(self, job_id: str) -> None:
+        fields = ("JobID", "HetJobID", "DerivedEC", "Requeue", "State", "admin_comment", "Comment")
+        columns = "--Format=" + ",".join(f"{field}:|" for field in fields)
+        command = ["squeue", "--noheader", "--all", "--states=all", f"--jobs={job_id}", columns]
+        deadline = time.monotonic() + _PATIENCE
+        while (listed := output_of(command, _PATIENCE)) is None and time.monotonic() < deadline:
+            time.sleep(1)
+        # An id also lists the other tasks of an array, which do not count.
+        rows = [line.split("|", 5) for line in (listed or "").splitlines()]
+        own = [row for row in rows if len(row) == 6 and job_id in row[:2]]
+        comments = "".join(row[5] for row in own)
+        self.ids = [row[0] for row in own]
+        self.a_step_failed = any(row[2].strip("0: ") for row in own)  # in this run or any other
+        self.requeueable = [row[0] for row in own if row[3:5] == ["1", "RUNNING"]]
+        self.swapped = ",left=" in comments or ",leaving=" in comments  # which kills a step
+        self.signalled = "leave=" in comments  # it has been told to checkpoint
+        self.tagged = f"|{_FAILING}" in comments  # by its watchdog
 
 
-def _output(command: list[str], environment: dict[str, str]) -> str | None:
-    """Without the subprocess module, which takes longer to import than the command does to run."""
-    reading, writing = os.pipe()
-    to_pipe = [(os.POSIX_SPAWN_DUP2, writing, 1)]
-    child = os.posix_spawnp(command[0], command, environment, file_actions=to_pipe)
-    os.close(writing)
-    with open(reading, errors="replace") as pipe:
-        text = pipe.read()
-    return None if os.waitpid(child, 0)[1] else text
+class PastStep:
+    def __init__(self, number: int, failed: bool, ended: float | None) -> None:
+        """`ended` is None for a step that accounting takes to be running."""
+        self.number, self.failed, self.ended = number, failed, ended
+
+
+def accounted_steps(ids: list[str], since: float) -> list[PastStep] | None:
+    """Return the jobs' steps that began from `since` on, or None if accounting does not answer."""
+    columns = "--format=JobIDRaw,State,Start,End,JobName"
+    listing = ["--noheader", "--parsable2", "--duplicates", f"--jobs={','.join(ids)}", columns]
+    if not ids or (listed := output_of(["sacct", *listing], _ACCOUNTING_LIMIT)) is None:
+        return None
+    steps = []
+    for row in (line.split("|", 4) for line in listed.splitlines()):
+        if len(row) == 5 and row[4] not in _NOT_THE_JOBS:
+            job, _, number = row[0].partition(".")
+            state, began, ended = row[1:4]
+            number = number.partition("+")[0]
+            if job in ids and number.isdigit() and began.isdigit() and int(began) >= since:
+                end = int(ended) + 1 if ended.isdigit() else None  # Slurm drops the fraction
+                steps.append(PastStep(int(number), bool(end) and state != "COMPLETED", end))
+    return steps
+
+
+def allow_requeue(job_id: str, allowed: bool) -> bool:
+    """Return whether Slurm has taken the change."""
+    setting = f"Requeue={int(allowed)}"
+    return output_of(["scontrol", "update", f"JobId={job_id}", setting]) is not None

@@ -1,18 +1,20 @@
-"""Gathering the evidence of a stall from the job's nodes, and saving it beside its output."""
+"""Gathering the evidence of a stall from the job's nodes, and saving it."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import os
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from slurm_nvl.files.logs import printable
 from slurm_nvl.files.places import ASKED, CHECKS_FOLDER
 from slurm_nvl.files.programs import run_all
-from slurm_nvl.files.text import write_text
+from slurm_nvl.files.text import file_errors, write_text
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.evidence import Evidence, Task
 from slurm_nvl.model.hostlist import fold
@@ -79,6 +81,14 @@ def save(path: Path, heading: str, finding: Finding, evidence: Evidence) -> None
     for title, text in (("NCCL's RAS report:", evidence.ras), ("srun said:", evidence.errors)):
         lines += ["", title, *text.splitlines()] if text.strip() else []
     write_text(path, "".join(f"{printable(line)}\n" for line in lines), 0o600)
+
+
+def tell(outputs: Sequence[str], text: str) -> None:
+    """Append a line to the job's errors, or else its output. Raise FileError if the disk fails."""
+    for path in [Path(each) for each in outputs if os.path.isfile(each)][-1:]:
+        with file_errors(path, "write"), open(path, "a") as file:
+            print(f"slurm-nvl: {printable(text)}", file=file, flush=True)
+            os.fsync(file.fileno())
 
 
 def _describe(task: Task) -> str:

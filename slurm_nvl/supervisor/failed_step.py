@@ -18,7 +18,7 @@ from slurm_nvl.supervisor.signs import tails_of
 
 # What srun says as --kill-on-bad-exit ends its step.
 _GAVE_UP = re.compile(rb"^(?:\[[^]]*] )?srun: Terminating StepId=")
-_ENDS_WITHIN = 1.5  # seconds, in which an srun whose nodes all answer has usually ended
+_ENDS_WITHIN = 0.2  # seconds, in which a script that ends with its srun has usually done so
 _SAID_FOR = 10  # seconds
 _GAP = 60  # seconds, so that a script whose steps often fail makes few calls
 

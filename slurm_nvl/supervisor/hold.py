@@ -13,6 +13,7 @@ import time
 from slurm_nvl.config import load_config
 from slurm_nvl.files.places import ASKED, HELD_SUFFIX
 from slurm_nvl.model.errors import SlurmError
+from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job
 from slurm_nvl.model.tags import EXITED_TAG
@@ -31,11 +32,14 @@ from slurm_nvl.supervisor.verdict import (
 _GLANCE = 0.05  # seconds between looks at the step daemon, which cost the controller nothing
 
 
-def hold_own_job(script_socket: str, ran_for: float, failed: bool) -> None:
+def hold_own_job(
+    script_socket: str, ran_for: float, failed_at: float | None, script_failed: bool
+) -> None:
+    """`failed_at` is when the script or else its last step failed, if either has."""
     config, job_id = load_config(), os.environ["SLURM_JOB_ID"]
     drop_owners_settings()
     with contextlib.suppress(Over):  # Slurm is ending this run, by a requeue or otherwise
-        _Hold(job_id, script_socket, config).run(ran_for, failed)
+        _Hold(job_id, script_socket, config).run(ran_for, failed_at, script_failed)
 
 
 class _Hold(VerdictWait):
@@ -44,14 +48,19 @@ class _Hold(VerdictWait):
         super().__init__(slurm, config, EXITED_TAG)
         self._id, self._socket = job_id, script_socket
 
-    def run(self, ran_for: float, failed: bool) -> None:
+    def run(self, ran_for: float, failed_at: float | None, script_failed: bool) -> None:
         while not self._look():
             if time.time() > self._began + rules.EXTENSION:
                 return
             self._wait_until(time.time() + POLL)
         job = self._jobs[0]
-        seconds = self._allowance(job, ran_for) if failed else 0
+        seconds = self._allowance(job, ran_for) if failed_at else 0
+        if seconds and failed_at and not script_failed:
+            seconds = self._left_of(seconds, time.time() - failed_at)
+        if job.failing:  # its watchdog has said so, and may be too late to take that back
+            self._own_comment = job.own_comment
         if not seconds or self._paused():
+            self._take_the_tag_back(job)
             return
         # Or the daemon would swap a node for a job that has nothing to run, and on some releases
         # would not requeue a heterogeneous one.
@@ -71,6 +80,21 @@ class _Hold(VerdictWait):
             if when_calm and self._slurm.controller_started() < job.started:
                 return 0
         return when_calm
+
+    def _left_of(self, seconds: float, age: float) -> float:
+        """Shorten the hold of a script that has gone on for `age` seconds since its step failed.
+
+        A fault that comes after the grace did not kill that step. One that has been reported
+        already may have, and a daemon under cron has yet to see it.
+        """
+        if (left := self._config.recovery.fault_grace - age) > 0:
+            return min(seconds, left)
+        if age < rules.EXTENSION:
+            names = fold(node for job in self._jobs for node in job.nodes)
+            with contextlib.suppress(SlurmError):
+                if rules.in_trouble(self._slurm.nodes(f"--nodes={names}").values(), self._config):
+                    return seconds
+        return 0
 
     def _look(self) -> bool:
         """It is requeued here if the daemon has marked it so."""

@@ -28,6 +28,10 @@ class Request:
     def unsettled(self) -> bool:
         return self._sending.is_alive() or time.monotonic() < self._answers_by
 
+    def wait(self, seconds: float) -> None:
+        """Wait until every node has taken it or refused it, for so long at most."""
+        self._sending.join(seconds)
+
     def renew(self) -> None:
         """The controller has been away, which may have cut off the request or a node's report."""
         self._answers_by = time.monotonic() + _PROBE_TIME

@@ -1,86 +1,98 @@
 """The TaskEpilog's first part: has the job failed? Every batch job runs it, so it is light.
 
-Slurm tells a TaskEpilog no exit status. The script's comes from its step daemon, and the steps'
-from the controller. The controller keeps that one across a requeue, so in a restarted job each
-step's first tasks on the script's node leave a mark if they fail.
+Slurm tells a TaskEpilog no exit status, so the script's comes from its step daemon.
 """
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import time
 
-from slurm_nvl.files.places import failed_step_mark
 from slurm_nvl.slurm import stepd
-from slurm_nvl.slurm.derived import exit_record
+from slurm_nvl.slurm.derived import ExitRecord, allow_requeue
+from slurm_nvl.supervisor.last_step import LastStep
 
-_STEP_END_WAIT = 2  # seconds that a step whose tasks are over is given to report to the controller
+_LONGEST_SHIELD = 3600  # seconds
+
+
+class _Ending:
+    """A batch job on its script's node, as the hook's arguments and variables describe it."""
+
+    def __init__(self) -> None:
+        self.job, node = os.environ["SLURM_JOB_ID"], os.environ["SLURMD_NODENAME"]
+        # "script" or "task", which the hook of version 0.1.0 does not say; and perhaps "noted".
+        spool, *self.words = sys.argv[1:]
+        found = stepd.steps_on(node, spool)
+        own = {path: step for job, step, path in found if str(job) == self.job}
+        self.script = next((path for path in own if own[path] == stepd.BATCH_STEP), "")
+        self.steps = {path: step for path, step in own.items() if step < stepd.FIRST_SPECIAL_STEP}
+        self.last_step = LastStep(spool, self.steps, "noted" in self.words)
+        self.status: int | None = None
+        self.cancelled = False
+        if self.script:
+            with stepd.StepDaemon(self.script) as daemon:
+                (self.status,), self.cancelled = daemon.statuses(), daemon.is_cancelled()
+
+    @property
+    def ran_for(self) -> float:
+        return time.time() - os.stat(self.script).st_mtime
+
+    def ask_slurm(self) -> tuple[ExitRecord, float | None]:
+        """Return the controller's record, and when the last step failed if it did."""
+        if self.cancelled:
+            return ExitRecord(self.job), None
+        self.last_step.await_reports()
+        record, began = ExitRecord(self.job), os.environ.get("SLURM_JOB_START_TIME", "")
+        since = int(began) if began.isdigit() else os.stat(self.script).st_mtime - 1
+        return record, self.last_step.failed_at(record, since)
 
 
 def main() -> None:
-    job, node = os.environ["SLURM_JOB_ID"], os.environ["SLURMD_NODENAME"]
-    spool, *ended = sys.argv[1:]  # "script" or "task"; the hook of version 0.1.0 does not say
-    found = stepd.steps_on(node, spool)
-    sockets = [(step, path) for number, step, path in found if str(number) == job]
-    script = next((path for step, path in sockets if step == stepd.BATCH_STEP), None)
-    if script is None:
+    ending = _Ending()
+    if ending.status is None:  # a step's task has ended, and the script goes on
+        step = os.environ.get("SLURM_STEP_ID", "")
+        if "noted" in ending.words and ending.script and stepd.is_numbered(step):
+            ending.last_step.note(int(step))
         return
-    steps = [path for step, path in sockets if step < stepd.FIRST_SPECIAL_STEP]
-    restarts = os.environ.get("SLURM_RESTART_COUNT", "0")
-    mark = failed_step_mark(job, restarts)
-    with stepd.StepDaemon(script) as daemon:
-        (status,), cancelled = daemon.statuses(), daemon.is_cancelled()
-    if status is None:  # a step's task has ended, and the script goes on
-        if not cancelled and any(any(_statuses(path)) for path in steps):
-            with contextlib.suppress(FileExistsError):
-                os.close(os.open(mark, os.O_CREAT | os.O_EXCL, 0o600))
+    if "task" in ending.words:  # it has outlived the script, whose own TaskEpilog does the rest
         return
-    if ended == ["task"]:  # it has outlived the script, whose own TaskEpilog does the rest
-        return
-    marked = _take(mark)
-    ran_for = time.time() - os.stat(script).st_mtime
-    # The signal that a job checkpoints on may be SIGTERM, so a cancelled one is asked about too.
-    failed = not cancelled and (bool(status) or marked or _a_step_fails_now(steps))
-    if not failed:
-        step_failed, signalled = exit_record(job)
-        failed = not cancelled and step_failed and restarts == "0"
-    if failed or signalled:
+    ran_for, failed_at, more_to_do = ending.ran_for, None, False
+    if ending.status and not ending.cancelled:
+        failed_at = time.time()
+    else:  # the signal that a job checkpoints on may be SIGTERM, so a cancelled one asks too
+        record, failed_at = ending.ask_slurm()
+        more_to_do = record.signalled or record.tagged
+    ending.last_step.forget()
+    if failed_at or more_to_do:
         from slurm_nvl.supervisor.hold import hold_own_job
 
-        hold_own_job(script, ran_for, failed)
-    if cancelled and steps and ended == ["script"]:  # a task would be waiting for itself
+        hold_own_job(ending.script, ran_for, failed_at, script_failed=bool(ending.status))
+    # A task would be waiting for itself.
+    if ending.cancelled and ending.steps and "script" in ending.words:
         from slurm_nvl.supervisor.last_reports import wait_for_srun
 
-        wait_for_srun(job, steps)
+        wait_for_srun(ending.job, list(ending.steps))
 
 
-def _take(mark: str) -> bool:
-    try:
-        mine = os.lstat(mark).st_uid == os.getuid()
-        os.unlink(mark)
-    except OSError:
-        return False
-    return mine
+def shield() -> None:
+    """Keep a job that has finished from being requeued, until the hook sends SIGTERM.
 
+    It stays RUNNING for as long as the site's own TaskEpilog takes, and to the daemon it then looks
+    like a job at work. Slurm's own switch is used, as no requeue can race with that.
+    """
+    import signal
 
-def _statuses(path: str) -> list[int | None]:
-    try:
-        with stepd.StepDaemon(path) as daemon:
-            return daemon.statuses()
-    except OSError:  # it has ended
-        return []
-
-
-def _a_step_fails_now(steps: list[str]) -> bool:
-    """srun returns before the controller has heard how its step ended, so this waits for that."""
-    deadline = time.monotonic() + _STEP_END_WAIT
-    for path in steps:
-        while (statuses := _statuses(path)) and time.monotonic() < deadline:
-            if any(statuses):
-                return True
-            if None in statuses:
-                break  # it runs in the background, and ends with the job
-            time.sleep(0.005)
-    return False
+    ending = _Ending()
+    if ending.status != 0 or ending.cancelled:
+        return
+    record, failed_at = ending.ask_slurm()
+    if failed_at or record.signalled or ending.job not in record.requeueable:
+        return
+    # The plain id of an array's last task means the whole array.
+    array, task = (os.environ.get(f"SLURM_ARRAY_{of}_ID") for of in ("JOB", "TASK"))
+    handle = f"{array}_{task}" if array == ending.job else ending.job
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    allow_requeue(handle, False)
+    signal.sigtimedwait({signal.SIGTERM}, _LONGEST_SHIELD)
+    allow_requeue(handle, True)

@@ -20,6 +20,7 @@ from slurm_nvl.supervisor.request import Request
 
 POLL = 1  # seconds between calls to the controller
 
+_PROMPT = 0.3  # seconds in which nodes that all answer have usually taken a request
 _MOST_ASKED_SINGLY = 8  # nodes. For several at once, Slurm's commands fetch every node
 _REPORT_TIME = 3  # seconds by which a failed node's report may follow a healthy node's answer
 
@@ -67,6 +68,8 @@ class VerdictWait(ABC):
             return probing or self._in_trouble(request) or request.unsettled
 
         try:
+            request.wait(_PROMPT)
+            self._say_that_it_is_failing(request)
             while time.time() < end or (time.time() < last and verdict_is_due()):
                 left = end - time.time()
                 self._wait_until(time.time() + (left if 0 < left < POLL else POLL))
@@ -76,10 +79,13 @@ class VerdictWait(ABC):
                     self._ping()
         finally:
             request.withdraw()
-            if self._own_comment is not None:
-                with contextlib.suppress(SlurmError):
-                    self._slurm.update_job(job, comment=self._own_comment)
+            self._take_the_tag_back(job)
         return request
+
+    def _take_the_tag_back(self, job: Job) -> None:
+        if self._own_comment is not None:
+            with contextlib.suppress(SlurmError):
+                self._slurm.update_job(job, comment=self._own_comment)
 
     def _paused(self) -> bool:
         with contextlib.suppress(SlurmError):
@@ -137,9 +143,10 @@ class VerdictWait(ABC):
     def _say_that_it_is_failing(self, request: Request) -> None:
         """So the daemon need not wait out the silence of a node whose machine has gone."""
         job, nodes = self._jobs[0], sum(len(each.nodes) for each in self._jobs)
-        kept_waiting = request.unsettled and time.time() > self._began + 2 * POLL
+        kept_waiting = request.unsettled and not request.delivered
         # Where every node refuses it, the site has no watchers.
-        if self._own_comment is None and (kept_waiting or 0 < len(self._unreached) < nodes):
+        is_missed = kept_waiting or 0 < len(self._unreached) < nodes
+        if is_missed and nodes > 1 and not (self._has_said_exited or job.failing):
             with contextlib.suppress(SlurmError):
                 self._own_comment = self._slurm.tag(job, f"{FAILING_TAG}{job.started}")
 

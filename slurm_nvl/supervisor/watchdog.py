@@ -1,6 +1,7 @@
 """A job's watchdog. It runs beside the script, as the job's owner, and only ever asks.
 
-It asks Slurm for the job's folders, and then for nothing while the job shows progress.
+It asks Slurm for the job's folders, and then for nothing while the job shows progress. Until a job
+with no flag is old enough to be watched, it asks nothing and looks only for a step that has failed.
 """
 
 from __future__ import annotations
@@ -10,12 +11,14 @@ import os
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 from slurm_nvl.config import load_config
 from slurm_nvl.files.state import StateFile
 from slurm_nvl.model import tags
 from slurm_nvl.model.errors import FileError, NvlError, SlurmError, UsageError
-from slurm_nvl.model.progress_record import ProgressRecord, Stall, record_name
+from slurm_nvl.model.evidence import Evidence
+from slurm_nvl.model.progress_record import ProgressRecord, Stall
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job
 from slurm_nvl.model.spans import span
@@ -25,10 +28,12 @@ from slurm_nvl.policy.progress import Progress
 from slurm_nvl.slurm.own_job import Folders, OwnJob
 from slurm_nvl.supervisor import evidence
 from slurm_nvl.supervisor.failed_step import FailedStep
+from slurm_nvl.supervisor.record_place import beside_output, in_home
 from slurm_nvl.supervisor.signs import Signs
 from slurm_nvl.supervisor.watched import WatchedScript
 
 _LOOK, _RETRY = 1, 10  # seconds
+_GLANCES = 10  # in each look, for a failed step
 _HELD_UP = 5  # seconds. A look or a write that takes longer shows that storage has stalled
 _RECORD_EVERY = 60  # seconds
 _LAST_MINUTES = 120  # seconds before the time limit, in which a restart would gain nothing
@@ -39,44 +44,75 @@ def main() -> None:
     os.nice(5)
     script, config = WatchedScript(int(sys.argv[1]), sys.argv[2]), load_config()
     slurm = OwnJob(config.daemon.command_timeout, config.daemon.wake_port)
-    while script.runs and config.manages([script.variables.get("SLURM_JOB_PARTITION", "")]):
-        try:
-            folders = slurm.folders(script.handle)
-        except SlurmError:
-            time.sleep(_RETRY)
-        else:
-            Watchdog(script, folders, config, slurm).run()
-            break
+    if config.manages([script.variables.get("SLURM_JOB_PARTITION", "")]):
+        Watchdog(script, config, slurm).run()
 
 
 class Watchdog:
-    def __init__(
-        self, script: WatchedScript, folders: Folders, config: Config, slurm: OwnJob
-    ) -> None:
-        self._folders = folders
+    def __init__(self, script: WatchedScript, config: Config, slurm: OwnJob) -> None:
         self._script, self._config, self._slurm = script, config, slurm
-        self._file = StateFile(folders.output / record_name(script.job_id), ProgressRecord)
+        outputs = script.outputs if script.spans_nodes else []
+        self._failed_step = FailedStep(script.job_id, outputs, slurm)
         self._record = ProgressRecord(int(script.variables.get("SLURM_RESTART_COUNT", "0")))
-        with contextlib.suppress(OSError, ValueError, NvlError):
-            self._record.stalls = self._file.peek().stalls
         self._said: set[str] = set()  # the kinds of request made since the last progress
         self._stall: Stall | None = None  # likewise
         self._recorded = 0.0
+        self._has_flags = True  # so has a job whose flags are wrong
+        with contextlib.suppress(UsageError):
+            self._has_flags = script.asked_for(Path("/")) != Watch()
 
     def run(self) -> None:
-        watch = None
         try:
-            watch = self._script.asked_for(self._folders.work)
+            if folders := self._await_folders():
+                self._watch(folders)
+        finally:
+            self._failed_step.withdraw()
+
+    def _await_folders(self) -> Folders | None:
+        """None if the script ends first."""
+        due = 0 if self._has_flags else self._script.began + self._config.stalls.learn_after
+        while self._script.runs:
+            if time.monotonic() >= due:
+                with contextlib.suppress(SlurmError):
+                    return self._slurm.folders(self._script.handle)
+                due = time.monotonic() + _RETRY
+            self._sleep(_LOOK)
+        return None
+
+    def _sleep(self, seconds: float) -> None:
+        """Look for a failed step meanwhile, of which the daemon must learn at once."""
+        glances = _GLANCES if self._script.spans_nodes else 1
+        for _ in range(glances):
+            time.sleep(seconds / glances)
+            if not self._script.runs:
+                return
+            self._failed_step.look(time.monotonic())
+
+    def _watch(self, folders: Folders) -> None:
+        self._open_record(folders.output)
+        try:
+            watch = self._script.asked_for(folders.work)
             self._follow(watch, Signs(watch, self._script.outputs))
         except UsageError as error:
-            if watch != Watch():  # or no one has asked for it
+            if self._has_flags:
                 self._record.unwatched = str(error)
                 self._save()
                 self._ask(tags.BLIND)
                 return
-        if not self._record.stalls:
+        if self._path and not self._record.stalls:
             with contextlib.suppress(OSError):
-                self._file.path.unlink()
+                self._path.unlink()
+
+    def _open_record(self, output: Path) -> None:
+        """Take over the stalls of earlier runs, from either place."""
+        beside = beside_output(self._script.job_id, output)
+        self._path = (
+            beside if self._has_flags else in_home(self._script.job_id, output, os.getuid())
+        )
+        for path in filter(None, (self._path, beside)):
+            with contextlib.suppress(OSError, ValueError, NvlError):
+                stalls = self._record.stalls or StateFile(path, ProgressRecord).peek().stalls
+                self._record.stalls = stalls
 
     def _follow(self, watch: Watch, signs: Signs) -> None:
         site, variables = self._config.stalls, self._script.variables
@@ -84,15 +120,9 @@ class Watchdog:
         by_site |= variables.get("SLURM_JOB_QOS") in site.restart_qos
         self._signs = signs
         self._progress = Progress(watch, site, self._script.began, time.monotonic(), by_site)
-        failed_step = FailedStep(self._script.job_id, self._script.outputs, self._slurm)
-        try:
-            while self._script.runs:
-                self._look(after=_LOOK)
-                if self._script.runs:
-                    failed_step.look(time.monotonic())
-                self._judge(time.monotonic())
-        finally:
-            failed_step.withdraw()
+        while self._script.runs:
+            self._look(after=_LOOK)
+            self._judge(time.monotonic())
 
     def _judge(self, now: float) -> None:
         if self._progress.has_stalled(now):
@@ -107,7 +137,8 @@ class Watchdog:
     def _look(self, after: float = 0) -> bool:
         """Whether the job has shown progress, or has an excuse."""
         began = time.monotonic()
-        time.sleep(after)
+        if after:
+            self._sleep(after)
         try:
             count, unsure = self._signs.look(), self._signs.missed_some
         except OSError:
@@ -143,7 +174,7 @@ class Watchdog:
         stall, began = self._stall_with(finding), time.monotonic()
         heading = f"Job {job.handle} had shown no progress for {span(quiet_for)} at {time.ctime()}."
         try:
-            evidence.save(self._folders.output / stall.evidence, heading, finding, found)
+            self._save_evidence(stall, heading, finding, found)
             on_storage = finding.storage or time.monotonic() - began > _HELD_UP
         except FileError:
             on_storage = True  # a full disk silences a job that works
@@ -157,6 +188,20 @@ class Watchdog:
         self._record_the_rhythm()
         if self._ask(tags.FUTILE) if futile else self._ask(tags.STALL, finding.node):
             self._stall = stall
+
+    def _save_evidence(self, stall: Stall, heading: str, finding: Finding, found: Evidence) -> None:
+        """Raise FileError if the disk of the job's output cannot be written to."""
+        if self._has_flags and self._path:
+            evidence.save(self._path.with_name(stall.evidence), heading, finding, found)
+            return
+        name, stall.evidence = stall.evidence, ""
+        if self._path:
+            with contextlib.suppress(FileError, OSError):  # its home says nothing of that disk
+                self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                evidence.save(self._path.with_name(name), heading, finding, found)
+                stall.evidence = str(self._path.with_name(name))
+        where = f" The evidence is in {stall.evidence}." if stall.evidence else ""
+        evidence.tell(self._script.outputs, f"{heading}{where}")
 
     def _is_excused(self, job: Job) -> bool:
         """It is suspended, is ending, checkpoints at a signal, or is being dealt with already."""
@@ -213,8 +258,11 @@ class Watchdog:
 
     def _save(self) -> None:
         self._recorded, self._record.written = time.monotonic(), int(time.time())
-        with contextlib.suppress(FileError, OSError):
-            self._file.save(self._record)
+        if self._path:
+            with contextlib.suppress(FileError, OSError):
+                if not self._has_flags:
+                    self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                StateFile(self._path, ProgressRecord).save(self._record)
 
 
 if __name__ == "__main__":

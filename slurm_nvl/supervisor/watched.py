@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from slurm_nvl.files import processes
@@ -13,6 +14,11 @@ from slurm_nvl.model import watch
 from slurm_nvl.model.watch import Watch
 
 SCRIPT_HEAD = 2**16  # bytes of a script in which #NVL lines are looked for
+
+
+def spans_nodes(variables: Mapping[str, str]) -> bool:
+    """Whether a script with these variables has other nodes than its own."""
+    return variables.get("SLURM_JOB_NUM_NODES", "1") != "1" or "SLURM_HET_SIZE" in variables
 
 
 class WatchedScript:
@@ -26,6 +32,10 @@ class WatchedScript:
         self.outputs = [f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2"]
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(self._birth) / os.sysconf("SC_CLK_TCK")
         self.began = time.monotonic() - age
+
+    @property
+    def spans_nodes(self) -> bool:
+        return spans_nodes(self.variables)
 
     @property
     def runs(self) -> bool:

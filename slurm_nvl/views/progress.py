@@ -17,10 +17,8 @@ def explain_progress(record: ProgressRecord, running: bool, now: float) -> Itera
         yield from _rhythm(record, now)
     for stall in record.stalls:
         named = f"{stall.node} was named" if stall.node else "no node was named"
-        yield (
-            f"It stalled {span(now - stall.at)} ago, and {named}: {stall.finding}. "
-            f"The evidence is in {stall.evidence}."
-        )
+        where = f" The evidence is in {stall.evidence}." if stall.evidence else ""
+        yield f"It stalled {span(now - stall.at)} ago, and {named}: {stall.finding}.{where}"
 
 
 def _rhythm(record: ProgressRecord, now: float) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Jobs that hang, and restarts that their owners ask for."""
 
 import json
+import re
 
 import pytest
 
@@ -9,6 +10,7 @@ from harness.lockstep import PLAIN, install, under_way
 from harness.standby import StandbyJob
 
 HOME = "/home/researcher"
+RECORDS = f"{HOME}/.local/state/slurm-nvl"
 FLAGS = ("--nvl-stall=6s", "--nvl-progress=^step [0-9]+")
 
 
@@ -102,8 +104,10 @@ def test_with_no_flags_the_owner_is_told_and_only_a_site_can_have_the_job_restar
     wait("the warning", lambda: "may have hung" in lab.output(told))
     assert "may have hung" in lab.run("slurm-nvl", "events", "--job", told, root=True)
     assert lab.job(told).restarts == 0
+    assert not re.search("slurm-nvl|stall", lab.run("ls", "-a"))
+    assert f"{told}-" in lab.run("ls", RECORDS)
     lab.run("scancel", told)
-    wait("its record to go", lambda: f".slurm-nvl-{told}.json" not in lab.run("ls", "-a"))
+    wait("its record to go", lambda: not re.search(f"^{told}-", lab.run("ls", RECORDS), re.M))
 
 
 @pytest.mark.both_releases

@@ -1,5 +1,6 @@
 """The watchdog's decisions, with a clock, a job and nodes that the test controls."""
 
+import pwd
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -28,15 +29,18 @@ class Run:
         self.output.touch()
         self.listed = Job("1", "RUNNING", "me", ("gpu",), frozenset("ab"), started=BEGAN)
         self.task, self.requests, self.calls = STOPPED, [], 0
+        self.config, self.flags, self.asked_at = Config(), Watch(20, progress="step"), None
         self.each_second = lambda second: second <= 30 and self.log(f"step {second}")
         clock = SimpleNamespace(time=self.time, monotonic=self.time, sleep=self.sleep, ctime=str)
         monkeypatch.setattr(watchdog, "time", clock)
         monkeypatch.setattr(evidence, "gather", lambda *_: Evidence({"b": [self.task]}))
 
     def watch(self, seconds=100):
-        self.job_id, self.variables, self.outputs = "1", {}, [self.output]
+        self.job_id = self.handle = "1"
+        self.variables, self.outputs = {"SLURM_JOB_QOS": "normal"}, [self.output]
+        self.spans_nodes = len(getattr(self.listed, "nodes", "ab")) > 1
         self.began, self.ends, self.is_suspended = self.now, self.now + seconds, False
-        watchdog.Watchdog(self, Folders(self.folder, self.folder), Config(), self).run()
+        watchdog.Watchdog(self, self.config, self).run()
         return self.requests
 
     def log(self, line):
@@ -47,9 +51,9 @@ class Run:
         return self.now
 
     def sleep(self, seconds):
-        if seconds:
-            self.now += seconds
-            self.each_second(self.now - self.began)
+        self.now = round(self.now + seconds, 1)
+        if seconds and self.now % 1 == 0:
+            self.each_second(int(self.now - self.began))
 
     # The script
 
@@ -58,9 +62,13 @@ class Run:
         return self.now < self.ends
 
     def asked_for(self, folder):
-        return Watch(20, progress="step")
+        return self.flags
 
     # Slurm
+
+    def folders(self, handle):
+        self.asked_at = self.now - self.began
+        return Folders(self.folder, self.folder)
 
     def job(self, number):
         self.calls += 1
@@ -69,17 +77,18 @@ class Run:
         return self.listed
 
     def request(self, job, request):
-        assert request.kind != tags.STALL or list(self.folder.glob("slurm-1.stall-*.txt"))
+        if request.kind == tags.STALL and self.flags != Watch():
+            assert list(self.folder.glob("slurm-1.stall-*.txt"))
         self.requests.append((request.kind, request.node, self.now - self.began))
         self.listed = replace(job, request=request if request.kind == tags.STALL else None)
 
     def tag(self, job, tag):
-        self.requests.append((tag, self.now - self.began))
+        self.requests.append((tag, round(self.now - self.began, 1)))
         self.listed = replace(job, failing=True, own_comment="mine")
 
     def update_job(self, job, comment):
         if job.failing:
-            self.requests.append((comment, self.now - self.began))
+            self.requests.append((comment, round(self.now - self.began)))
         self.listed = replace(job, request=None, failing=False, own_comment=None)
 
 
@@ -103,9 +112,9 @@ GAVE_UP, FAILING = "srun: Terminating StepId=1.0", f"{tags.FAILING_TAG}{BEGAN}"
 @pytest.mark.parametrize(
     ("line", "change", "seconds", "said"),
     [
-        (GAVE_UP, {}, 80, [(FAILING, 7), ("mine", 17), (FAILING, 67), ("mine", 77)]),
-        (f"[2026-01-01T00:00:00] {GAVE_UP}", {}, 9, [(FAILING, 7), ("mine", 9)]),
-        (GAVE_UP, {}, 6, []),
+        (GAVE_UP, {}, 80, [(FAILING, 5.2), ("mine", 15), (FAILING, 65.2), ("mine", 75)]),
+        (f"[2026-01-01T00:00:00] {GAVE_UP}", {}, 9, [(FAILING, 5.2), ("mine", 9)]),
+        (GAVE_UP, {}, 5.1, []),
         (GAVE_UP, {"own_comment": "after another tag"}, 30, []),
         (GAVE_UP, {"nodes": frozenset("a")}, 30, []),
         ("srun: error: a: task 0: Exited with exit code 1", {}, 30, []),
@@ -115,6 +124,36 @@ def test_it_says_briefly_and_seldom_that_a_step_has_failed(run, line, change, se
     run.listed = replace(run.listed, **change)
     run.each_second = lambda second: run.log("step" if second % 5 else line)
     assert run.watch(seconds) == said
+
+
+def test_a_job_with_no_flag_has_that_said_from_its_start_and_costs_no_call_until_then(run):
+    run.flags = Watch()
+    run.each_second = lambda second: run.log(GAVE_UP if second == 100 else "step")
+    assert (run.watch(99), run.calls, run.asked_at) == ([], 0, None)
+    assert (run.watch(130), run.asked_at) == ([(FAILING, 100.2), ("mine", 110)], 120)
+
+
+@pytest.mark.parametrize("has_a_home", [True, False])
+def test_a_job_with_no_flag_stalls_with_no_file_in_its_folder(
+    run, monkeypatch, tmp_path_factory, has_a_home
+):
+    home = tmp_path_factory.mktemp("home") if has_a_home else run.folder / "nonexistent"
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: SimpleNamespace(pw_dir=str(home)))
+    short = {"learn_after": 1, "least_quiet": 40, "least_stall": 30}
+    stalls = replace(run.config.stalls, restart_qos=("normal",), **short)
+    run.flags, run.config, seen = Watch(), replace(run.config, stalls=stalls), set()
+
+    def each_second(second):
+        seen.update(path.name for path in run.folder.iterdir())
+        if second <= 70:
+            run.log(f"step {second}")
+
+    run.each_second = each_second
+    assert ([kind for kind, *_ in run.watch(105)], seen) == ([tags.STALL], {"out"})
+    told = run.output.read_text().splitlines()[-1]
+    assert told.startswith("slurm-nvl: Job 1 had shown no progress")
+    saved = [f"The evidence is in {path}." in told for path in home.rglob("slurm-1.stall-*.txt")]
+    assert (saved, len(list(home.rglob("1-*.json")))) == ([True] * has_a_home, has_a_home)
 
 
 def test_a_request_that_no_daemon_takes_is_renewed_and_is_withdrawn_at_progress(run):

@@ -1,0 +1,137 @@
+"""A job that has done its work stays finished, and has met nothing of ours on the way."""
+
+import re
+
+import pytest
+
+from harness.cluster import wait
+from slurm_nvl.lab.layout import kernel_log
+
+XID = "NVRM: Xid (PCI:0018:01:00): 79, GPU has fallen off the bus."
+READS_THE_OUTPUT = "ls -l /proc/$(pgrep -f '[s]upervisor.watchdog')/fd | grep slurm-.*out"
+UNTIL_TOLD = "until [ -e {0} ]; do sleep 0.1; done"
+
+
+def xid_after_the_script(site, job, node, delay):
+    """It is one command, as on a busy machine each entry into the lab adds seconds."""
+    scenario = f"""
+        touch /home/researcher/end-{job}
+        while pgrep -f '[j]ob{int(job):05}/slurm_script'; do sleep 0.05; done
+        sleep {delay}  # the scenario itself, and no wait for anything
+        echo '{XID}' >>{kernel_log(node)}
+    """
+    site.run("timeout", "60", "sh", "-ec", scenario, root=True)
+    wait("the drain", lambda: node in site.drained())
+
+
+def ends_on_cue(site, job, restarts, delay=3):
+    wait("its last step", lambda: f"waiting {restarts}" in site.output(job))
+    xid_after_the_script(site, job, max(site.job(job).nodes), delay)
+
+
+# In its first run, only the last step's task on the second node fails.
+HIDES_FAILURES = """#!/bin/bash
+{0} false || true
+{0} sh -c 'echo waiting ${{SLURM_RESTART_COUNT:-0}}
+    until [ -e end-$SLURM_JOB_ID ]; do sleep 0.1; done
+    [ "$SLURM_RESTART_COUNT" -gt 0 ] 2>/dev/null || [ $SLURM_PROCID != {1} ]'
+rm end-$SLURM_JOB_ID
+echo done
+"""
+
+
+def outcome(site, job):
+    def settled():
+        view = site.job(job)
+        return view if view.state not in ("RUNNING", "COMPLETING") or view.restarts > 1 else None
+
+    view = wait("its end", settled)
+    return view.state, view.restarts
+
+
+@pytest.mark.both_releases
+def test_only_a_last_step_that_failed_restarts_a_script_that_exits_with_0(small_site):
+    site = small_site
+    finishes = site.submit("-N2", script=HIDES_FAILURES.format("srun", "none"))
+    ends_on_cue(site, finishes, 0)
+    assert outcome(site, finishes) == ("COMPLETED", 0)
+    dies = site.submit("-N2", script=HIDES_FAILURES.format("srun", 1))
+    ends_on_cue(site, dies, 0)
+    ends_on_cue(site, dies, 1)
+    assert outcome(site, dies) == ("COMPLETED", 1)
+
+
+def test_so_it_is_on_a_site_with_no_accounting(small):
+    job = small.submit("-N2", script=HIDES_FAILURES.format("srun", 0))
+    ends_on_cue(small, job, 0)
+    ends_on_cue(small, job, 1)
+    assert outcome(small, job) == ("COMPLETED", 1)
+    assert small.attempt("sh", "-c", "ls /tmp/slurm-nvl-*").returncode
+
+
+def test_so_it_is_with_standbys(small_site):
+    site, script = small_site, HIDES_FAILURES.format("nvl-srun", "none")
+    job = site.submit("-N2", "--nvl-standby=1", script=script, using="nvl-sbatch")
+    wait("its last step", lambda: "waiting 0" in site.output(job))
+    xid_after_the_script(site, job, min(site.job(job).nodes), 3)
+    assert outcome(site, job) == ("COMPLETED", 0)
+
+
+def test_a_fault_during_a_slow_task_epilog_of_the_sites_restarts_no_finished_job(small_site):
+    site = small_site
+    (chained,) = re.findall("^chained=(.+)", site.read("/etc/slurm/nvl-task-epilog.sh"), re.M)
+    site.write(chained, f"#!/bin/sh\n{UNTIL_TOLD.format('/home/researcher/clean')}\n", "755")
+    script = f"#!/bin/sh\necho waiting 0\n{UNTIL_TOLD.format('end-$SLURM_JOB_ID')}\n"
+    job = site.submit("-N2", script=script)
+    ends_on_cue(site, job, 0)
+    wait("the daemon's decision", lambda: site.run("slurm-nvl", "events", "--job", job, root=True))
+    site.run("touch", "clean")
+    assert outcome(site, job) == ("COMPLETED", 0)
+    assert site.field(job, "Requeue") == "1"
+
+
+def test_a_job_with_no_flag_can_remove_its_log_folder(small_site):
+    site = small_site
+    site.configure("stalls: {learn_after: 1}\nhealth: {interval: 299}")
+    site.run("mkdir", "logs")
+    work = "until [ -e end ]; do echo step; sleep 0.2; done"
+    job = site.submit("-ologs/out", script=f"#!/bin/sh\n{work}\nrm logs/out\nrmdir logs\n")
+    wait("its rhythm", lambda: "shows progress every" in site.why(job), limit=120)
+    site.run("touch", "end")
+    assert outcome(site, job) == ("COMPLETED", 0)
+
+
+def test_a_young_job_with_no_flag_says_that_its_step_has_failed(small_site):
+    site = small_site
+    step = f"srun --kill-on-bad-exit sh -c '{UNTIL_TOLD.format('end')}; exit 1'"
+    job = site.submit(
+        "-N2", "--comment=mine", script=f"#!/bin/sh\n{step}\n{UNTIL_TOLD.format('go')}\n"
+    )
+    wait("its watchdog", lambda: site.attempt("pgrep", "-f", "[s]upervisor.watchdog").stdout, 30)
+    wait("its files", lambda: site.attempt("sh", "-c", READS_THE_OUTPUT, root=True).stdout)
+    site.run("touch", "end")
+    wait("the tag", lambda: site.field(job, "Comment").startswith("nvl-failing="), limit=10)
+    site.run("touch", "go")
+    assert outcome(site, job) == ("COMPLETED", 0)
+    assert site.field(job, "Comment") == "mine"
+
+
+@pytest.mark.both_releases
+def test_no_step_daemon_of_an_unknown_release_is_called(small_site):
+    """Slurm seems to be upgraded under the running watchers, and no one runs init."""
+    site = small_site
+    site.add_to_slurm_conf("SlurmdDebug=debug3")
+
+    def callers():
+        """Slurm's own calls come from root, in the protocol of its release."""
+        job = site.submit("-N1", script="#!/bin/sh\nsrun sleep 3\n")
+        site.wait_state(job, "COMPLETED")
+        log = site.read(f"/var/log/slurm/{min(site.job(job).nodes)}.log")
+        calls = re.findall(rf"\[{job}\.\w+\] .*Protocol Version (\d+) from uid=(\d+)", log)
+        own = {"24.11": "10752", "26.05": "11520"}[site.version[:5]]
+        return {"owner" if uid != "0" else "root" for n, uid in calls if (n, uid) != (own, "0")}
+
+    assert "owner" in callers()
+    site.write("/run/next-slurmd", "#!/bin/sh\necho slurm 27.05.0\n", "755")
+    site.run("mount", "--bind", "/run/next-slurmd", "/usr/sbin/slurmd", root=True)
+    assert callers() == set()
