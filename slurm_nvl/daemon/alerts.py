@@ -35,7 +35,7 @@ class _Sent:
 
 class Alerter:
     def __init__(self, settings: AlertSettings, folder: Path) -> None:
-        self._settings, self._file = settings, StateFile(folder / FILE_NAME, _Sent)
+        self._settings, self._file = settings, StateFile(folder / FILE_NAME, _Sent, only_times=True)
         self._commands = (
             {"the alert command": shlex.split(settings.command)} if settings.command else {}
         )

@@ -22,6 +22,8 @@ from slurm_nvl.config import load_config
 from slurm_nvl.daemon.clock import Clock
 from slurm_nvl.daemon.executor import execute, log_step
 from slurm_nvl.files.logs import start_logging
+from slurm_nvl.files.state import set_aside
+from slurm_nvl.files.text import is_special
 from slurm_nvl.model.errors import NvlError
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.settings import Config
@@ -86,6 +88,8 @@ def main() -> None:
     os.umask(0o077)
     try:
         path = Path(config.daemon.state_dir, LOG_NAME)
+        if is_special(path):
+            set_aside(path, ValueError("it is not a regular file"))
         file = logging.handlers.RotatingFileHandler(path, maxBytes=2**22, backupCount=1)
         start_logging(config.daemon.log_format, file)
     except OSError:

@@ -12,18 +12,20 @@ import re
 import sqlite3
 import string
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from slurm_nvl.daemon import journal_v1
 from slurm_nvl.daemon.clock import Clock
+from slurm_nvl.daemon.journal_rows import hide_senseless_rows, is_a_step, say_left_out
 from slurm_nvl.files.state import give_to_folder_owner, set_aside
-from slurm_nvl.files.text import file_errors
+from slurm_nvl.files.text import file_errors, is_special, refuse_special
 from slurm_nvl.model.actions import Action, subject_of
 from slurm_nvl.model.errors import FileError, HostlistError, JournalError
 from slurm_nvl.model.hostlist import expand, fold
+from slurm_nvl.model.snapshot import Node
 
 FILE_NAME = "journal.sqlite"
 
@@ -117,13 +119,17 @@ def read_steps(
         named = named if _version(database) == _VERSION else "what"
         only = "AND incident != ''" if in_incidents and named != "what" else ""
         query = (
-            f"SELECT * FROM steps WHERE at >= ? AND instr(what, ?) AND instr({named}, ?) "
+            f"SELECT * FROM steps WHERE (at >= ? OR at < 0) AND instr(what, ?) "
+            f"AND instr({named}, ?) "
             f"AND instr({named}, ?) AND instr({named}, ?) {only} ORDER BY id DESC LIMIT ?"
         )
         words = (job or "", stem, incident or "")
         limit = -1 if job or node or incident else last
         # Fetched whole, because the daemon cannot write for as long as a query is open.
         rows = database.execute(query, (since, holding, *words, limit)).fetchall()
+        if not all(map(is_a_step, rows)):
+            say_left_out(path, "steps")
+            rows = list(filter(is_a_step, database.execute(query, (since, holding, *words, -1))))
         steps = (
             step
             for step in map(_step, rows)
@@ -161,9 +167,11 @@ class Journal:
 
     def __init__(self, folder: Path, clock: Clock = time) -> None:
         self.path, self._clock = folder / FILE_NAME, clock
+        self._taken_over: set[str] | None = None  # the table of that name, once it has been read
 
     def resume(self) -> None:
         """Check that the journal can be written, and close what a killed run left open."""
+        self._taken_over = None
         for step in self.steps("outcome IS NULL"):
             _log.warning("the last run ended at: %s; going on from Slurm's state", step.what)
         self._execute("UPDATE steps SET outcome = 'interrupted' WHERE outcome IS NULL")
@@ -189,12 +197,44 @@ class Journal:
         kind, what = ("NodeOut", "is drained") if out else ("NodeBack", "is back in service")
         self._insert(at=at, kind=kind, what=f"node {node} {what}", outcome="seen", node=node)
 
+    def follow(
+        self,
+        was_out: Mapping[str, int],
+        out: Mapping[str, int],
+        nodes: Mapping[str, Node],
+        now: float,
+    ) -> None:
+        """Record what has become of the nodes that we had drained, or have now.
+
+        One whose drain has got another's reason is no longer ours, but is not back until it is in
+        service. Those are kept in a table, as the steps are too many to search at each run.
+        """
+        if self._taken_over is None:
+            rows, _ = self._on_taken_over("SELECT node FROM taken_over WHERE typeof(node) = 'text'")
+            self._taken_over = {row[0] for row in rows}
+        for name in sorted((was_out.keys() ^ out.keys()) | self._taken_over):
+            node = nodes.get(name)
+            if name in out or (node and node.in_service):
+                self.observed(name, out.get(name, now), name in out)
+                if name in self._taken_over:
+                    self._on_taken_over("DELETE FROM taken_over WHERE node = ?", name)
+                    self._taken_over.remove(name)
+            elif name not in self._taken_over:
+                what = f"node {name} {_why_not_ours(node)}"
+                self._on_taken_over("INSERT OR IGNORE INTO taken_over VALUES (?)", name)
+                self._insert(at=now, kind="NodeTakenOver", what=what, outcome="seen", node=name)
+                self._taken_over.add(name)
+
     def end(self, step: int, outcome: str) -> None:
         self._execute("UPDATE steps SET outcome = ? WHERE id = ?", ascii(outcome)[1:-1], step)
 
     def steps(self, where: str = "1") -> list[Step]:
         rows, _ = self._execute(f"SELECT * FROM steps WHERE {where} ORDER BY id")
         return [Step(*row) for row in rows]
+
+    def _on_taken_over(self, statement: str, *values: str) -> tuple[list[sqlite3.Row], int]:
+        self._execute("CREATE TABLE IF NOT EXISTS taken_over (node TEXT PRIMARY KEY)")
+        return self._execute(statement, *values)
 
     def _insert(self, **row: object) -> int:
         insert = f"INSERT INTO steps ({', '.join(row)}) VALUES ({', '.join('?' for _ in row)})"
@@ -218,6 +258,8 @@ class Journal:
             ) from None
 
     def _attempt(self, statement: str, values: tuple[object, ...]) -> tuple[list[sqlite3.Row], int]:
+        for path in filter(is_special, _files_of(self.path)):
+            set_aside(path, ValueError("it is not a regular file"))
         if not self.path.exists():
             self._create()
         with contextlib.closing(sqlite3.connect(self.path, isolation_level=None)) as database:
@@ -241,15 +283,29 @@ class Journal:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
+    for each in _files_of(path):
+        refuse_special(each)
     with file_errors(path, "read"), open(path, "rb"):
         address = f"{path.absolute().as_uri()}?mode=ro"
     try:
         with contextlib.closing(sqlite3.connect(address, uri=True)) as database:
             if _version(database) > _VERSION:
                 raise FileError(path, "it is from a newer slurm-nvl: upgrade")
+            hide_senseless_rows(database, path)
             yield database
-    except (sqlite3.Error, TypeError) as error:
+    except (sqlite3.Error, TypeError, ValueError) as error:
         raise FileError(path, f"it is not a whole journal ({error}): copy it again") from None
+
+
+def _files_of(path: Path) -> list[Path]:
+    """The journal, and the files that SQLite looks for beside it."""
+    return [path.with_name(path.name + suffix) for suffix in ("", "-journal", "-wal", "-shm")]
+
+
+def _why_not_ours(node: Node | None) -> str:
+    if node is None:
+        return "is no longer in Slurm"
+    return f"stays out of service, now for someone else's reason: {ascii(node.reason)[1:-1]}"
 
 
 def _counts(database: sqlite3.Connection) -> bool:

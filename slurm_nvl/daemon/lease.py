@@ -8,19 +8,24 @@ a machine that has died. Each new holder creates the file with the next number, 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
+import re
 import socket
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 from slurm_nvl.daemon.clock import Clock
-from slurm_nvl.files.state import give_to_folder_owner
-from slurm_nvl.files.text import file_errors, write_text
+from slurm_nvl.files.state import give_to_folder_owner, set_aside
+from slurm_nvl.files.text import file_errors, is_special, write_text
 from slurm_nvl.model.errors import NvlError
 
 _RENEW_AFTER = 5  # seconds
 _MARGIN = 10  # seconds, for the gap between renewals and for clocks that differ
+_LONGEST_TERM = 3600  # seconds: well beyond what any setting, or a clock that is off, accounts for
+_NAME = re.compile(r"lease\.([1-9][0-9]{0,99})")
+_log = logging.getLogger(__name__)
 
 
 class Superseded(NvlError):
@@ -45,20 +50,32 @@ class Lease:
         self.folder, self._clock, self._host = folder, clock, host or socket.gethostname()
         # A step that is begun just before a renewal is due must have ended when the lease does.
         self._term = _RENEW_AFTER + command_timeout + _MARGIN
-        self._held = Holder()
+        self._held, self._damaged = Holder(), 0
 
     def holder(self) -> Holder:
         """The latest one, whose term may be over."""
         with file_errors(self.folder, "read"):
             if not (numbers := self._numbers()):
                 return Holder()
+            number = max(numbers)
             try:
-                host, until = self._path(max(numbers)).read_text().split()
-                return Holder(max(numbers), host, float(until))
+                return self._read(number)
             except FileNotFoundError:  # its successor has just removed it
                 return self.holder()
-            except ValueError:  # damaged, which must not keep every daemon out for good
-                return Holder(max(numbers))
+            except ValueError:  # which must not keep every daemon out for good
+                if number != self._damaged:
+                    _log.warning("%s makes no sense, so it counts as over", self._path(number))
+                self._damaged = number
+                return Holder(number)
+
+    def _read(self, number: int) -> Holder:
+        """A damaged one is a ValueError."""
+        if is_special(path := self._path(number)) or path.is_symlink():
+            raise ValueError(path)
+        host, until = path.read_text().split()
+        if not 0 <= float(until) <= self._clock.time() + _LONGEST_TERM:
+            raise ValueError(until)
+        return Holder(number, host, float(until))
 
     def require_free(self, patience: float = 0) -> Holder:
         """Raise Superseded if another machine has the lease, or had it within `patience` s."""
@@ -93,6 +110,8 @@ class Lease:
         with file_errors(self.folder, "write"):
             self.folder.mkdir(0o700, exist_ok=True)
             give_to_folder_owner(self.folder)
+            if is_special(draft):
+                set_aside(draft, ValueError("it is not a regular file"))
             write_text(draft, f"{holder.host} {holder.until!r}\n", 0o600)
             give_to_folder_owner(draft)
             if not new:
@@ -102,11 +121,12 @@ class Lease:
                 os.link(draft, path)
             draft.unlink()
             for number in self._numbers():
-                if number < holder.number:
+                if number < holder.number and not self._path(number).is_dir():
                     self._path(number).unlink(missing_ok=True)
 
     def _numbers(self) -> list[int]:
-        return [int(path.suffix[1:]) for path in self.folder.glob("lease.*[0-9]")]
+        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("lease.*"))
+        return [int(name[1]) for name in names if name]
 
     def _path(self, number: int) -> Path:
         return self.folder / f"lease.{number}"

@@ -220,8 +220,7 @@ class Daemon:
         plan = self._plan(snapshot, history)
         acted, routine = self._carry_out(plan, snapshot, history)
         self._recorder.observe(snapshot, plan, self._slurm)
-        for node in sorted(was_out.keys() ^ history.out.keys()):
-            self._journal.observed(node, history.out.get(node, snapshot.now), node in history.out)
+        self._journal.follow(was_out, history.out, snapshot.nodes, snapshot.now)
         gathering_alert = self._report(snapshot, plan, history)
         done = Pass(
             acted, self._steps.failing, waits=plan.waits or gathering_alert, routine=routine

@@ -17,7 +17,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from slurm_nvl.daemon import journal
 from slurm_nvl.files.state import StateFile
-from slurm_nvl.files.text import file_errors, write_bytes
+from slurm_nvl.files.text import file_errors, refuse_special, write_bytes
 from slurm_nvl.model.errors import FileError
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Snapshot
@@ -45,7 +45,7 @@ class Exporter:
 
     def __init__(self, config: Config) -> None:
         self._config, self._due = config, 0.0
-        self._file = StateFile(Path(config.daemon.state_dir, FILE_NAME), _Counts)
+        self._file = StateFile(Path(config.daemon.state_dir, FILE_NAME), _Counts, only_times=True)
         self._unsaved = Counter[str]()
         self._families: list[Metric] = []
         self.uncounted: str | None = None  # why the last text had NaN for the counts of steps
@@ -76,6 +76,7 @@ class Exporter:
         self._due = time.monotonic() + settings.interval
         text = self.text(snapshot)
         if settings.file:
+            refuse_special(Path(settings.file))
             write_bytes(Path(settings.file), text)
 
     def text(self, snapshot: Snapshot) -> bytes:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
 
+from slurm_nvl.daemon.journal_rows import lists_nodes
 from slurm_nvl.daemon.records import Recorder
 from slurm_nvl.files.state import StateFile
 from slurm_nvl.model.history import History
@@ -18,6 +19,22 @@ from slurm_nvl.slurm.backend import Backend
 HISTORY_NAME = "history.json"
 
 _LEAST_SPACE = 64 * 1024  # bytes, enough for the steps of a recovery
+_log = logging.getLogger(__name__)
+
+
+class _Copy(StateFile[History]):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, History, only_times=True)
+
+    def peek(self) -> History:
+        """Also check what the fields' types do not say."""
+        history = super().peek()
+        refusals = [*history.refused_fences.values(), *history.refused_requeues.values()]
+        if any(len(times) != 2 for times in refusals):
+            raise ValueError("its refusals make no sense")
+        if not all(lists_nodes(fence.nodes) for fence in history.unsaved.values()):
+            raise ValueError("its fences make no sense")
+        return history
 
 
 class HistoryFile:
@@ -25,7 +42,7 @@ class HistoryFile:
 
     def __init__(self, folder: Path, shared: Path | None) -> None:
         folders = [shared, folder] if shared else [folder]
-        self._copies = [StateFile(each / HISTORY_NAME, History) for each in folders]
+        self._copies = [_Copy(each / HISTORY_NAME) for each in folders]
 
     def load(self) -> History:
         written = [copy for copy in self._copies if os.path.exists(copy.path)] or self._copies
@@ -39,8 +56,13 @@ class HistoryFile:
 def read_state(config: Config, slurm: Backend) -> tuple[Snapshot, History]:
     """The cluster, and as much of its past as this user may read. Nothing is locked or written."""
     snapshot, history = slurm.snapshot(), History()
-    with contextlib.suppress(OSError, ValueError):
-        history = StateFile(Path(config.daemon.state_dir, HISTORY_NAME), History).peek()
+    path = Path(config.daemon.state_dir, HISTORY_NAME)
+    try:
+        history = _Copy(path).peek()
+    except ValueError as error:
+        _log.warning("%s is corrupt (%s), and is left out", path, error)
+    except OSError:
+        pass
     history.observe(snapshot, config.returns)
     proofs.observe(snapshot, config, history)
     recorder = Recorder(Path(config.daemon.state_dir), config)

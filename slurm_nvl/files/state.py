@@ -12,10 +12,13 @@ import typing
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from slurm_nvl.files.text import file_errors, write_text
+from slurm_nvl.files.text import file_errors, is_special, write_text
 from slurm_nvl.model.errors import FileError
 
+LATEST_TIME = 2**37  # seconds since the epoch: the year 6325, which every clock can still show
+
 _FORMAT = 1
+_LARGEST = 2**64  # of any number that is kept
 _State = TypeVar("_State")
 _log = logging.getLogger(__name__)
 
@@ -23,8 +26,10 @@ _log = logging.getLogger(__name__)
 class StateFile(Generic[_State]):
     """For one writer at a time. A field that the file lacks takes its default."""
 
-    def __init__(self, path: Path, kind: type[_State]) -> None:
+    def __init__(self, path: Path, kind: type[_State], only_times: bool = False) -> None:
+        """`only_times` is for a file whose numbers are all times, lengths of time or counts."""
         self.path, self._kind = path, kind
+        self._least, self._most = (0, LATEST_TIME) if only_times else (-_LARGEST, _LARGEST)
 
     def load(self) -> _State:
         """A damaged file is moved aside."""
@@ -37,10 +42,19 @@ class StateFile(Generic[_State]):
 
     def peek(self) -> _State:
         """Changes nothing. A damaged file is a ValueError, and an unreadable one an OSError."""
+        if is_special(self.path):
+            raise ValueError("it is not a regular file")
         try:
-            fields = json.loads(self.path.read_bytes())
+            fields = json.loads(
+                self.path.read_bytes(),
+                parse_int=lambda text: self._in_range(int(text)),
+                parse_float=lambda text: self._in_range(float(text)),
+                parse_constant=lambda text: self._in_range(float(text)),
+            )
         except FileNotFoundError:
             return self._kind()
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
         if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
             raise ValueError("it has no format number")
         if fields.pop("format") > _FORMAT:
@@ -50,11 +64,19 @@ class StateFile(Generic[_State]):
 
     def save(self, state: Any) -> None:
         text = json.dumps({"format": _FORMAT, **dataclasses.asdict(state)}, sort_keys=True)
+        if is_special(self.path):
+            with file_errors(self.path, "write"):
+                set_aside(self.path, ValueError("it is not a regular file"))
         with contextlib.suppress(OSError):
             if self.path.read_bytes() == text.encode():
                 return
         write_text(self.path, text, 0o600)
         give_to_folder_owner(self.path)
+
+    def _in_range(self, number: float) -> float:
+        if not self._least <= number <= self._most:
+            raise ValueError("it has a number that makes no sense")
+        return number
 
 
 def touch(path: Path) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from slurm_nvl.files.text import file_errors, write_bytes
+from slurm_nvl.files.text import file_errors, refuse_special, write_bytes
 from slurm_nvl.topology.store import content
 
 
@@ -28,6 +28,7 @@ def writing(path: Path, data: bytes, mode: int = 0o644) -> list[Change]:
         write_bytes(path, data, mode)
         return [f"wrote {path}"]
 
+    refuse_special(path)
     if not path.exists():
         return [Change(f"add {path}", make)]
     if (old := content(path)) == data:
