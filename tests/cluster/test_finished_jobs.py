@@ -132,6 +132,7 @@ def test_no_step_daemon_of_an_unknown_release_is_called(small_site):
         return {"owner" if uid != "0" else "root" for n, uid in calls if (n, uid) != (own, "0")}
 
     assert "owner" in callers()
-    site.write("/run/next-slurmd", "#!/bin/sh\necho slurm 27.05.0\n", "755")
-    site.run("mount", "--bind", "/run/next-slurmd", "/usr/sbin/slurmd", root=True)
+    site.write("/home/slurmd", "#!/bin/sh\necho slurm 27.05.0\n", "755")
+    upgrade = "nsenter --target=$pid --mount --root mount --bind /home/slurmd /usr/sbin/slurmd"
+    site.run("sh", "-ec", f"for pid in $(pgrep -x slurmd); do {upgrade}; done", root=True)
     assert callers() == set()
