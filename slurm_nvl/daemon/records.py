@@ -18,7 +18,7 @@ from slurm_nvl.daemon.journal import FILE_NAME, reading
 from slurm_nvl.model.actions import Drain, Plan
 from slurm_nvl.model.errors import FileError, SlurmError
 from slurm_nvl.model.hostlist import expand, fold
-from slurm_nvl.model.reports import fault_in
+from slurm_nvl.model.reports import fault_in, was_only_cut_off
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import REASON_PREFIX, Node, Snapshot
 from slurm_nvl.model.spans import HOUR, MID_SECOND, MINUTE, YEAR
@@ -210,6 +210,8 @@ def _end_faults(
     nodes = snapshot.nodes
     over = was_open - {n for n in faulty if not (n in had_failed and nodes[n].in_service)}
     ended = {name for name in over if not (name in nodes and nodes[name].unheard)}
+    no_faults = (name for name in ended if name in nodes and was_only_cut_off(nodes[name]))
+    database.executemany("DELETE FROM faults WHERE node = ? AND until ISNULL", zip(no_faults))
     update = "UPDATE faults SET until = ? WHERE node = ? AND until ISNULL"
     database.executemany(update, [(snapshot.now, name) for name in ended])
     failed = (had_failed - ended) | {name for name in faulty if nodes[name].failed}
@@ -234,6 +236,8 @@ def _mark_shared_faults(snapshot: Snapshot, database: sqlite3.Connection) -> Non
 
 def _cause(node: Node) -> str:
     """Empty for a node that is sound, or out for maintenance or power saving."""
+    if node.comment and was_only_cut_off(node):
+        return ""
     if node.failed and not node.asleep:
         return node.reason.removeprefix(REASON_PREFIX) or "down"
     fault = fault_in(node.comment) if node.comment else None

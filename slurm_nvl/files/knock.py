@@ -1,28 +1,20 @@
-"""Whether a slurmd answers, found with no call to the controller and no word of its protocol."""
+"""Whether a machine can be reached, found with no call to the controller."""
 
 from __future__ import annotations
 
 import socket
 
-from slurm_nvl.model.silence import Address, Answer
+from slurm_nvl.model.silence import Address
 
-LIMIT = 1  # seconds for the connection, and again for its end
+_LIMIT = 0.4  # seconds. A kernel answers however busy its programs are
 
 
-def knock(address: Address) -> Answer:
-    """A slurmd that runs closes a connection on which nothing is sent."""
+def knock(address: Address) -> bool:
+    """Connect to a slurmd's port, and return whether the machine took or refused that."""
     try:
-        connection = socket.create_connection(address, LIMIT)
+        socket.create_connection(address, _LIMIT).close()
     except ConnectionRefusedError:
-        return Answer.REFUSED
+        return True
     except OSError:
-        return Answer.NONE
-    with connection:
-        try:
-            connection.shutdown(socket.SHUT_WR)
-            connection.recv(1)
-        except TimeoutError:
-            return Answer.HUNG
-        except OSError:
-            pass  # a reset is an answer too
-    return Answer.ALIVE
+        return False
+    return True

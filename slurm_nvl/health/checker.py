@@ -6,7 +6,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,15 +17,19 @@ from slurm_nvl.files.text import file_errors
 from slurm_nvl.health.kernel_log import KernelLog
 from slurm_nvl.health.local_jobs import spans_nodes
 from slurm_nvl.health.probes import Baseline, imex_is_stopped, run_probes, signals_in
+from slurm_nvl.health.spool import spool_signals
+from slurm_nvl.health.unsaved import UnsavedReport
 from slurm_nvl.health.xid import withdrawn_by
 from slurm_nvl.model.errors import FileError, SlurmError
 from slurm_nvl.model.outcomes import verdict_for
 from slurm_nvl.model.reports import (
     CLEAN,
+    ONLY_CUT_OFF,
     SLOW_PROBES,
     accused_at,
     asks_for_a_drain,
     clean_checks,
+    out_for_silence,
     report_in,
     with_report,
     without_report,
@@ -87,10 +91,15 @@ class Checked:
 
 
 class Checker:
-    def __init__(self, node: str, config: Config, slurm: Backend) -> None:
+    def __init__(
+        self, node: str, config: Config, slurm: Backend, spool: Callable[[], str] = str
+    ) -> None:
+        """`spool` gives SlurmdSpoolDir, where that folder is to be checked too."""
         self.node, self._config, self._slurm = node, config, as_backend(slurm)
         self.log_path = Path(config.health.kernel_log.replace("{node}", node))
         self._file = StateFile(Path(config.health.state_dir, node, "state.json"), Record)
+        self._spool, self._made_at = spool, time.time()
+        self.unsaved = UnsavedReport(node, self._slurm)
 
     def check(self, report: bool) -> Checked:
         """Without `report`, it changes nothing here or in Slurm."""
@@ -110,6 +119,7 @@ class Checker:
         count = max(shape.gpus_per_node for shape in shapes)
         with self._record(keep=False) as record:
             signals = list(signals_in(results, self._config.health, record, count, busy=True))
+        signals += spool_signals(self.node, self._spool)
         if not was_slow and worst_outcome(signals, self._config.health.rules)[0] == HEALTHY:
             return Checked(HEALTHY, "", signals)
         return self._assess(results, (), report=True)
@@ -181,6 +191,7 @@ class Checker:
             node, unsent, events = None, "", list(events)
             if results is not None or events or record.delivered:
                 try:
+                    self.unsaved.confirm()
                     node = self._slurm.node(self.node)
                 except SlurmError as error:
                     unsent = str(error)
@@ -192,6 +203,7 @@ class Checker:
                 if had_failed and not record.delivered:  # the probes may predate its repair
                     results = run_probes(self.node, self._config.health)
                 signals += self._probed(results, node, record)
+                signals += spool_signals(self.node, self._spool)
             signals = reconciled(signals)
             outcome, cause = worst_outcome(signals, self._config.health.rules)
             if report and not unsent and (node or outcome != HEALTHY):
@@ -253,6 +265,7 @@ class Checker:
         comment = self._comment(node, record, outcome, cause, whole)
         if comment != node.comment:
             self._slurm.set_node_comment(self.node, comment)
+            self.unsaved.told(comment)
             _log.info("reported %s on %s", cause or "a clean check", self.node)
         told = outcome == FAILED or bool(self._events_with(record, RETIRING))
         record.delivered = told or (record.delivered and not node.in_service)
@@ -274,5 +287,7 @@ class Checker:
             return with_report(plain, cause, SUSPECT)
         if node.in_service and time.time() < accused_at(node.comment) + _SUSPECT_FOR:
             return node.comment
+        if out_for_silence(node) and self._made_at < node.since:  # so it has not crashed
+            return with_report(plain, ONLY_CUT_OFF, CLEAN)
         count = min(clean_checks(node.comment) + 1, self._config.returns.clean_checks)
         return with_report(plain, str(count), CLEAN) if node.drained_by_us else plain

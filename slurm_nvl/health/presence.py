@@ -1,8 +1,7 @@
-"""A node's side of the roll call (model/silence.py), and what it does when it is cut off.
+"""A watcher's two threads for the roll call (model/roll_call.py).
 
-The daemon restarts the jobs of a node that it cannot reach. If that node still runs, its tasks
-would go on writing, and on its return the old srun would kill the new run's step of the same
-number. So a node that reaches neither the daemon nor its rack-mates first stops its jobs.
+One keeps the node's lease, and waits for nothing but datagrams. The other does all that may be
+slow: it asks Slurm, and tries the rack-mates that the daemon misses.
 """
 
 from __future__ import annotations
@@ -10,172 +9,162 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-import os
-import signal
 import socket
+import threading
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
 
-from slurm_nvl.files import processes
 from slurm_nvl.files.knock import knock
-from slurm_nvl.files.places import STOPPED
-from slurm_nvl.model.errors import SlurmError
-from slurm_nvl.model.settings import Config
-from slurm_nvl.model.silence import CALL, CALL_TO_DOWN, INTERVAL, PRESENT, Address, Answer
+from slurm_nvl.health.stopper import Stopper
+from slurm_nvl.model.errors import NvlError
+from slurm_nvl.model.roll_call import INTERVAL, LEASE, LONGEST, Call, Ping, Pong, decode, encode
+from slurm_nvl.model.silence import Address
+from slurm_nvl.policy.drains.contact import Contact
 from slurm_nvl.slurm.backend import Backend
-from slurm_nvl.slurm.commands import CommandBackend
-from slurm_nvl.slurm.stepd import daemon_pid, spool_of, steps_on
 
-_MATES = 3
-_LOOK = 1  # seconds
+_LOOK = 0.25  # seconds
 _RETRY = 10  # seconds
-_STEP_DAEMON = "-"
+_RACK_RETRY = 60  # seconds
+_DAEMON_HEARS_WITHIN = 2.5 * INTERVAL  # of a node's return, through its rack-mates if need be
 _log = logging.getLogger(__name__)
-
-
-class Network:
-    """How a node reaches others. A lab, whose nodes share one network, has its own."""
-
-    def addresses(self, node: str) -> Sequence[Address]:
-        """Its own, and then those of a few rack-mates. May raise SlurmError."""
-        slurm = CommandBackend()
-        rack = next((rack.nodes for rack in slurm.topology().blocks if node in rack.nodes), (node,))
-        at = rack.index(node)
-        names = (*rack[at:], *rack[:at])[: 1 + _MATES]
-        # One at a time, or sinfo would fetch every node.
-        return [address for name in names for address in slurm.addresses(name).values()]
-
-    def is_plugged_in(self, node: str) -> bool:
-        return True
-
-
-class _Process(NamedTuple):
-    job: str  # or _STEP_DAEMON
-    pid: int
-    birth: str
 
 
 class Presence:
     def __init__(
         self,
         node: str,
-        config: Config,
         slurm: Backend,
-        folder: Path,
-        network: Network,
-        spool: Callable[[], str],
+        stopper: Stopper,
+        ask_rack: Callable[[], Mapping[str, Address]],
+        check: Callable[[], bool],
     ) -> None:
-        """`spool` gives SlurmdSpoolDir, which it has learnt before the node is cut off."""
-        self._node, self._slurm, self._network, self._spool = node, slurm, network, spool
-        # Well before the daemon acts, and after a few calls have been missed.
-        self._patience = max(config.recovery.silence * 0.4, 2 * INTERVAL)
-        self._record = folder / STOPPED
-        self._mates: Sequence[Address] = ()
-        self._called = math.inf  # when the daemon last called, if it has been calling
-        self._said_down = False
+        """`ask_rack` gives the rack's addresses. `check` probes and reports; False if it cannot."""
+        self._node, self._slurm, self._stopper = node, slurm, stopper
+        self._ask_rack, self._check = ask_rack, check
+        self._contact = Contact(node, stopper.all_would_restart)
+        self._mates: dict[str, Address] = {}
+        self._turn = threading.Lock()  # at the contact
+        self._last_call = Call("", 0, None)
+        self._has_been_away = False  # from the daemon, and has not been checked since
+        self._away_at = self._rack_due = self._out_due = 0.0
+        self._settle_due, self._slurm_answered_at = math.inf, -math.inf
 
-    def answer_forever(self) -> None:
-        with self._listen() as port:
-            while True:
-                with contextlib.suppress(OSError):
-                    word, sender = port.recvfrom(len(CALL_TO_DOWN) + 1)
-                    if self._network.is_plugged_in(self._node):
-                        if word == CALL:
-                            port.sendto(PRESENT, sender)
-                        self.heard(word)
-
-    def heard(self, word: bytes) -> None:
-        if word == CALL:
-            self._called = time.monotonic()
-        elif word == CALL_TO_DOWN:
-            self._said_down = True
+    def run_forever(self) -> None:
+        threading.Thread(target=self._keep_lease, args=[self._listen()], daemon=True).start()
+        while True:
+            time.sleep(_LOOK if self._stopper.has_stopped else INTERVAL / 2)
+            try:
+                self._attend()
+            except (NvlError, OSError) as error:
+                _log.debug("%s cannot attend to the roll call: %s", self._node, error)
 
     def _listen(self) -> socket.socket:
         while True:
             port = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
             try:
-                own, *self._mates = self._network.addresses(self._node)
-                port.bind(("", own.port))
+                self._stopper.all_would_restart(())  # which asks Slurm for the spool, once
+                port.bind(("", self._learn_rack().port))
                 return port
-            except (SlurmError, OSError, ValueError) as error:
-                _log.debug("%s cannot answer the roll call yet: %s", self._node, error)
+            except (NvlError, OSError, KeyError) as error:
+                _log.debug("%s cannot answer the roll call yet: %r", self._node, error)
                 port.close()
                 time.sleep(_RETRY)
 
-    def guard_forever(self) -> None:
+    def _learn_rack(self) -> Address:
+        """Learn the rack-mates, and return this node's own address."""
+        self._rack_due = time.monotonic() + _RACK_RETRY
+        rack = dict(self._ask_rack())
+        own = rack.pop(self._node)
+        self._contact.mates = self._mates = rack
+        return own
+
+    def _keep_lease(self, port: socket.socket) -> None:
+        next_look = 0.0
         while True:
-            time.sleep(_LOOK)
-            with contextlib.suppress(SlurmError, OSError):
-                self.guard()
-
-    def guard(self) -> None:
-        if self._record.exists():
-            if self._network.is_plugged_in(self._node):
-                self._settle()
-        elif self._said_down:
-            self._said_down = False
-            if self._has_tasks() and "down" in self._slurm.node(self._node).states:
-                self._stop_jobs()
-                self._settle()
-        elif time.monotonic() > self._called + self._patience:
-            self._called = math.inf  # with no daemon calling, none restarts a job early
-            if self._has_tasks() and self._is_cut_off():
-                _log.warning("%s is cut off, so its jobs are stopped until it is back", self._node)
-                self._stop_jobs()
-
-    def _is_cut_off(self) -> bool:
-        if not self._network.is_plugged_in(self._node):
-            return True
-        return bool(self._mates) and all(knock(mate) is Answer.NONE for mate in self._mates)
-
-    def _has_tasks(self) -> bool:
-        return any(process.job != _STEP_DAEMON for process in self._job_processes())
-
-    def _job_processes(self) -> list[_Process]:
-        daemons: dict[int, list[int]] = {}
-        for job, _, path in steps_on(self._node, spool_of(self._node, self._spool())):
             with contextlib.suppress(OSError):
-                if (pid := daemon_pid(path)) > 1:
-                    daemons.setdefault(job, []).append(pid)
-        # The step daemons come first, as one that is told to end its job would wake the rest.
-        found = [(_STEP_DAEMON, pid) for parents in daemons.values() for pid in parents]
-        for job, parents in daemons.items():
-            found += [(str(job), pid) for pid in processes.descendants_of(parents)]
-        return [
-            _Process(job, pid, birth) for job, pid in found if (birth := processes.birth_of(pid))
-        ]
+                port.settimeout(_LOOK)
+                datagram, sender = port.recvfrom(LONGEST)
+                with self._turn:
+                    reply = self._reply_to(datagram)
+                if reply:
+                    port.sendto(reply, sender)
+            if (now := time.monotonic()) >= next_look:
+                next_look = now + _LOOK / 2
+                with contextlib.suppress(OSError):
+                    self._look(port, now)
 
-    def _stop_jobs(self) -> list[_Process]:
-        """They are recorded first, so that the next watcher can finish this."""
-        found: dict[_Process, None] = {}
-        for _ in range(2):  # again, for anything forked meanwhile
-            found |= dict.fromkeys(self._job_processes())
-            self._record.write_text("".join(f"{job} {pid} {birth}\n" for job, pid, birth in found))
-            _send(list(found), signal.SIGSTOP)
-        return list(found)
+    def _reply_to(self, datagram: bytes) -> bytes:
+        contact, now = self._contact, time.monotonic()
+        match decode(datagram):
+            case Call() as call:
+                self._last_call = call
+                return encode(contact.answer_call(call, now))
+            case Ping() as ping if pong := contact.answer_ping(ping, now):
+                return encode(pong)
+            case Pong() as pong:
+                contact.take_pong(pong, now)
+        return b""
 
-    def _settle(self) -> None:
-        """Once Slurm answers, each stopped job goes on if it still has this node, or is killed."""
-        rows = map(str.split, self._record.read_text().splitlines())
-        stopped = [_Process(row[0], int(row[1]), row[2]) for row in rows if len(row) == 3]
-        for number in sorted({process.job for process in stopped} - {_STEP_DAEMON}):
-            # Children first: srun has one that cancels its step as soon as srun has died.
-            job, own = self._slurm.job(number), [p for p in stopped[::-1] if p.job == number]
-            if not (job and job.on_nodes and self._node in job.nodes):
-                _log.info(
-                    "job %s has left %s, and what is left of it is killed", number, self._node
-                )
-                _send(own, signal.SIGKILL)
-            elif job.state not in ("SUSPENDED", "STOPPED"):
-                _send(own, signal.SIGCONT)
-        _send([each for each in stopped if each.job == _STEP_DAEMON], signal.SIGCONT)
-        self._record.unlink()
+    def _look(self, port: socket.socket, now: float) -> None:
+        with self._turn:
+            ping, must_stop = self._contact.ping(now), self._contact.must_stop(now)
+        for address in self._mates.values() if ping else ():
+            with contextlib.suppress(OSError):
+                port.sendto(encode(ping), address)
+        if 0 < self._contact.heard_at < now - LEASE:
+            self._has_been_away = True
+        if not (self._contact.has_lease(now) or now < self._slurm_answered_at + _RETRY):
+            self._away_at = now
+        if must_stop and not self._stopper.has_stopped and self._stopper.has_tasks():
+            _log.warning("%s is cut off, so its jobs are stopped until it is back", self._node)
+            self._away_at, self._slurm_answered_at = now, -math.inf
+            self._stopper.stop()
 
+    def _attend(self) -> None:
+        now, call = time.monotonic(), self._last_call
+        with self._turn:
+            missed = self._contact.mates_to_knock(now)
+        for mate in missed:
+            threading.Thread(target=self._knock_at, args=[mate], daemon=True).start()
+        is_heard = now < self._contact.heard_at + LEASE
+        if self._stopper.has_stopped:
+            self._settle_when_due(now, is_heard)
+        elif call.out and is_heard and now >= self._out_due:
+            self._come_back()
+        elif call.restartable is not None and not self._mates and now >= self._rack_due:
+            self._learn_rack()  # the watcher was started before Slurm had the blocks
 
-def _send(targets: Sequence[_Process], number: signal.Signals) -> None:
-    for _, pid, birth in targets:
-        if pid > 1 and processes.birth_of(pid) == birth:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+    def _knock_at(self, mate: str) -> None:
+        if knock(self._mates[mate]):
+            with self._turn:
+                self._contact.has_reached(mate, time.monotonic())
+
+    def _settle_when_due(self, now: float, is_heard: bool) -> None:
+        """Not before the daemon can know that the node is back, as it might yet restart the jobs.
+
+        A call to Slurm that is made while the node is cut off hangs on after its return. So with
+        no lease one is made only now and then, in case the daemon and the rack-mates have gone.
+        """
+        self._settle_due = min(self._settle_due, now + _RETRY)
+        if is_heard or now >= self._away_at + _DAEMON_HEARS_WITHIN:
+            self._settle_due = math.inf
+            self._stopper.settle()
+        elif now >= self._settle_due:
+            self._settle_due = now + 2 * _RETRY
+            threading.Thread(target=self._try_slurm, daemon=True).start()
+
+    def _try_slurm(self) -> None:
+        with contextlib.suppress(NvlError):
+            self._slurm.node(self._node)
+            self._slurm_answered_at = time.monotonic()
+
+    def _come_back(self) -> None:
+        """End what is left of jobs on a node that is down, and report if it was only cut off."""
+        if self._stopper.has_tasks():
+            self._out_due = time.monotonic() + INTERVAL
+            if "down" in self._slurm.node(self._node).states:
+                self._stopper.stop()
+                self._stopper.settle()
+        elif self._has_been_away:
+            self._out_due = time.monotonic() + INTERVAL
+            self._has_been_away = not self._check()

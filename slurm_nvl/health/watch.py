@@ -12,18 +12,20 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 
-from slurm_nvl.files.places import CHECKS_FOLDER
+from slurm_nvl.files.places import CHECKS_FOLDER, STOPPED
 from slurm_nvl.health.checker import UNSENT, Checker
 from slurm_nvl.health.kernel_log import KernelLog
-from slurm_nvl.health.presence import Network, Presence
+from slurm_nvl.health.presence import Presence
 from slurm_nvl.health.requests import Requests
 from slurm_nvl.health.steps import release_steps_forever
+from slurm_nvl.health.stopper import Stopper
 from slurm_nvl.health.watchdogs import Watchdogs
 from slurm_nvl.model.errors import FileError, SlurmError
 from slurm_nvl.model.rules import HEALTHY, Signal
 from slurm_nvl.model.settings import Config
 from slurm_nvl.policy.hold import in_trouble
 from slurm_nvl.slurm.backend import Backend
+from slurm_nvl.slurm.rack_mates import RackMates
 
 POLL = 0.1  # seconds between looks at the kernel log and at failed jobs' requests
 _RETRY = 1.0
@@ -37,27 +39,25 @@ def watch(
     slurm: Backend,
     ready: Callable[[], None] = lambda: None,
     checks_folder: Callable[[str], Path] = lambda node: Path(CHECKS_FOLDER),
-    network: Network | None = None,
     poll: float = POLL,
 ) -> None:
     """Follow each node's kernel log for ever. A report is sent again until Slurm has it.
 
     `ready` is called once, when every log is being followed.
     """
-    checkers = [Checker(node, config, slurm) for node in nodes]
+    spool = _asked_once(slurm, "SlurmdSpoolDir")
+    checkers = [Checker(node, config, slurm, spool) for node in nodes]
     logs = {checker: KernelLog(checker.log_path) for checker in checkers}
     for log in logs.values():
         log.read()  # skip the old lines: the checker reads those, from its own saved position
     unsent = _unsent({checker: [] for checker in checkers})
-    spool = _asked_once(slurm, "SlurmdSpoolDir")
+    _in_background(_confirm_forever, checkers)
     if config.recovery.release_steps:
         _in_background(release_steps_forever, nodes, slurm, spool)
     if not config.daemon.observe_only:  # a watchdog writes its job's Comment
         _in_background(Watchdogs(nodes, config, spool).start_forever)
-    for node in nodes if config.recovery.silence else ():
-        presence = Presence(node, config, slurm, checks_folder(node), network or Network(), spool)
-        _in_background(presence.answer_forever)
-        _in_background(presence.guard_forever)
+    for checker in checkers if config.recovery.silence else ():
+        _in_background(_presence(checker, slurm, checks_folder(checker.node), spool).run_forever)
     requests = {}
     for checker in checkers:
         untroubled = partial(_untroubled, checker.node, config, slurm)
@@ -86,6 +86,22 @@ def watch(
         reported, unsent = unsent, _unsent(unsent)
         for checker in reported:
             doubt(checker)
+
+
+def _presence(checker: Checker, slurm: Backend, folder: Path, spool: Callable[[], str]) -> Presence:
+    node = checker.node
+    stopper, ask_rack = Stopper(node, slurm, folder / STOPPED, spool), RackMates().rack_of
+    return Presence(
+        node, slurm, stopper, partial(ask_rack, node), lambda: not checker.check(True).unsent
+    )
+
+
+def _confirm_forever(checkers: list[Checker]) -> None:
+    while True:
+        time.sleep(_RETRY)
+        for checker in checkers:
+            with contextlib.suppress(SlurmError):
+                checker.unsaved.confirm()
 
 
 def _asked_once(slurm: Backend, name: str) -> Callable[[], str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from slurm_nvl.model.reports import fault_in, report_in
+from slurm_nvl.model.reports import fault_in, report_in, was_only_cut_off
 from slurm_nvl.model.settings import ReturnSettings
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.model.spans import HOUR
@@ -62,6 +62,8 @@ class History:
             self.drains.setdefault(name, []).append(out[name])
             if "down" in snapshot.nodes[name].states:
                 self.drains_while_down.append(out[name])
+        for name in (name for name in out if was_only_cut_off(snapshot.nodes[name])):
+            self._forget_drain(name, out[name])
         self.drains_while_down = [at for at in self.drains_while_down if now - at < HOUR]
         self.failed_while_out = {
             node.name: fault
@@ -69,7 +71,8 @@ class History:
             if node.reason and not (node.in_service or node.drained_by_us)
             if (fault := report_in(node.comment) or self.failed_while_out.get(node.name))
         }
-        self.returned |= dict.fromkeys(self.out.keys() - out.keys(), now)
+        back = (name for name in self.out.keys() - out.keys() if self.is_blamed(name))
+        self.returned |= dict.fromkeys(back, now)
         self.returned = {n: at for n, at in self.returned.items() if now - at < settings.probation}
         self.out, self.repaired = out, [name for name in self.repaired if name in out]
         start = now - max(settings.forget_after, HOUR)
@@ -88,6 +91,16 @@ class History:
         for refusals in (self.refused_fences, self.refused_requeues):
             for job in [job for job, times in refusals.items() if now - times[-1] > REFUSALS_KEPT]:
                 del refusals[job]
+
+    def is_blamed(self, name: str) -> bool:
+        """Whether the drain of a node that is out counts against it."""
+        return self.out[name] in self.drains.get(name, ())
+
+    def _forget_drain(self, name: str, at: int) -> None:
+        if at in self.drains.get(name, ()):
+            self.drains[name].remove(at)
+            if at in self.drains_while_down:
+                self.drains_while_down.remove(at)
 
     def moves_within_the_hour(self, now: float) -> int:
         return sum(now - at < HOUR for at in self.moves.values())

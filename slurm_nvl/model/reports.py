@@ -13,9 +13,18 @@ import re
 from typing import NamedTuple
 
 from slurm_nvl.model.rules import FAILED, IMEX_NEEDS_RECOVERY, RETIRING, SUSPECT, may_be_shared
+from slurm_nvl.model.snapshot import REASON_PREFIX, Node
 
 CLEAN = "clean"  # with the number of healthy checks in a row, while we have the node drained
 SLOW_PROBES = "its probes are slow"  # the text of a suspect whose check is still under way
+ONLY_CUT_OFF = "it was only cut off"  # in place of that number, from a node that ran all along
+
+# The causes for which we drain a node that does not answer. They are stored in its reason.
+MISSES_THE_ROLL_CALL, LOST_BY_SLURM, SILENT_SINCE_FAILURE = _SILENCES = (
+    "not responding to the roll call",
+    "lost by Slurm, not responding",
+    "not responding since its job failed",
+)
 
 _RETIRING_TAG = "retiring: "
 _REPORT = re.compile(r" ?\[nvl (failed|suspect|clean): ([^\]]*)]")
@@ -72,6 +81,16 @@ def clean_checks(comment: str) -> int:
     return int(count) if re.fullmatch("[0-9]{1,9}", count) else 0
 
 
+def out_for_silence(node: Node) -> bool:
+    """Whether we have drained it because it did not answer."""
+    return node.drained_by_us and node.reason.removeprefix(REASON_PREFIX) in _SILENCES
+
+
+def was_only_cut_off(node: Node) -> bool:
+    """Whether it is out for its silence, and has since reported that it never stopped running."""
+    return report_in(node.comment, CLEAN) == ONLY_CUT_OFF and out_for_silence(node)
+
+
 def without_report(comment: str) -> str:
     return _REPORT.sub("", comment)
 
@@ -81,3 +100,9 @@ def with_report(comment: str, fault: str, kind: str = FAILED) -> str:
         fault, kind = _RETIRING_TAG + fault, SUSPECT
     plain = re.sub(r"[^\w .,:-]", "", fault, flags=re.ASCII)[:100]
     return f"{without_report(comment)} [nvl {kind}: {plain}]".lstrip()
+
+
+def with_report_of(source: str, comment: str) -> str:
+    """Return `comment`, with the report that is in `source` in place of its own."""
+    report = "".join(found[0].strip() for found in _REPORT.finditer(source))
+    return f"{without_report(comment)} {report}".strip()

@@ -96,6 +96,7 @@ PROBE_RULES = (
     Rule("dcgm-failure", SUSPECT, "any other that it calls a failure, which may be a peer's"),
     Rule("ib-missing", FAILED, "fewer active InfiniBand ports than `health.ib_ports`"),
     Rule("ib-down", SUSPECT, "a port that was active is not"),
+    Rule("spool-unusable", FAILED, "`SlurmdSpoolDir` is gone or read-only, so no task can start"),
     Rule("hung-imex", SUSPECT, "that probe waits for the other nodes"),
     Rule("hung-*", FAILED, "a probe has passed `health.probe_timeout`"),
     Rule("script-*", FAILED, "one of `health.scripts` has exit status 1"),

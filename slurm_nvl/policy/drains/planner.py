@@ -10,15 +10,21 @@ from slurm_nvl.model.history import History
 from slurm_nvl.model.hostlist import brief
 from slurm_nvl.model.racks import Rack
 from slurm_nvl.model.reasons import ReasonCode
-from slurm_nvl.model.reports import Fault, fault_in, report_in
+from slurm_nvl.model.reports import (
+    LOST_BY_SLURM,
+    MISSES_THE_ROLL_CALL,
+    SILENT_SINCE_FAILURE,
+    Fault,
+    fault_in,
+    report_in,
+)
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import REASON_PREFIX, Node, Snapshot
 from slurm_nvl.model.spans import HOUR
 from slurm_nvl.policy.drains import retirements
 from slurm_nvl.policy.drains.closures import Closures
 from slurm_nvl.policy.drains.guardrails import Guardrails
-
-_LEAST_SILENCE = 1.5  # seconds, which is three calls
+from slurm_nvl.policy.drains.roll import would_restart
 
 
 def plan_drains(
@@ -138,40 +144,51 @@ class _Drains:
         return {node for job in self.snapshot.jobs.values() for node in job.lost_nodes}
 
     def _stuck(self, node: Node) -> bool:
-        """One that answers gets more time to end the old run, which could disturb the new one."""
+        """Whether to set a failed node down, so that Slurm no longer waits for it to end its job.
+
+        One that answers has had SIGKILL by `stuck_after`. One that does not may never have heard
+        of the requeue, so without proof that its tasks have stopped it is left to Slurm.
+        """
         if not node.completing or node.name in self.snapshot.occupants:
             return False
-        if node.name in self.recovering_for and self._is_dead(node):
-            return True
+        if silence := self.snapshot.silences.get(node.name):
+            return silence.stopped and node.name in self.recovering_for
         waited = self.recovering_for.get(node.name, 0)
-        return waited >= self.config.recovery.stuck_after or self._silent_past_grace(node)
-
-    def _silent_past_grace(self, node: Node) -> bool:
-        waited = self.recovering_for.get(node.name, 0)
-        return node.silent and waited >= self.config.recovery.fault_grace
+        return not node.silent and waited >= self.config.recovery.stuck_after
 
     def _is_dead(self, node: Node) -> bool:
-        """By the roll call. One that has no job is left to Slurm."""
+        """By the roll call. One with no job, or one that we would not restart, is left to Slurm."""
         silence = self.snapshot.silences.get(node.name)
         if not silence or silence.in_a_crowd or not self._busy(node) or "down" in node.states:
             return False
+        if not would_restart(node, self.snapshot, self.config):
+            return False
         jobs = self.snapshot.occupants.get(node.name, ())
         work_is_lost = node.name in self.recovering_for or any(job.failing for job in jobs)
-        at_once = silence.machine_gone and work_is_lost
-        dead = silence.seconds >= (_LEAST_SILENCE if at_once else self.config.recovery.silence)
-        self.awaits_a_silence |= not dead
-        return dead
+        if silence.stopped and (work_is_lost or silence.seconds >= self.config.recovery.silence):
+            return True
+        self.awaits_a_silence |= silence.stopped or (silence.may_work and silence.seconds > 0)
+        return False
+
+    def _has_failed_its_job(self, node: Node) -> bool:
+        """Whether Slurm does not hear it, and every job that it has is lost already."""
+        jobs = self.snapshot.occupants.get(node.name)
+        if jobs:
+            return all(job.exited for job in jobs) and would_restart(
+                node, self.snapshot, self.config
+            )
+        waited = self.recovering_for.get(node.name, 0)
+        return node.completing and waited >= self.config.recovery.fault_grace
 
     def _fault(self, node: Node) -> Fault | None:
         if self._is_dead(node):
-            return Fault("not responding to the roll call")
+            return Fault(MISSES_THE_ROLL_CALL)
         if node.silent:
             # One that had no job, or that answers again, is left to the site's ReturnToService.
             if "down" in node.states and node.lost and self._busy(node):
-                return Fault("lost by Slurm, not responding")
-            waited_for = any(job.exited for job in self.snapshot.occupants.get(node.name, ()))
-            if waited_for or (node.completing and self._silent_past_grace(node)):
-                return Fault("not responding since its job failed")
+                return Fault(LOST_BY_SLURM)
+            if self._has_failed_its_job(node):
+                return Fault(SILENT_SINCE_FAILURE)
         if "drain" in node.states and node.reason.startswith(self.config.health.fault_reasons):
             return Fault(node.reason[:100])
         return fault_in(node.comment) if node.comment else None

@@ -230,6 +230,8 @@ local function submit(desc, partitions, uid)
   if extra then desc.extra = extra end
   if on_spares then desc.reservation = "" end
   if hints.borrow == 1 then desc.requeue = 1 end
+  -- For health/stopper.py. It is always set, as a job that this one submits would inherit it.
+  if script then desc.environment.SLURM_NVL_REQUEUE = desc.requeue == 0 and "0" or "1" end
   if comment then desc.admin_comment = comment end
   if result.notice and not handover.told then tell(result.notice) end
   if rounded_up then tell(rounded_up) end

@@ -1,0 +1,99 @@
+"""A node's side of the roll call (model/roll_call.py): whether it is cut off, and what it answers.
+
+The node's lease is renewed by the daemon, by any rack-mate that the daemon hears, or by half of the
+rack. In each case the daemon cannot find a majority of the rack that has lost the node.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+
+from slurm_nvl.model.roll_call import DAEMON_GONE, LEASE, Call, Ping, Pong, Present
+
+_ASKS_AFTER = 2.25  # seconds since its lease began. The daemon renews it when it is 2 s old
+_ASKS_FOR = 0.5  # seconds at least, as a watcher that was held up has given no one time to answer
+_NEVER = -1e9
+
+
+class Contact:
+    """Times are those of the node's monotonic clock."""
+
+    def __init__(self, node: str, can_stop: Callable[[Collection[str]], bool]) -> None:
+        """`can_stop` says whether all of the node's jobs would be restarted, given those ids."""
+        self.node, self._can_stop = node, can_stop
+        self.mates: Collection[str] = ()
+        self.heard_at = _NEVER  # by the daemon
+        self._renewed_at = _NEVER
+        self._asking_since = math.inf
+        self._call = Call("", _NEVER, None)
+        self._pongs: dict[str, Pong] = {}
+        self._pinged_at: dict[str, float] = {}  # by each node that has asked this one
+        self._reached_at: dict[str, float] = {}
+
+    def answer_call(self, call: Call, now: float) -> Present:
+        self._call = call
+        if self.heard_at < call.stamp <= now:  # a later one is from before a reboot
+            self.heard_at = call.stamp
+            self._renew(call.stamp, now)
+        self._reached_at = {n: at for n, at in self._reached_at.items() if now < at + LEASE}
+        return Present(call.token, self.node, now, self._will_stop(), tuple(self._reached_at))
+
+    def answer_ping(self, ping: Ping, now: float) -> Pong | None:
+        if ping.node not in self.mates:
+            return None
+        self._pinged_at[ping.node] = now
+        if ping.node in self._call.dismissed and now < self.heard_at + LEASE:
+            return None
+        self.has_reached(ping.node, now)
+        return Pong(self.node, ping.stamp, now - self.heard_at)
+
+    def take_pong(self, pong: Pong, now: float) -> None:
+        if pong.node not in self.mates or not pong.stamp <= now:
+            return
+        self._pongs[pong.node] = pong
+        recent = [each for each in self._pongs.values() if now < each.stamp + _ASKS_AFTER]
+        if pong.unheard_for < LEASE:
+            self._renew(pong.stamp, now)
+        if self._are_half_of_the_rack(len(recent)):
+            self._renew(min(each.stamp for each in recent), now)
+        abandoned = sum(each.unheard_for > DAEMON_GONE for each in recent)
+        if self._are_half_of_the_rack(abandoned) and now > self.heard_at + DAEMON_GONE:
+            self._call = Call("", _NEVER, None)
+
+    def has_reached(self, mate: str, now: float) -> None:
+        self._reached_at[mate] = now
+
+    def mates_to_knock(self, now: float) -> list[str]:
+        """Return those that the daemon misses and that send no Ping, as they may lack a watcher."""
+        missed = self._call.missed if now < self.heard_at + LEASE else ()
+        quiet = (name for name in missed if now > self._pinged_at.get(name, _NEVER) + LEASE)
+        return [name for name in quiet if name in self.mates]
+
+    def ping(self, now: float) -> Ping | None:
+        """Return what to send to each rack-mate, if the lease is running low."""
+        if now < self._renewed_at + _ASKS_AFTER or self._call.restartable is None:
+            self._asking_since = math.inf
+            return None
+        self._asking_since = min(self._asking_since, now)
+        return Ping(self.node, now)
+
+    def has_lease(self, now: float) -> bool:
+        return now < self._renewed_at + LEASE
+
+    def must_stop(self, now: float) -> bool:
+        asked_in_vain = now >= self._asking_since + _ASKS_FOR
+        return asked_in_vain and not self.has_lease(now) and self._will_stop()
+
+    def _will_stop(self) -> bool:
+        jobs = self._call.restartable
+        return jobs is not None and bool(self.mates) and self._can_stop(jobs)
+
+    def _renew(self, stamp: float, now: float) -> None:
+        self._renewed_at = max(self._renewed_at, stamp)
+        if now < self._renewed_at + _ASKS_AFTER:
+            self._asking_since = math.inf
+
+    def _are_half_of_the_rack(self, mates: int) -> bool:
+        """With this node."""
+        return 2 * (mates + 1) >= len(self.mates) + 1
