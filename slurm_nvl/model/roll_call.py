@@ -48,21 +48,23 @@ class Present(_Message, frozen=True):
     node: str  # as it may answer through another interface than the one that was called
     stamp: float
     will_stop: bool  # its jobs, if its lease runs out
-    reached: tuple[str, ...] = ()  # rack-mates, within the last lease
+    reached: tuple[str, ...] = ()  # rack-mates, within STOPS_WITHIN
 
 
 class Ping(_Message, frozen=True):
     """From a node that misses the daemon to each of its rack-mates."""
 
     node: str
-    stamp: float
+    # None once it has stopped its jobs and until it hears an answer. Such a Ping renews no lease,
+    # and does not show the node to be in reach, as it may be able to send and not to receive.
+    stamp: float | None
 
 
 class Pong(_Message, frozen=True):
     """A rack-mate's answer."""
 
     node: str
-    stamp: float
+    stamp: float | None
     unheard_for: float  # seconds since the daemon last heard that rack-mate, as far as it knows
 
 

@@ -7,6 +7,7 @@ records, so a mistake of the product's cannot hide itself.
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -15,7 +16,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import yaml
 from ClusterShell.NodeSet import NodeSet
@@ -38,6 +39,7 @@ POLL = 0.05  # seconds, and so the grain of every time that a drill measures
 # pings come up to 14 s apart. If that is two thirds of this, it may set healthy nodes down too.
 IMPATIENT_TIMEOUT = 27
 
+_DAEMON_LOG = "/var/log/slurm/daemon.out"
 _Found = TypeVar("_Found")
 
 
@@ -74,6 +76,7 @@ class Cluster:
     def __init__(self, lab: Lab, version: str, stop: threading.Event | None = None) -> None:
         self.lab, self.version, self._stop = lab, version, stop
         self.stock = lab.spec.stock
+        self._roll_calls = 0  # the first ones of earlier daemons
 
     def run(self, *command: str, root: bool = False, stdin: str = "", user: str = USER) -> str:
         if self._stop and self._stop.is_set():
@@ -102,13 +105,29 @@ class Cluster:
             config[key] = config.get(key, {}) | value if isinstance(value, dict) else value
         self.write("/etc/slurm/nvl.yaml", yaml.safe_dump(config))
         self.run("slurm-nvl", "init", "--inventory", "/etc/slurm/inventory.csv", root=True)
-        self.lab.service("daemon", "restart")
+        self.restart_daemon()
         if "health" in added:
             ready = str(WATCHER_READY_FILE)
             self.lab.service("watcher", "stop")
             self.run("rm", "-f", ready, root=True)
             self.lab.service("watcher", "start")
             wait("the watcher", lambda: self.attempt("test", "-e", ready).returncode == 0)
+
+    def wait_for_roll_call(self) -> None:
+        """Wait until the present daemon has heard the nodes, as it misses no others."""
+
+        def has_called() -> bool:
+            return self.read(_DAEMON_LOG).count("nodes answer the roll call") > self._roll_calls
+
+        wait("the daemon's first roll call", has_called)
+
+    def restart_daemon(self) -> None:
+        self.lab.service("daemon", "stop")
+        self._roll_calls = self.read(_DAEMON_LOG).count("nodes answer the roll call")
+        self.lab.service("daemon", "start")
+
+    def report(self) -> dict[str, Any]:
+        return dict(json.loads(self.run("slurm-nvl", "report", "--json", root=True)))
 
     def add_to_slurm_conf(self, *lines: str) -> None:
         path = str(self.lab.spec.slurm_dir / "slurm.conf")

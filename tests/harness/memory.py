@@ -16,6 +16,7 @@ from slurm_nvl.model.errors import NvlError, SlurmError
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.racks import numbered_racks
 from slurm_nvl.model.reports import with_report
+from slurm_nvl.model.roll_call import STOPS_WITHIN
 from slurm_nvl.model.settings import Config, Shape
 from slurm_nvl.model.silence import Silence
 from slurm_nvl.model.snapshot import Job, Snapshot
@@ -55,7 +56,7 @@ class Site:
         self.at_each_write: Callable[[], None] = lambda: None  # both before and after it
         self.at_each_sleep: Callable[[], None] = lambda: None
         self.loses_wake_ups = False
-        self.silent: dict[str, tuple[float, bool]] = {}  # since when, and if its machine is gone
+        self.silent: dict[str, tuple[float, bool]] = {}  # since when, and if it stops its jobs
         self._named: set[str] = set()
         self._woken = False
         self._until = 0.0
@@ -141,7 +142,11 @@ class Site:
 
     def silences(self) -> dict[str, Silence]:
         now = self.cluster.now
-        return {name: Silence(now - at, gone) for name, (at, gone) in self.silent.items()}
+        found = {}
+        for name, (at, stops) in self.silent.items():
+            stopped = stops and now >= at + STOPS_WITHIN
+            found[name] = Silence(now - at, stopped, may_work=stops and not stopped)
+        return found
 
     def _epilog(self, variables: Mapping[str, str]) -> None:
         """As where no TaskEpilog has held the job: any of several nodes that has failed."""

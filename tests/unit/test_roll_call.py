@@ -1,23 +1,26 @@
-"""Which silent nodes are dead, and what a node does when it is cut off."""
+"""What the daemon does about a silent node, and about one that comes back."""
 
 import socket
 import threading
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from harness.cluster import wait
 from harness.memory import Site
+from slurm_nvl.daemon.records import read_records
 from slurm_nvl.daemon.roll_call import RollCall
+from slurm_nvl.daemon.state import HistoryFile
 from slurm_nvl.files.knock import knock
-from slurm_nvl.health import presence
 from slurm_nvl.model.marks import Marks
-from slurm_nvl.model.settings import Config, GuardrailSettings
-from slurm_nvl.model.silence import CALL, PRESENT, Address, Answer, Silence
-from slurm_nvl.policy.drains.roll import Roll
+from slurm_nvl.model.reports import CLEAN, ONLY_CUT_OFF, with_report
+from slurm_nvl.model.roll_call import STOPS_WITHIN, Ping, Present, decode, encode
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.silence import Address, Silence
+from slurm_nvl.policy.drains.roll import Standing, standings
 from test_lookout import after
 from test_loop import assert_recovered, with_spares
-
-NODES = [f"n{number}" for number in range(12)]
 
 
 @pytest.fixture
@@ -25,104 +28,17 @@ def site(tmp_path):
     return with_spares(Site(tmp_path))
 
 
-def roll_of(host=lambda name: name):
-    roll = Roll(crowd=4)
-    roll.take_addresses({name: Address(host(name), 1) for name in NODES})
-    roll.record(0, NODES, {}, NODES)
-    return roll
+def kinds_of_steps(site):
+    return {step.kind for step in site.steps()} - {"SetSpares"}
 
 
-def call(roll, at, knocked):
-    roll.record(at, set(NODES) - knocked.keys(), knocked, NODES)
-    return roll.silences(at)
-
-
-@pytest.mark.parametrize(
-    ("answer", "own_machine", "silence"),
-    [
-        (Answer.NONE, True, Silence(5, machine_gone=True)),
-        (Answer.HUNG, True, Silence(5)),
-        (Answer.ALIVE, True, None),
-        (Answer.REFUSED, True, None),
-        (Answer.REFUSED, False, Silence(5, machine_gone=True)),
-    ],
-)
-def test_a_node_is_silent_only_while_its_slurmd_is_too(answer, own_machine, silence):
-    roll = roll_of() if own_machine else roll_of(lambda name: "lab")
-    call(roll, 2, {"n1": answer})
-    assert call(roll, 7, {"n1": answer}).get("n1") == silence
-    assert ("n1" in roll.answering) == bool(silence)
-    assert call(roll, 8, {}) == {}
-
-
-def test_the_last_of_a_crowd_to_come_back_gets_its_whole_time():
-    roll = roll_of()
-    for at in (2, 100):
-        silences = call(roll, at, dict.fromkeys(NODES[:5], Answer.NONE))
-        assert [silence.in_a_crowd for silence in silences.values()] == [True] * 5
-    assert call(roll, 101, {"n0": Answer.NONE}) == {"n0": Silence(0, True, seconds_before=99)}
-    assert call(roll, 111, {"n0": Answer.NONE}) == {"n0": Silence(10, True, seconds_before=99)}
-
-
-def roll_that_missed_the_start(unheard):
-    """And a function that calls it, with so many knocks a round, when those nodes are cut off."""
-    roll = Roll(crowd=4)
-
-    def call_with(at, cut_off, knocks=32):
-        present = set(NODES).difference(unheard, cut_off)
-        names = roll.to_knock(present, NODES)[:knocks]
-        answers = {name: Answer.NONE if name in cut_off else Answer.ALIVE for name in names}
-        roll.record(at, present, answers, NODES)
-        return names, roll.silences(at)
-
-    assert call_with(0, unheard) == ([], {})  # no slurmd is tried while no node is missed
-    return call_with
-
-
-@pytest.mark.parametrize(("also_cut_off", "crowd"), [(0, False), (1, False), (2, True), (3, True)])
-def test_nodes_that_were_never_heard_count_toward_a_crowd_and_are_not_missed(also_cut_off, crowd):
-    call_with = roll_that_missed_the_start(unheard=NODES[:3])
-    _, silences = call_with(2, NODES[3 - also_cut_off : 6])
-    assert silences == dict.fromkeys(NODES[3:6], Silence(0, True, crowd))
-
-
-def test_a_dead_node_is_judged_once_the_unheard_of_its_crowd_are_back():
-    call_with = roll_that_missed_the_start(unheard=NODES[:4])
-    assert call_with(2, NODES[:5])[1]["n4"].in_a_crowd
-    call_with(3, ["n4"])
-    assert call_with(13, ["n4"])[1] == {"n4": Silence(10, True, seconds_before=1)}
-
-
-def test_with_few_knocks_a_round_each_unheard_node_gets_its_turn():
-    call_with = roll_that_missed_the_start(unheard=NODES[:10])
-    rounds = [call_with(at, ["n10", "n9"], knocks=6) for at in (1, 2, 3)]
-    assert [names[:2] for names, _ in rounds] == [["n10", "n0"], ["n10", "n5"], ["n10", "n9"]]
-    assert [silences["n10"].in_a_crowd for _, silences in rounds] == [False, True, True]
-
-
-def test_more_silent_nodes_than_a_round_can_try_are_a_crowd_whatever_the_cap(monkeypatch):
-    addresses = {f"n{number}": Address("127.0.0.1", number) for number in range(100)}
-    config = Config(guardrails=GuardrailSettings(drains_per_rack=99))
-    roll_call = RollCall(config, lambda: addresses, lambda: None)
-    roll_call._expected = set(addresses)
-    monkeypatch.setattr("slurm_nvl.daemon.roll_call.knock", lambda address: Answer.NONE)
-    for present in (set(addresses), set()):
-        monkeypatch.setattr(roll_call, "_answers", lambda calls, present=present: present)
-        roll_call.call(dict.fromkeys(addresses, CALL))
-    assert {silence.in_a_crowd for silence in roll_call.silences().values()} == {True}
-
-
-@pytest.mark.parametrize(
-    ("gone", "failing", "due"), [(True, True, 1.5), (True, False, 25), (False, True, 25)]
-)
-def test_a_dead_nodes_job_is_recovered_at_once_only_if_its_work_has_failed(
-    site, gone, failing, due
-):
+@pytest.mark.parametrize(("failing", "due"), [(True, STOPS_WITHIN), (False, 25)])
+def test_a_dead_nodes_job_is_recovered_at_once_only_if_its_work_has_failed(site, failing, due):
     job, rival = site.start(8, marks=Marks(4, signal=12)), site.start(8)
     victim = min(job.nodes)
 
     def die():
-        site.silent[victim] = site.time(), gone
+        site.silent[victim] = site.time(), True
         site.cluster.change_job(job.id, failing=failing)
         site.wake()
 
@@ -157,50 +73,107 @@ def test_a_crowd_is_an_alert_and_no_fault(site, caplog):
     assert {step.kind for step in site.steps()} == {"SetSpares"}
 
 
-def test_what_a_knock_finds_and_who_is_missed_on_real_sockets():
+@pytest.mark.parametrize(
+    ("fields", "proof"),
+    [({}, False), ({"requeue": False}, True), ({"batch": False}, True)],
+    ids=["no proof", "no requeue", "interactive"],
+)
+def test_without_proof_or_a_restart_to_make_a_silent_node_is_left_to_slurm(site, fields, proof):
+    job = site.start(4, **fields)
+    site.silent = {min(job.nodes): (site.time(), proof)}
+    site.cluster.change_job(job.id, failing=True)
+    site.run_for(120)
+    assert kinds_of_steps(site) == set()
+
+
+@pytest.mark.parametrize("roll_call", [True, False])
+def test_a_node_that_may_not_have_heard_of_the_requeue_is_not_set_down(site, roll_call):
+    job = site.start(4)
+    cut_off, victim = min(job.nodes), max(job.nodes)
+    site.cluster.change_node(cut_off, add={"not_responding"})
+    site.silent = {cut_off: (site.time(), False)} if roll_call else {}
+    site.report(victim)
+    site.run_for(120)
+    assert site.job(job.id).state == "COMPLETING" and "SetDown" not in kinds_of_steps(site)
+
+    site.silent = {cut_off: (site.time(), True)}
+    site.run_for(20)
+    assert site.job(job.id).state == "RUNNING"
+    assert site.job(job.id).nodes.isdisjoint({cut_off, victim})
+
+
+def test_a_job_that_fails_beside_a_node_that_its_rack_reaches_blames_no_node(site):
+    job = site.start(4)
+    site.cluster.change_node(min(job.nodes), add={"not_responding"})
+    site.cluster.change_job(job.id, exited=True, failing=True)
+    site.silences = lambda: {min(job.nodes): Silence(0, may_work=True)}
+    site.run_for(60)
+    assert kinds_of_steps(site) == set()
+
+
+@pytest.mark.parametrize("only_cut_off", [True, False])
+def test_a_node_that_was_only_cut_off_returns_at_once_and_unblamed(site, only_cut_off):
+    victim = min(site.start(4).nodes)
+    site.silent = {victim: (site.time(), True)}
+    site.run_for(60)
+    assert site.cluster.nodes[victim].failed
+
+    site.silent = {}
+    report = with_report("", ONLY_CUT_OFF if only_cut_off else "3", CLEAN)
+    site.slurm.set_node_comment(victim, report)
+    site.run_for(5)
+
+    folder = Path(site.config.daemon.state_dir)
+    history, faults = (
+        HistoryFile(folder, None).load(),
+        read_records(folder / "journal.sqlite").faults,
+    )
+    blamed = [] if only_cut_off else [victim]
+    assert site.cluster.nodes[victim].in_service == only_cut_off
+    assert (list(history.drains), [fault.node for fault in faults]) == (blamed, blamed)
+    assert (history.returned, history.drains_within_the_hour(site.time())) == ({}, len(blamed))
+
+
+def test_a_node_is_asked_to_stop_only_what_would_be_restarted(site):
+    plain, final = site.start(1), site.start(1, requeue=False)
+    snapshot = site.slurm.snapshot()
+    found = standings(snapshot, site.config)
+    assert [found[min(job.nodes)].restartable for job in (plain, final)] == [(plain.id,), None]
+    paused = replace(snapshot, reservations=replace(snapshot.reservations, pause="a drill"))
+    assert {node.restartable for node in standings(paused, site.config).values()} == {None}
+
+
+@pytest.mark.parametrize(
+    "junk", [b"", b"nvl roll call?", b"\x93\xa4Ping\xa1\xff\x00", b"\x91" * 8000]
+)
+def test_what_is_no_message_is_ignored(junk):
+    assert (decode(junk), decode(encode(Ping("a", 1)))) == (None, Ping("a", 1))
+
+
+def test_an_answer_counts_from_any_address_and_a_machine_that_answers_is_not_silent():
     with (
         socket.create_server(("127.0.0.1", 0)) as slurmd,
         socket.socket(type=socket.SOCK_DGRAM) as udp,
+        socket.socket(type=socket.SOCK_DGRAM) as other_interface,
     ):
         address = Address(*slurmd.getsockname())
         udp.bind(address)
-        woken = []
-        roll_call = RollCall(Config(), lambda: {"a": address}, lambda: woken.append(1))
+        other_interface.bind(("127.0.0.2", 0))
+        roll_call, nodes = RollCall(Config(), lambda: {"a": address}, list), {"a": Standing(("a",))}
+        roll_call.learn_addresses()
 
         def present():
-            udp.sendto(PRESENT, udp.recvfrom(99)[1])
+            call, daemon = udp.recvfrom(999)
+            other_interface.sendto(encode(Present(decode(call).token, "a", 1, True)), daemon)
 
         def is_heard():
             answering = threading.Thread(target=present)
             answering.start()
-            roll_call.call({"a": CALL})
+            roll_call.call(nodes)
             answering.join()
             return roll_call.answering
 
         wait("an answer", is_heard)
-        assert roll_call.silences() == {}
-        roll_call.call({"a": CALL})
-        assert (roll_call.silences(), woken) == ({"a": Silence(0)}, [1])
-        slurmd.accept()[0].close()  # the connection that was left waiting
-        threading.Thread(target=lambda: slurmd.accept()[0].close()).start()
-        assert knock(address) is Answer.ALIVE
-    assert knock(address) is Answer.REFUSED
-
-
-@pytest.mark.parametrize(
-    ("mates", "stops"),
-    [([Answer.NONE] * 3, True), ([Answer.NONE, Answer.REFUSED], False), ([], False)],
-)
-def test_a_node_stops_its_jobs_only_if_it_reaches_no_rack_mate(monkeypatch, tmp_path, mates, stops):
-    node = presence.Presence("a", Config(), None, tmp_path, presence.Network(), str)
-    node._mates, stopped = mates, []
-    monkeypatch.setattr(presence, "knock", lambda answer: answer)
-    monkeypatch.setattr(node, "_has_tasks", lambda: True)
-    monkeypatch.setattr(node, "_stop_jobs", lambda: stopped.append(1))
-    node.guard()  # no daemon has ever called
-    node.heard(CALL)
-    node.guard()
-    assert stopped == []
-    node._called -= 11
-    node.guard()
-    assert bool(stopped) == stops
+        roll_call.call(nodes)
+        assert (roll_call.silences(), roll_call.answering) == ({}, set())
+    assert knock(address)  # which is refused

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection
 
-from slurm_nvl.model.roll_call import DAEMON_GONE, LEASE, Call, Ping, Pong, Present
+from slurm_nvl.model.roll_call import DAEMON_GONE, LEASE, STOPS_WITHIN, Call, Ping, Pong, Present
 
 _ASKS_AFTER = 2.25  # seconds since its lease began. The daemon renews it when it is 2 s old
 _ASKS_FOR = 0.5  # seconds at least, as a watcher that was held up has given no one time to answer
@@ -27,7 +27,7 @@ class Contact:
         self._renewed_at = _NEVER
         self._asking_since = math.inf
         self._call = Call("", _NEVER, None)
-        self._pongs: dict[str, Pong] = {}
+        self._pongs: dict[str, tuple[float, float]] = {}  # each one's stamp and unheard_for
         self._pinged_at: dict[str, float] = {}  # by each node that has asked this one
         self._reached_at: dict[str, float] = {}
 
@@ -36,8 +36,8 @@ class Contact:
         if self.heard_at < call.stamp <= now:  # a later one is from before a reboot
             self.heard_at = call.stamp
             self._renew(call.stamp, now)
-        self._reached_at = {n: at for n, at in self._reached_at.items() if now < at + LEASE}
-        return Present(call.token, self.node, now, self._will_stop(), tuple(self._reached_at))
+        reached = (name for name, at in self._reached_at.items() if now < at + STOPS_WITHIN)
+        return Present(call.token, self.node, now, self._will_stop(), tuple(reached))
 
     def answer_ping(self, ping: Ping, now: float) -> Pong | None:
         if ping.node not in self.mates:
@@ -45,19 +45,25 @@ class Contact:
         self._pinged_at[ping.node] = now
         if ping.node in self._call.dismissed and now < self.heard_at + LEASE:
             return None
-        self.has_reached(ping.node, now)
+        if ping.stamp is not None:
+            self.has_reached(ping.node, now)
         return Pong(self.node, ping.stamp, now - self.heard_at)
 
     def take_pong(self, pong: Pong, now: float) -> None:
-        if pong.node not in self.mates or not pong.stamp <= now:
+        if pong.node not in self.mates:
             return
-        self._pongs[pong.node] = pong
-        recent = [each for each in self._pongs.values() if now < each.stamp + _ASKS_AFTER]
+        if pong.stamp is None:
+            self._asking_since = math.inf  # so the next Ping has a stamp
+            return
+        if not pong.stamp <= now:
+            return
+        self._pongs[pong.node] = pong.stamp, pong.unheard_for
+        recent = [each for each in self._pongs.values() if now < each[0] + _ASKS_AFTER]
         if pong.unheard_for < LEASE:
             self._renew(pong.stamp, now)
         if self._are_half_of_the_rack(len(recent)):
-            self._renew(min(each.stamp for each in recent), now)
-        abandoned = sum(each.unheard_for > DAEMON_GONE for each in recent)
+            self._renew(min(stamp for stamp, _ in recent), now)
+        abandoned = sum(unheard_for > DAEMON_GONE for _, unheard_for in recent)
         if self._are_half_of_the_rack(abandoned) and now > self.heard_at + DAEMON_GONE:
             self._call = Call("", _NEVER, None)
 
@@ -76,14 +82,16 @@ class Contact:
             self._asking_since = math.inf
             return None
         self._asking_since = min(self._asking_since, now)
-        return Ping(self.node, now)
+        return Ping(self.node, None if self._has_lapsed(now) else now)
 
     def has_lease(self, now: float) -> bool:
         return now < self._renewed_at + LEASE
 
     def must_stop(self, now: float) -> bool:
-        asked_in_vain = now >= self._asking_since + _ASKS_FOR
-        return asked_in_vain and not self.has_lease(now) and self._will_stop()
+        return self._has_lapsed(now) and self._will_stop()
+
+    def _has_lapsed(self, now: float) -> bool:
+        return now >= self._asking_since + _ASKS_FOR and not self.has_lease(now)
 
     def _will_stop(self) -> bool:
         jobs = self._call.restartable

@@ -171,12 +171,13 @@ class _Drains:
         return False
 
     def _has_failed_its_job(self, node: Node) -> bool:
-        """Whether Slurm does not hear it, and every job that it has is lost already."""
-        jobs = self.snapshot.occupants.get(node.name)
-        if jobs:
-            return all(job.exited for job in jobs) and would_restart(
-                node, self.snapshot, self.config
-            )
+        """Of a node that Slurm does not hear: whether every job that it has is lost already."""
+        silence = self.snapshot.silences.get(node.name)
+        if silence and not silence.seconds:  # a rack-mate reaches it, or it is one of a crowd
+            return False
+        if jobs := self.snapshot.occupants.get(node.name):
+            all_lost = all(job.exited for job in jobs)
+            return all_lost and would_restart(node, self.snapshot, self.config)
         waited = self.recovering_for.get(node.name, 0)
         return node.completing and waited >= self.config.recovery.fault_grace
 

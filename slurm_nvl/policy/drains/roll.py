@@ -76,6 +76,12 @@ class _Entry:
     will_stop: bool  # it has said so, and no later call can have released it
 
 
+class _RackNews(NamedTuple):
+    heard: set[str]  # within RACK_LOST
+    missed: tuple[str, ...]
+    dismissed: tuple[str, ...]
+
+
 class Roll:
     """In each round: `calls`, `take_answer` for each answer, then `missed` and `silences`."""
 
@@ -99,12 +105,13 @@ class Roll:
         self._rounds = {key: time for key, time in self._rounds.items() if time == self._at}
         self._rounds[token], self._at, self._standings = at, at, standing
         self.forget([name for name in self._entries if self._is_off_the_roll(name)])
-        by_rack: dict[str, tuple[bool, tuple[str, ...], tuple[str, ...]]] = {}
+        racks: dict[str, _RackNews] = {}
         calls = {}
         for name, node in standing.items():
-            if node.rack[0] not in by_rack:
-                by_rack[node.rack[0]] = self._about(node.rack)
-            has_witnesses, missed, dismissed = by_rack[node.rack[0]]
+            if node.rack[0] not in racks:
+                racks[node.rack[0]] = self._news_of(node.rack)
+            heard, missed, dismissed = racks[node.rack[0]]
+            has_witnesses = _are_most_of(node.rack, len(heard) - (name in heard))
             jobs, entry = node.restartable if has_witnesses else None, self._entries.get(name)
             if entry and jobs is None:
                 entry.will_stop = False
@@ -164,13 +171,12 @@ class Roll:
             return False
         return _are_most_of(rack, len(mates) - len(others))
 
-    def _about(self, rack: tuple[str, ...]) -> tuple[bool, tuple[str, ...], tuple[str, ...]]:
-        """Return whether it has witnesses enough, and which of it are missed and dismissed."""
-        entries = filter(None, map(self._entries.get, rack))
-        heard = sum(self._at < entry.heard_at + RACK_LOST for entry in entries)
-        missed = tuple(name for name in rack if name in self._missed and name in self._entries)
+    def _news_of(self, rack: tuple[str, ...]) -> _RackNews:
+        listed = [name for name in rack if name in self._entries]
+        heard = {name for name in listed if self._at < self._entries[name].heard_at + RACK_LOST}
+        missed = tuple(name for name in listed if name in self._missed)
         dismissed = tuple(name for name in missed if self._standings[name].dismissed)
-        return _are_most_of(rack, heard - (not missed)), missed, dismissed
+        return _RackNews(heard, missed, dismissed)
 
     def _is_off_the_roll(self, name: str) -> bool:
         node = self._standings.get(name)
