@@ -13,20 +13,26 @@ from collections.abc import Callable
 import click
 
 from slurm_nvl.daemon.roll_call import RollCall
+from slurm_nvl.model.roll_call import INTERVAL, LONGEST, Call, Present, decode, encode
 from slurm_nvl.model.settings import Config
-from slurm_nvl.model.silence import CALL, INTERVAL, PRESENT, Address
+from slurm_nvl.model.silence import Address
+from slurm_nvl.policy.drains.roll import Standing
 
-_NODES = 128 * 18
+_RACK = 18
+_NODES = 128 * _RACK
 
 
 def _answer_forever(ports: list[socket.socket]) -> None:
     """One process stands in for every watcher."""
     waiting = selectors.DefaultSelector()
-    for port in ports:
-        waiting.register(port, selectors.EVENT_READ, port)
+    for number, port in enumerate(ports):
+        waiting.register(port, selectors.EVENT_READ, (f"n{number}", port))
     while True:
         for key, _ in waiting.select():
-            key.data.sendto(PRESENT, key.data.recvfrom(len(CALL))[1])
+            node, port = key.data
+            datagram, caller = port.recvfrom(LONGEST)
+            if isinstance(call := decode(datagram), Call):
+                port.sendto(encode(Present(call.token, node, time.monotonic(), True)), caller)
 
 
 def _cpu_time(round_: Callable[[], None], runs: int) -> float:
@@ -55,15 +61,19 @@ def main(runs: int) -> None:
             RollCall(Config(), lambda: addresses, lambda: None),
             socket.socket(type=socket.SOCK_DGRAM),
         )
-        calls, heard = dict.fromkeys(addresses, CALL), list[int]()
+        roll_call.learn_addresses()
+        names = tuple(addresses)
+        racks = [names[first : first + _RACK] for first in range(0, _NODES, _RACK)]
+        nodes = {name: Standing(rack) for rack in racks for name in rack}
+        call, heard = encode(Call("0" * 16, 0, ())), list[int]()
 
         def bare() -> None:
             for address in addresses.values():
-                caller.sendto(CALL, address)
-                caller.recv(len(PRESENT))
+                caller.sendto(call, address)
+                caller.recv(LONGEST)
 
         def ours() -> None:
-            roll_call.call(calls)
+            roll_call.call(nodes)
             heard.append(len(roll_call.answering) - len(roll_call.silences()))
 
         seconds, floor = _cpu_time(ours, runs), _cpu_time(bare, runs)

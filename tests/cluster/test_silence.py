@@ -12,6 +12,10 @@ MISSES_A_RANK = """#!/bin/bash
 srun --kill-on-bad-exit=1 sh -c 'until [ -e "missed-${SLURM_RESTART_COUNT:-0}" ]; do sleep 0.2; done
 exit 1'
 """
+ANSWER_FROM_ANOTHER_ADDRESS = """ip address add 198.19.1.1 dev eth0
+ip route add 198.18.0.1 via 198.18.0.254 dev eth0 onlink src 198.19.1.1 table 9
+ip rule add ipproto udp table 9
+"""
 SILENCE = 8  # seconds
 LONGER = SILENCE + 7
 PAUSE = 3  # seconds between two ticks, which no load explains
