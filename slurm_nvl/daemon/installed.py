@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from slurm_nvl.daemon.lease import Lease
 from slurm_nvl.daemon.loop import Daemon
-from slurm_nvl.daemon.roll_call import NoRollCall, RollCall, Silences
+from slurm_nvl.daemon.roll_call import RollCall
+from slurm_nvl.daemon.silences import NoRollCall, Silences
 from slurm_nvl.daemon.wakeups import listen
 from slurm_nvl.model.settings import Config
 from slurm_nvl.slurm.backend import Backend

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ from slurm_nvl.daemon.lease import Lease, Superseded
 from slurm_nvl.daemon.lock import exclusive
 from slurm_nvl.daemon.lookout import Lookout
 from slurm_nvl.daemon.records import Recorder
-from slurm_nvl.daemon.roll_call import NoRollCall, Silences
+from slurm_nvl.daemon.silences import NoRollCall, Silences
 from slurm_nvl.daemon.state import HistoryFile, read_state
 from slurm_nvl.daemon.steps import Outcome, Steps
 from slurm_nvl.daemon.wakeups import NoWakeUps, WakeUps
@@ -34,7 +35,7 @@ from slurm_nvl.model.snapshot import Snapshot
 from slurm_nvl.policy.drains import proofs
 from slurm_nvl.policy.plan import make_plan
 from slurm_nvl.policy.recovery import lost_steps, refusals
-from slurm_nvl.slurm.backend import Backend
+from slurm_nvl.slurm.backend import Backend, controller_start
 
 if TYPE_CHECKING:
     from slurm_nvl.daemon.metrics import Exporter
@@ -210,7 +211,8 @@ class Daemon:
             self._recorder.load_risks(snapshot)
             snapshot = replace(snapshot, risks=self._recorder.risks)
         history = self._history = self._history or self._history_file.load()
-        if lost := lost_steps.take_lost_steps(snapshot, self._config, history):
+        started = partial(controller_start, self._slurm)
+        if lost := lost_steps.take_lost_steps(snapshot, self._config, history, started):
             # Before the history sees this snapshot, in which a failed node seems to have returned.
             acted, _ = self._carry_out(Plan([(step,) for step in lost]), snapshot, history)
             return snapshot, Pass(acted, waits=True, routine=False)

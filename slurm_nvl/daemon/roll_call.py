@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
 
 from slurm_nvl.files.knock import knock
 from slurm_nvl.model.errors import SlurmError
@@ -27,21 +26,6 @@ _MOST_KNOCKS = 32  # in a round
 _ANSWER_TIME = 0.4  # seconds
 _ADDRESSES_LAST = 600  # seconds
 _log = logging.getLogger(__name__)
-
-
-class Silences(Protocol):
-    def follow(self, snapshot: Snapshot) -> None:
-        """Learn which nodes to call."""
-
-    def silences(self) -> Mapping[str, Silence]: ...
-
-
-class NoRollCall:
-    def follow(self, snapshot: Snapshot) -> None:
-        pass
-
-    def silences(self) -> Mapping[str, Silence]:
-        return {}
 
 
 class RollCall:

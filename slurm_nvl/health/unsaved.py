@@ -11,7 +11,7 @@ import threading
 import time
 
 from slurm_nvl.model.reports import asks_for_a_drain, with_report_of
-from slurm_nvl.slurm.backend import Backend
+from slurm_nvl.slurm.backend import Backend, controller_start
 
 _SAVED_WITHIN = 10  # seconds
 _log = logging.getLogger(__name__)
@@ -38,13 +38,9 @@ class UnsavedReport:
             if asks_for_a_drain(node.comment) or not node.in_service:
                 if now >= self._told_at + _SAVED_WITHIN:
                     self._comment = ""
-            elif self._controller_has_started_since():
+            elif controller_start(self._slurm) >= int(self._told_at):
                 self._slurm.set_node_comment(node.name, with_report_of(self._comment, node.comment))
                 self._told_at = time.time()
                 _log.info("the controller had lost the report on %s, and has it again", node.name)
             else:
                 self._comment = ""  # someone has resumed it
-
-    def _controller_has_started_since(self) -> bool:
-        started = self._slurm.setting("BOOT_TIME")
-        return started.isdigit() and int(started) >= int(self._told_at)

@@ -31,6 +31,12 @@ class UnsavedFence:
 
 
 @dataclass
+class UnsavedDrain:
+    at: int
+    reason: str
+
+
+@dataclass
 class History:
     """Times are in seconds since the epoch."""
 
@@ -50,6 +56,7 @@ class History:
     # By node: a fault that it reported while someone else had it out of service.
     failed_while_out: dict[str, str] = field(default_factory=dict)
     unsaved: dict[str, UnsavedFence] = field(default_factory=dict)  # by job: Slurm may yet lose it
+    unsaved_drains: dict[str, UnsavedDrain] = field(default_factory=dict)  # by node, likewise
     # By node: when it last passed the site's test, and when it has failed that since.
     passed: dict[str, int] = field(default_factory=dict)
     flunked: dict[str, int] = field(default_factory=dict)

@@ -186,3 +186,9 @@ class Backend(Protocol):
 
     def reconfigure(self) -> None:
         """Have it read its files again."""
+
+
+def controller_start(slurm: Backend) -> int:
+    """Return when the controller started, in seconds since the epoch, or 0 if it does not say."""
+    started = slurm.setting("BOOT_TIME")
+    return int(started) if started.isdigit() else 0

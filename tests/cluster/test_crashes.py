@@ -213,3 +213,22 @@ def test_a_job_whose_fence_slurm_refuses_is_requeued_without_one(cluster):
     cluster.wait_state(story.job, "PENDING")
     wait("the alert", lambda: "Slurm refuses the fence of job 1" in cluster.read("/tmp/alerts"))
     assert "and Slurm refuses a fence" in cluster.run("slurm-nvl", "events", root=True)
+
+
+def test_drains_that_a_controller_died_with_are_made_again(small_site):
+    lab, victims = small_site, {"r01n03", "r01n04"}
+    state = "/var/spool/slurmctld/node_state"
+    wait("the spares", lab.spares)
+    lab.lab.service("slurmctld", "restart")  # which saves its state
+    lab.run("cp", "-p", state, "/tmp/node_state", root=True)
+    wait("the controller", lambda: "is UP" in lab.attempt("scontrol", "ping").stdout)
+    for node in victims:
+        lab.lab.fail(node)
+    wait("both drains", lambda: lab.drained() == victims)
+    lab.lab.service("slurmctld", "kill")
+    lab.run("cp", "-p", "/tmp/node_state", state, root=True)  # in case its five seconds were up
+    lab.lab.service("slurmctld", "start")
+    wait("the controller", lambda: "is UP" in lab.attempt("scontrol", "ping").stdout)
+    wait("both drains again", lambda: lab.drained() == victims, limit=30)
+    assert {lab.reason(node)[:11] for node in victims} == {"nvl: Xid 79"}
+    assert sorted(fault["nodes"] for fault in lab.report()["faults"]) == [["r01n03"], ["r01n04"]]

@@ -88,6 +88,17 @@ def test_spare_that_cannot_launch_gives_way_to_the_other(impatient_site, defect)
     site.wait_no_fence()
 
 
+def test_a_spare_that_answers_but_cannot_start_tasks_is_blamed_and_the_other_is_used(small_site):
+    lab, story = small_site, Story(small_site, nodes=16)
+    bad, good = sorted(lab.spares())
+    lab.run("mv", f"/var/spool/slurmd/{bad}", "/var/spool/slurmd/gone", root=True)
+    lab.lab.fail(victim := sorted(story.nodes)[2])
+    wait("the good spare", lambda: good in lab.job(story.job).nodes, limit=100)
+    assert lab.wait_for_tasks(story.job, restarts=1).nodes == story.nodes - {victim} | {good}
+    assert lab.drained() == {victim, bad}
+    assert "spool" in lab.reason(bad)
+
+
 def test_site_prolog_runs_again_with_the_spare_in_its_list(site):
     prolog = '#!/bin/sh\necho "$SLURM_JOB_NODELIST" >"/tmp/imex-$SLURMD_NODENAME"\n'
     site.write("/etc/slurm/prolog.sh", prolog, "755")

@@ -511,11 +511,15 @@ def test_the_kernels_own_log_is_read_on_by_record_number(monkeypatch):
 class Slurm:
     def __init__(self):
         self.state, self.up = Node("n", partitions=frozenset({"gpu"}), comment="ours"), True
+        self.started = 0
 
     def node(self, name):
         if not self.up:
             raise SlurmError("no controller")
         return self.state
+
+    def setting(self, name):
+        return {"BOOT_TIME": str(self.started)}[name]
 
     def control(self, verb, **fields):
         self.set(comment=fields["Comment"])
@@ -544,6 +548,14 @@ def node(tmp_path, monkeypatch):
 
 def test_events_from_before_the_first_check_drain_nothing(node):
     assert node(xid(79)) == ("suspect", "ours [nvl suspect: Xid 79]")
+
+
+def test_a_report_that_a_controller_died_with_is_made_again(node):
+    node()
+    assert node(xid(79)) == ("failed", "ours [nvl failed: Xid 79]")
+    node.slurm.set(comment="ours")
+    node.slurm.started = int(time.time()) + 1
+    assert node() == ("failed", "ours [nvl failed: Xid 79]")
 
 
 @pytest.mark.parametrize("ending", ["boot", "reset", "resume"])

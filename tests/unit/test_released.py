@@ -77,7 +77,11 @@ def test_which_changes_of_a_signature_are_breaks(new, fine):
     assert accepts_every_old_call(["a", "b=1"], new) == fine
 
 
-@pytest.mark.parametrize(("path", "names"), recorded("names").items(), ids=list(recorded("names")))
+RUNS_INSIDE_A_LAB = ("slurm_nvl.lab.inside", "slurm_nvl.lab.services")
+NAMES = {path: names for path, names in recorded("names").items() if path not in RUNS_INSIDE_A_LAB}
+
+
+@pytest.mark.parametrize(("path", "names"), NAMES.items(), ids=list(NAMES))
 def test_every_name_is_at_its_path_with_its_signature(path, names):
     module = importlib.import_module(path)
     now = {name: surface.describe(getattr(module, name)) for name in names if hasattr(module, name)}

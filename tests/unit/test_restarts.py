@@ -11,7 +11,6 @@ from slurm_nvl.model.snapshot import Reservation
 from slurm_nvl.policy.hold import allowance
 from slurm_nvl.policy.recovery.successors import released_by
 from slurm_nvl.policy.time_left import restart_limit
-from slurm_nvl.slurm.commands import CommandBackend
 from snapshots import DRAINED, NOW, REPORT, fence, job, nodes, snapshot, steps
 
 HOUR = 3600
@@ -118,19 +117,21 @@ def test_a_deadline_is_made_safe_before_the_requeue():
     assert taken[at + 1] == "requeue job 1: a05 failed"
 
 
-@pytest.mark.parametrize(("release", "postponed"), [("25.11.7", False), ("26.05.5", True)])
-def test_no_job_with_standbys_is_postponed_where_that_stops_accounting(
-    release, postponed, monkeypatch
+@pytest.mark.parametrize("controller_has_restarted", [True, False])
+def test_a_drain_that_a_controller_lost_is_made_again_and_counts_once(
+    tmp_path, controller_has_restarted
 ):
-    marks = {"expedite": True, "standby": 1, "segment": 17}
-    ending = job(1, state="COMPLETING", marks=marks, troubled=True)
-    state = snapshot(ending, changed={"a05": DRAINED}, fences=[fence(1, cause="a05")])
-    slurm = CommandBackend()
-    for part in ("nodes", "jobs", "reservations", "racks"):
-        monkeypatch.setattr(slurm, part, lambda *_, part=part: getattr(state, part))
-    monkeypatch.setattr(slurm, "setting", lambda _: release)
-    taken = steps(replace(slurm.snapshot(), now=NOW))
-    assert ("keep job 1 from starting before its fence is ready" in taken) == postponed
+    site = Site(tmp_path)
+    site.report("r01n02")
+    site.run_for(2)
+    site.cluster.change_node("r01n02", remove={"drain"}, reason="", comment="")
+    if controller_has_restarted:
+        site.cluster.started = site.cluster.now
+    site.run_for(20)
+    reason = "nvl: Xid 79" if controller_has_restarted else ""
+    assert site.cluster.nodes["r01n02"].reason == reason
+    seen = [step.kind for step in site.steps() if step.kind in ("NodeOut", "NodeBack")]
+    assert seen == (["NodeOut"] if controller_has_restarted else ["NodeOut", "NodeBack"])
 
 
 ENDED = {"finished": NOW - 5, "name": "train"}

@@ -1,4 +1,4 @@
-"""Making a recovery's first steps again, after a controller has died before it saved them.
+"""Making drains and a recovery's first steps again, if a controller died before it saved them.
 
 Slurm saves its state every five seconds. A requeue ends the job's processes at once, so the next
 controller may find a job that is dead, with no fence or only an Epilog's, and with its failed node
@@ -7,11 +7,12 @@ in service or its request for a restart gone.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from slurm_nvl.model.actions import Action, Drain, DropFence, Plan, Requeue, SetFence
 from slurm_nvl.model.fence import PREFIX, Fence, read_fence
-from slurm_nvl.model.history import History, UnsavedFence
+from slurm_nvl.model.history import History, UnsavedDrain, UnsavedFence
 from slurm_nvl.model.hostlist import expand, fold
 from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.settings import Config
@@ -24,6 +25,9 @@ _SAVED_WITHIN = 10  # seconds
 
 def record(done: Action, plan: Plan, snapshot: Snapshot, history: History) -> bool:
     """After each step that was taken. Whether the history has changed."""
+    if isinstance(done, Drain):
+        history.unsaved_drains[done.node.name] = UnsavedDrain(int(snapshot.now), done.reason)
+        return False  # the pass's own save will do, as the node too reports a fault that was lost
     if isinstance(done, DropFence):
         return history.unsaved.pop(done.fence.job, None) is not None
     if isinstance(done, Requeue) and (unsaved := history.unsaved.get(done.job.id)):
@@ -45,7 +49,9 @@ def record(done: Action, plan: Plan, snapshot: Snapshot, history: History) -> bo
     return True
 
 
-def take_lost_steps(snapshot: Snapshot, config: Config, history: History) -> list[Action]:
+def take_lost_steps(
+    snapshot: Snapshot, config: Config, history: History, controller_start: Callable[[], int]
+) -> list[Action]:
     """Each is given once. What Slurm has had the time to save is forgotten."""
     steps: list[Action] = []
     for job_id, unsaved in list(history.unsaved.items()):
@@ -62,8 +68,37 @@ def take_lost_steps(snapshot: Snapshot, config: Config, history: History) -> lis
             history.unsaved[job_id] = replace(unsaved, retried=unsaved.retried or lost)
         elif lost or snapshot.now >= unsaved.at + _SAVED_WITHIN:
             del history.unsaved[job_id]
+    steps = _lost_drains(snapshot, config, history, steps, controller_start) + steps
     # The parts of a heterogeneous job are requeued together, so all of their fences come first.
     return sorted(steps, key=lambda step: isinstance(step, Requeue))
+
+
+def _lost_drains(
+    snapshot: Snapshot,
+    config: Config,
+    history: History,
+    planned: list[Action],
+    controller_start: Callable[[], int],
+) -> list[Action]:
+    """A node that is back though the controller has not started since was resumed by someone."""
+    steps: list[Action] = []
+    drained = {step.node.name for step in planned if isinstance(step, Drain)}
+    for name, drain in list(history.unsaved_drains.items()):
+        node = snapshot.nodes.get(name)
+        if node and node.in_service:
+            redo = name not in drained and _may_redo(drain.at, snapshot, config)
+            if redo and controller_start() >= drain.at:
+                steps.append(Drain(node, drain.reason, code=ReasonCode.STATE_LOST))
+        elif snapshot.now < drain.at + _SAVED_WITHIN:
+            continue
+        del history.unsaved_drains[name]
+    return steps
+
+
+def _may_redo(taken_at: int, snapshot: Snapshot, config: Config) -> bool:
+    """Not a step that is older than a fence's lease, as a fence has then merely expired."""
+    stopped = config.daemon.observe_only or snapshot.reservations.pause is not None
+    return not stopped and int(snapshot.now) < taken_at + config.recovery.fence_lease
 
 
 def _fence_is_lost(ours: Fence, snapshot: Snapshot) -> bool:
@@ -80,8 +115,7 @@ def _made_again(
     job: Job, fence: Fence, unsaved: UnsavedFence, snapshot: Snapshot, config: Config
 ) -> list[Action]:
     now, lease = int(snapshot.now), int(config.recovery.fence_lease)
-    stopped = config.daemon.observe_only or snapshot.reservations.pause is not None
-    if stopped or now >= unsaved.at + lease:  # then it has merely expired
+    if not _may_redo(unsaved.at, snapshot, config):
         return []
     if job.on_nodes and job.started > unsaved.at:  # it is past that recovery
         return []

@@ -89,6 +89,7 @@ class MemoryBackend:
             "SelectType": "select/cons_tres",
             "TopologyPlugin": "topology/block",
             "SlurmdTimeout": "300 sec",
+            "BOOT_TIME": str(int(self.cluster.started)),
         }
 
     def setting(self, name: str) -> str:

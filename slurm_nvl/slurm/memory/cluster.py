@@ -50,6 +50,7 @@ class MemoryCluster:
 
     def __init__(self, racks: Iterable[Rack], now: float = 1_800_000_000) -> None:
         self.racks, self.now = tuple(racks), now
+        self.started = now - 1  # the controller
         partitions = frozenset({PARTITION})
         names = (name for rack in self.racks for name in rack.nodes)
         # Only the states that are set on a node are kept here. The others follow from its jobs.
