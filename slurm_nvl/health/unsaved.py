@@ -20,14 +20,14 @@ _log = logging.getLogger(__name__)
 class UnsavedReport:
     def __init__(self, node: str, slurm: Backend) -> None:
         self._node, self._slurm = node, slurm
-        self._comment, self._told_at = "", 0.0
+        self._comment, self._told_at, self._seen_at = "", 0.0, 0.0
         self._turn = threading.Lock()
 
     def told(self, comment: str) -> None:
         """Note a comment that Slurm has just taken."""
         with self._turn:
             self._comment = comment if asks_for_a_drain(comment) else ""
-            self._told_at = time.time()
+            self._told_at = self._seen_at = time.time()
 
     def confirm(self) -> None:
         """Make the last report again if it is lost. Once it is saved, this makes no call."""
@@ -36,11 +36,12 @@ class UnsavedReport:
                 return
             now, node = time.time(), self._slurm.node(self._node)
             if asks_for_a_drain(node.comment) or not node.in_service:
+                self._seen_at = now
                 if now >= self._told_at + _SAVED_WITHIN:
                     self._comment = ""
-            elif controller_start(self._slurm) >= int(self._told_at):
+            elif controller_start(self._slurm) >= int(self._seen_at):
                 self._slurm.set_node_comment(node.name, with_report_of(self._comment, node.comment))
-                self._told_at = time.time()
+                self._told_at = self._seen_at = time.time()
                 _log.info("the controller had lost the report on %s, and has it again", node.name)
             else:
                 self._comment = ""  # someone has resumed it

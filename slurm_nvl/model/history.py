@@ -34,6 +34,7 @@ class UnsavedFence:
 class UnsavedDrain:
     at: int
     reason: str
+    seen: int  # when Slurm last showed it
 
 
 @dataclass

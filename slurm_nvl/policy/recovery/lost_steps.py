@@ -26,7 +26,8 @@ _SAVED_WITHIN = 10  # seconds
 def record(done: Action, plan: Plan, snapshot: Snapshot, history: History) -> bool:
     """After each step that was taken. Whether the history has changed."""
     if isinstance(done, Drain):
-        history.unsaved_drains[done.node.name] = UnsavedDrain(int(snapshot.now), done.reason)
+        now = int(snapshot.now)
+        history.unsaved_drains[done.node.name] = UnsavedDrain(now, done.reason, seen=now)
         return False  # the pass's own save will do, as the node too reports a fault that was lost
     if isinstance(done, DropFence):
         return history.unsaved.pop(done.fence.job, None) is not None
@@ -87,9 +88,10 @@ def _lost_drains(
         node = snapshot.nodes.get(name)
         if node and node.in_service:
             redo = name not in drained and _may_redo(drain.at, snapshot, config)
-            if redo and controller_start() >= drain.at:
+            if redo and controller_start() >= drain.seen:
                 steps.append(Drain(node, drain.reason, code=ReasonCode.STATE_LOST))
         elif snapshot.now < drain.at + _SAVED_WITHIN:
+            history.unsaved_drains[name] = replace(drain, seen=int(snapshot.now))
             continue
         del history.unsaved_drains[name]
     return steps
