@@ -24,7 +24,7 @@ from slurm_nvl.model.spans import HOUR
 from slurm_nvl.policy.drains import retirements
 from slurm_nvl.policy.drains.closures import Closures
 from slurm_nvl.policy.drains.guardrails import Guardrails
-from slurm_nvl.policy.drains.roll import would_restart
+from slurm_nvl.policy.drains.restartable import would_restart
 
 
 def plan_drains(

@@ -11,8 +11,8 @@ from slurm_nvl.model.reports import out_for_silence
 from slurm_nvl.model.roll_call import INTERVAL, LEASE, RACK_LOST, STOPS_WITHIN, Call, Present
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.silence import Silence
-from slurm_nvl.model.snapshot import Job, Node, Snapshot
-from slurm_nvl.policy.restart import restart_obstacle
+from slurm_nvl.model.snapshot import Node, Snapshot
+from slurm_nvl.policy.drains.restartable import would_restart
 
 _KEPT = 60  # seconds for which a silent node that is out of service stays on the roll
 _NEVER = -1e9
@@ -47,17 +47,6 @@ def standings(snapshot: Snapshot, config: Config) -> dict[str, Standing]:
                 down or (node.completing and not (jobs or node.busy)),
             )
     return found
-
-
-def would_restart(node: Node, snapshot: Snapshot, config: Config) -> bool:
-    """Whether every job on the node would go on elsewhere if the node were found dead."""
-
-    def goes_on(job: Job) -> bool:
-        keeps_its_script = not (job.batch and job.batch_host == node.name)
-        swaps = job.has_standbys and job.may_resize and keeps_its_script
-        return config.manages(job.partitions) and (swaps or not restart_obstacle(job, config))
-
-    return all(map(goes_on, snapshot.occupants.get(node.name, ())))
 
 
 def _is_expected(node: Node) -> bool:
