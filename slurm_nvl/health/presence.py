@@ -48,6 +48,7 @@ class Presence:
         self._has_been_away = False  # from the daemon, and has not been checked since
         self._away_at = self._rack_due = self._out_due = 0.0
         self._settle_due, self._slurm_answered_at = math.inf, -math.inf
+        self._lonely_since, self._has_warned = math.inf, False
 
     def run_forever(self) -> None:
         threading.Thread(target=self._keep_lease, args=[self._listen()], daemon=True).start()
@@ -124,6 +125,7 @@ class Presence:
         now, call = time.monotonic(), self._last_call
         with self._turn:
             missed = self._contact.mates_to_knock(now)
+            dismissed = self._contact.dismissals_to_confirm(now)
         for mate in missed:
             threading.Thread(target=self._knock_at, args=[mate], daemon=True).start()
         is_heard = now < self._contact.heard_at + LEASE
@@ -131,8 +133,24 @@ class Presence:
             self._settle_when_due(now, is_heard)
         elif call.out and is_heard and now >= self._out_due:
             self._come_back()
-        elif call.restartable is not None and not self._mates and now >= self._rack_due:
+        elif call.restartable is not None and not self._contact.has_met_its_rack:
+            self._look_for_rack(now)
+        for mate in dismissed:
+            if self._slurm.node(mate).has_lost_its_jobs:
+                with self._turn:
+                    self._contact.confirm_dismissal(mate, time.monotonic())
+
+    def _look_for_rack(self, now: float) -> None:
+        self._lonely_since = min(self._lonely_since, now)
+        if not self._mates and now >= self._rack_due:
             self._learn_rack()  # the watcher was started before Slurm had the blocks
+        elif now > self._lonely_since + _RACK_RETRY and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "most of its rack does not answer %s, so only Slurm's time-out would miss it: "
+                "let UDP reach slurmd's port between the nodes of a rack",
+                self._node,
+            )
 
     def _knock_at(self, mate: str) -> None:
         if knock(self._mates[mate]):

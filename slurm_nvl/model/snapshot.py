@@ -134,6 +134,11 @@ class Node:
         return "completing" in self.states
 
     @property
+    def has_lost_its_jobs(self) -> bool:
+        """Slurm has ended all of them, whether the node knows that or not."""
+        return "down" in self.states or (self.completing and not self.busy)
+
+    @property
     def passed_over(self) -> bool:
         """Slurm gives it no job just now, and would start one that is fenced on it elsewhere."""
         return self.completing or self.unheard

@@ -10,6 +10,7 @@ from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.snapshot import Job
 from slurm_nvl.model.tags import Request
 from slurm_nvl.slurm import output
+from slurm_nvl.slurm.backend import controller_start
 from slurm_nvl.slurm.commands import CommandBackend
 
 COPY_LIMIT = 3  # seconds, for a node that does not answer
@@ -102,5 +103,4 @@ class OwnJob(CommandBackend):
 
     def controller_started(self) -> int:
         """A reconfigure starts it anew too. 0 if it does not say."""
-        said = self.setting("BOOT_TIME")
-        return int(said) if said.isdigit() else 0
+        return controller_start(self)

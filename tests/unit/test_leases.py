@@ -13,7 +13,7 @@ DAEMON, TICK = "daemon", 0.25
 
 
 class Rack:
-    def __init__(self, size=8):
+    def __init__(self, size=8, firewall=False):
         self.nodes = tuple(f"n{number}" for number in range(size))
         self.contacts = {name: Contact(name, lambda jobs: True) for name in self.nodes}
         for name, contact in self.contacts.items():
@@ -21,8 +21,11 @@ class Rack:
         self.standing = dict.fromkeys(self.nodes, Standing(self.nodes, ("1",), in_use=True))
         self.roll, self.now = Roll(crowd=4), 1000.0
         self.cut = set()  # (sender, receiver)
+        if firewall:
+            self.cut = set(itertools.product(self.nodes, self.nodes))
         self.stopped, self.silences = set(), {}
-        self.run(3)
+        self.dismissed_in_slurm = set()
+        self.run(6)
 
     def isolate(self, *nodes, from_all_but=(), ways=(0, 1)):
         others = {DAEMON, *self.nodes}.difference(from_all_but)
@@ -53,6 +56,8 @@ class Rack:
     def _look(self, name):
         contact = self.contacts[name]
         ping = contact.ping(self.now)
+        for mate in self.dismissed_in_slurm.intersection(contact.dismissals_to_confirm(self.now)):
+            contact.confirm_dismissal(mate, self.now)
         if contact.must_stop(self.now):
             self.stopped.add(name)
         for mate in contact.mates if ping else ():
@@ -93,7 +98,18 @@ def test_a_node_whose_jobs_slurm_has_ended_is_kept_alive_by_no_rack_mate():
     assert rack.silences["n0"].may_work
     rack.standing["n0"] = Standing(rack.nodes, dismissed=True)
     rack.run(10)
+    assert rack.stopped == set(), "any user can send such a datagram"
+    rack.dismissed_in_slurm = {"n0"}
+    rack.run(10)
     assert rack.proven() == {"n0"}
+
+
+def test_where_rack_mates_may_not_talk_a_daemon_that_goes_away_stops_nothing():
+    rack = Rack(firewall=True)
+    rack.run(10)
+    rack.isolate(*rack.nodes)
+    rack.run(30)
+    assert rack.stopped == set()
 
 
 def test_with_the_controller_cut_off_and_three_mates_off_the_rest_run_on():

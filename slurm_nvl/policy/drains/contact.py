@@ -13,6 +13,8 @@ from slurm_nvl.model.roll_call import DAEMON_GONE, LEASE, STOPS_WITHIN, Call, Pi
 
 _ASKS_AFTER = 2.25  # seconds since its lease began. The daemon renews it when it is 2 s old
 _ASKS_FOR = 0.5  # seconds at least, as a watcher that was held up has given no one time to answer
+_GREETS_EVERY = 2  # seconds, until half of the rack has answered
+_CONFIRMED_FOR = 10  # seconds
 _NEVER = -1e9
 
 
@@ -30,6 +32,10 @@ class Contact:
         self._pongs: dict[str, tuple[float, float]] = {}  # each one's stamp and unheard_for
         self._pinged_at: dict[str, float] = {}  # by each node that has asked this one
         self._reached_at: dict[str, float] = {}
+        self._dismissed_at: dict[str, float] = {}  # when Slurm last confirmed that
+        # Behind a firewall between nodes, each restart of the daemon would stop every job.
+        self.has_met_its_rack = False
+        self._greeted_at = _NEVER
 
     def answer_call(self, call: Call, now: float) -> Present:
         self._call = call
@@ -43,7 +49,8 @@ class Contact:
         if ping.node not in self.mates:
             return None
         self._pinged_at[ping.node] = now
-        if ping.node in self._call.dismissed and now < self.heard_at + LEASE:
+        is_confirmed = now < self._dismissed_at.get(ping.node, _NEVER) + _CONFIRMED_FOR
+        if is_confirmed and ping.node in self._dismissed(now):
             return None
         if ping.stamp is not None:
             self.has_reached(ping.node, now)
@@ -62,6 +69,7 @@ class Contact:
         if pong.unheard_for < LEASE:
             self._renew(pong.stamp, now)
         if self._are_half_of_the_rack(len(recent)):
+            self.has_met_its_rack = True
             self._renew(min(stamp for stamp, _ in recent), now)
         abandoned = sum(unheard_for > DAEMON_GONE for _, unheard_for in recent)
         if self._are_half_of_the_rack(abandoned) and now > self.heard_at + DAEMON_GONE:
@@ -76,8 +84,21 @@ class Contact:
         quiet = (name for name in missed if now > self._pinged_at.get(name, _NEVER) + LEASE)
         return [name for name in quiet if name in self.mates]
 
+    def dismissals_to_confirm(self, now: float) -> list[str]:
+        """Return the rack-mates to ask Slurm about, as any user could have sent the Call."""
+        asking = (m for m in self._dismissed(now) if now < self._pinged_at.get(m, _NEVER) + LEASE)
+        return [m for m in asking if now > self._dismissed_at.get(m, _NEVER) + _CONFIRMED_FOR / 2]
+
+    def confirm_dismissal(self, mate: str, now: float) -> None:
+        self._dismissed_at[mate] = now
+
     def ping(self, now: float) -> Ping | None:
-        """Return what to send to each rack-mate, if the lease is running low."""
+        """Return what to send to each rack-mate, to meet them or as the lease is running low."""
+        if not self.has_met_its_rack:
+            if not self._call.token or now < self._greeted_at + _GREETS_EVERY:
+                return None
+            self._greeted_at = now
+            return Ping(self.node, now)
         if now < self._renewed_at + _ASKS_AFTER or self._call.restartable is None:
             self._asking_since = math.inf
             return None
@@ -90,12 +111,15 @@ class Contact:
     def must_stop(self, now: float) -> bool:
         return self._has_lapsed(now) and self._will_stop()
 
+    def _dismissed(self, now: float) -> Collection[str]:
+        return self._call.dismissed if now < self.heard_at + LEASE else ()
+
     def _has_lapsed(self, now: float) -> bool:
         return now >= self._asking_since + _ASKS_FOR and not self.has_lease(now)
 
     def _will_stop(self) -> bool:
         jobs = self._call.restartable
-        return jobs is not None and bool(self.mates) and self._can_stop(jobs)
+        return jobs is not None and self.has_met_its_rack and self._can_stop(jobs)
 
     def _renew(self, stamp: float, now: float) -> None:
         self._renewed_at = max(self._renewed_at, stamp)

@@ -44,7 +44,7 @@ def standings(snapshot: Snapshot, config: Config) -> dict[str, Standing]:
                 _is_expected(node),
                 node.busy or node.completing,
                 down or out_for_silence(node),
-                down or (node.completing and not (jobs or node.busy)),
+                node.has_lost_its_jobs and (down or not jobs),
             )
     return found
 
