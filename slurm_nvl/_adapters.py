@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 from slurm_nvl.model.actions import Plan
 from slurm_nvl.model.fence import Fence
@@ -28,7 +29,7 @@ def plan_recoveries(
     snapshot: Snapshot, config: Config, failed: set[str], plan: Plan
 ) -> list[Fence]:
     incidents = find_recoveries(snapshot, config, failed, History())
-    plan_incidents(incidents, snapshot, config, plan)
+    plan_incidents(incidents, snapshot, config, History(), plan)
     return fences_of(incidents)
 
 
@@ -36,12 +37,13 @@ def plan_moves(
     snapshot: Snapshot, config: Config, failed: set[str], recoveries: Collection[Fence], plan: Plan
 ) -> list[Fence]:
     incidents = find_moves(snapshot, config, failed, recoveries)
-    plan_incidents(incidents, snapshot, config, plan)
+    plan_incidents(incidents, snapshot, config, History(), plan)
     return fences_of(incidents)
 
 
 def obstacle(job: Job, config: Config, uncounted: int = 0) -> str | None:
-    reason = restart_obstacle(job, config, uncounted)
+    marks = replace(job.marks, early=job.marks.restarts - uncounted)
+    reason = restart_obstacle(replace(job, marks=marks), config)
     return str(reason) if reason else None
 
 

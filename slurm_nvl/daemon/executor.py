@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import shlex
 from dataclasses import replace
 
@@ -18,6 +19,7 @@ from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.scontrol import as_backend
 
 _REPAIR_LIMIT = 600  # seconds
+_PRIORITY_DRIFT = 0.01  # the share by which age and fair share may move it during a restart
 _log = logging.getLogger(__name__)
 
 
@@ -88,6 +90,9 @@ def execute(action: actions.Action, slurm: Backend) -> None:
         case actions.SetLeastTime(job, minutes):
             with contextlib.suppress(JobEnded):
                 slurm.update_job(job, least_minutes=minutes)
+        case actions.RestorePriority(job, priority):
+            with contextlib.suppress(JobEnded):
+                _restore_priority(job, priority, slurm)
         case actions.RestoreComment(job):
             current = slurm.job(job.id)
             if current and (current.failing or current.request not in (None, job.request)):
@@ -157,6 +162,21 @@ def _assign(action: actions.Assign, slurm: Backend) -> None:
         )
     except JobStarted as error:
         raise Outdated("the job has started") from error
+
+
+def _restore_priority(job: Job, priority: int, slurm: Backend) -> None:
+    """Have Slurm work the job's priority out again, as it keeps any that was set for ever.
+
+    A release does that, even of a job that is not held. If the result is not what the job had, that
+    came from an administrator or from --nice, which Slurm has dropped, and so is set again.
+    """
+    current = slurm.job(job.id)
+    if not (current and current.priority):
+        return  # whoever has held it will release it
+    slurm.release(job)
+    current = slurm.job(job.id)
+    if current and not math.isclose(current.priority, priority, rel_tol=_PRIORITY_DRIFT):
+        slurm.update_job(job, priority=priority)
 
 
 def _warn(action: actions.Warn, slurm: Backend) -> None:

@@ -5,6 +5,8 @@ Only their jobs and nodes are read, and the only step that is taken is to start 
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from slurm_nvl.daemon.clock import Clock
 from slurm_nvl.daemon.steps import Steps
 from slurm_nvl.model.actions import Plan, SetFence
@@ -32,7 +34,7 @@ def follow_recoveries(
     expected = {fence.name: fence.nodes for fence in fences}
     deadline = clock.monotonic() + LONGEST
     while clock.monotonic() < deadline:
-        fresh = slurm.refreshed(snapshot, fences)
+        fresh = replace(slurm.refreshed(snapshot, fences), silences=snapshot.silences)
         if {each.name: each.nodes for each in fresh.reservations.fences.values()} != expected:
             return
         starts = plan_starts(fresh, config)

@@ -70,6 +70,8 @@ class Resume(_Explained):
     node: Node
 
     def __str__(self) -> str:
+        if self.code is ReasonCode.LAUNCH_FAILED:
+            return f"return {self.node.name} to service, as it only took a new run for the old one"
         return f"return {self.node.name} to service, as its checks are clean"
 
 
@@ -232,6 +234,15 @@ class SetLeastTime(_Explained):
 
 
 @dataclass(frozen=True)
+class RestorePriority(_Explained):
+    job: Job
+    priority: int
+
+    def __str__(self) -> str:
+        return f"give job {self.job.handle} its own priority back"
+
+
+@dataclass(frozen=True)
 class RestoreComment(_Explained):
     job: Job
 
@@ -323,6 +334,7 @@ Action = (
     | DropGuard
     | Postpone
     | SetLeastTime
+    | RestorePriority
     | RestoreComment
     | Mark
     | EndSteps
@@ -372,6 +384,7 @@ def subject_of(action: Action) -> Subject:
             | Warn()
             | Postpone()
             | SetLeastTime()
+            | RestorePriority()
             | RestoreComment()
             | Mark()
             | EndSteps()
@@ -405,7 +418,7 @@ class Plan:
     # For the site's alerts, by a key that stays the same for as long as the matter does.
     alerts: dict[str, str] = field(default_factory=dict)
     news: dict[str, str] = field(default_factory=dict)  # likewise, but already in the log
-    waits: bool = False  # a fault is left to settle, so a cron run should stay for a moment
+    waits: bool = False  # for a fault to settle or a run to get under way, so a cron run stays
     stopped: bool = False  # by a pause, by the breaker, or because the daemon only observes
     incidents: list[Incident] = field(default_factory=list)
     # When a planner next has something to do, even if nothing in Slurm changes until then.
@@ -423,6 +436,10 @@ class Plan:
     def add(self, *actions: Action) -> None:
         if actions:
             self.sequences.append(actions)
+
+    def changes(self, job: Job) -> bool:
+        """Each step writes all of a job's marks, so two in one plan would undo each other."""
+        return any(subject_of(action).job == job.handle for action in self.actions)
 
     @property
     def actions(self) -> list[Action]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from slurm_nvl.model.guard import Guard
 from slurm_nvl.model.reports import fault_in, report_in, was_only_cut_off
 from slurm_nvl.model.settings import ReturnSettings
 from slurm_nvl.model.snapshot import Job, Snapshot
@@ -61,6 +62,7 @@ class History:
     # By node: when it last passed the site's test, and when it has failed that since.
     passed: dict[str, int] = field(default_factory=dict)
     flunked: dict[str, int] = field(default_factory=dict)
+    guarded: list[list[int]] = field(default_factory=list)  # each quota guard's start and end
 
     def observe(self, snapshot: Snapshot, settings: ReturnSettings) -> None:
         """Drains are learnt from Slurm, so those that nodes make themselves count too."""
@@ -99,6 +101,20 @@ class History:
         for refusals in (self.refused_fences, self.refused_requeues):
             for job in [job for job, times in refusals.items() if now - times[-1] > REFUSALS_KEPT]:
                 del refusals[job]
+        self._follow_guard(snapshot.reservations.guard, now)
+
+    def _follow_guard(self, guard: Guard | None, now: int) -> None:
+        """Record until when the guard stands, which holds even if no daemon sees it again."""
+        until = max(guard.until, now) if guard else now
+        if self.guarded and self.guarded[-1][1] > now:
+            self.guarded[-1][1] = until
+        elif until > now:
+            self.guarded.append([now, until])
+        self.guarded = [span for span in self.guarded if now - span[1] < HOUR]
+
+    def guarded_within_the_hour(self, now: int) -> int:
+        """Return the seconds for which the quota guard has stood."""
+        return sum(min(end, now) - start for start, end in self.guarded if now - end < HOUR)
 
     def is_blamed(self, name: str) -> bool:
         """Whether the drain of a node that is out counts against it."""

@@ -21,10 +21,14 @@ _MEMBER = re.compile(r',?"nvl":" (nvl:[^"]*) "(?=}\s*$)')
 _NUMBERS = (
     *("segment", "group", "restarts", "moved", "priority", "moves", "warned"),
     *("signal", "leave", "run", "limit", "standby", "tasks", "shun_at"),
+    *("early", "unproven", "counted"),
 )
 _SWITCHES = {
     name: name.replace("_", "-")
-    for name in ("full_rack", "borrow", "movable", "off", "balked", "to_script", "topo", "expedite")
+    for name in (
+        *("full_rack", "borrow", "movable", "off", "balked", "to_script", "topo", "expedite"),
+        "progressed",
+    )
 }
 _KEYS = {*_NUMBERS, *_SWITCHES.values(), *_SWAP_KEYS, "home", "shun", ""}
 _NO_SWAPS = Swaps()
@@ -60,6 +64,11 @@ class Marks:
     swaps: Swaps = _NO_SWAPS  # of the last run that the daemon has seen
     shun: frozenset[str] = frozenset()  # the lemons, as they were while it waited
     shun_at: int = 0
+    # What tells a loop from a job that makes progress; see policy/loops.py.
+    early: int = 0  # restarts since a run last got under way
+    unproven: int = 0  # the weight of its restarts since a run last lasted
+    counted: int = 0  # Slurm's submit time after the last requeue that those two include
+    progressed: bool = False  # a restart has got under way since its last hold at MaxBatchRequeue
 
     @classmethod
     def parse(cls, comment: str) -> Marks:

@@ -47,6 +47,10 @@ class ReasonCode(Enum):
     STATE_LOST = "state-lost"
     QUOTA_AT_RISK = "quota-at-risk"
     QUOTA_SAFE = "quota-safe"
+    LAUNCH_FAILED = "launch-failed"
+    TIME_USED = "time-used"
+    JOB_GREW = "job-grew"
+    PROGRESS_MADE = "progress-made"
 
     STANDBYS_NOTED = "standbys-noted"
     NODE_DOUBTFUL = "node-doubtful"
@@ -94,7 +98,10 @@ _SENTENCES = {
     ReasonCode.NO_FAULT: "none of its nodes has failed",
     ReasonCode.INTERACTIVE: "it is interactive",
     ReasonCode.NO_REQUEUE: "it may not be requeued",
-    ReasonCode.RESTART_LIMIT: "it has reached the limit of {} restarts",
+    ReasonCode.RESTART_LIMIT: "it has reached the limit of {} restarts without progress",
+    ReasonCode.LAUNCH_FAILED: "its launch failed",
+    ReasonCode.TIME_USED: "less than a minute of its time limit was left",
+    ReasonCode.JOB_GREW: "it has since asked for more nodes",
     ReasonCode.RESTART_TIMED_OUT: "it could not restart within {:g} s",
     ReasonCode.NOTHING_TO_KEEP: "it has no nodes to keep",
     ReasonCode.FENCE_REFUSED: "{} failed, and Slurm refuses a fence",

@@ -43,6 +43,7 @@ _WAITING_FOR_NODES = (
 )
 _LOST = "Not responding"
 _LAUNCH_FAULTS = ("Prolog error", "batch job complete failure", "SlurmdSpoolDir is full")
+_SECOND_RUN = "Duplicate jobid"
 _LAUNCH_HOLD = "launch failed requeued held"
 _REQUEUE_HOLD = "job requeued in held state"
 _REQUEUE_LIMIT = ("launch failure limit exceeded", "JobHoldMaxRequeue")
@@ -106,6 +107,11 @@ class Node:
         """Slurm drained it because it could not start a job."""
         # Slurm 24.11 leaves the reason on a busy node that is resumed.
         return not self.in_service and self.reason.startswith(_LAUNCH_FAULTS)
+
+    @property
+    def refused_a_second_run(self) -> bool:
+        """Slurm drained it because it said that it already had the job that it was to start."""
+        return "drain" in self.states and "down" not in self.states and self.reason == _SECOND_RUN
 
     @property
     def silent(self) -> bool:
@@ -263,6 +269,17 @@ class Job:
     def at_requeue_limit(self) -> bool:
         """Slurm holds it, as more of its launches have failed than MaxBatchRequeue allows."""
         return self.priority == 0 and self.reason.replace("_", " ").startswith(_REQUEUE_LIMIT)
+
+    @property
+    def held_for_its_launch(self) -> bool:
+        """Slurm has requeued it and holds it, as a node could not start it."""
+        failed_once = self.priority == 0 and self.reason.replace("_", " ") == _LAUNCH_HOLD
+        return self.queued and (failed_once or self.at_requeue_limit)
+
+    @property
+    def in_prolog(self) -> bool:
+        """Slurm calls it RUNNING, and its script has not begun."""
+        return self.reason == "Prolog"
 
     @property
     def waits_on_limit(self) -> bool:

@@ -37,7 +37,7 @@ def fences_of(incidents: Iterable[Incident]) -> list[Fence]:
 
 
 def plan_incidents(
-    incidents: list[Incident], snapshot: Snapshot, config: Config, plan: Plan
+    incidents: list[Incident], snapshot: Snapshot, config: Config, history: History, plan: Plan
 ) -> None:
     if not (incidents or snapshot.reservations.guard):
         return
@@ -57,7 +57,7 @@ def plan_incidents(
             plan.run_again_at(time, snapshot.now)
     # Fences cannot overlap, so moves give way before a recovery takes their nodes.
     plan.sequences[:0] = moves
-    if guard_steps := plan_guard(incidents, snapshot, config, plan):
+    if guard_steps := plan_guard(incidents, snapshot, config, history, plan):
         plan.sequences.insert(0, tuple(guard_steps))
 
 

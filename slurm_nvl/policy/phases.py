@@ -19,6 +19,7 @@ from slurm_nvl.model.actions import (
     Release,
     Requeue,
     RestoreComment,
+    RestorePriority,
     SetLeastTime,
     Tell,
     Warn,
@@ -30,11 +31,12 @@ from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
+from slurm_nvl.policy.loops import with_this_restart
 from slurm_nvl.policy.requests import reason_for
-from slurm_nvl.policy.restart import earliest, keep, needs_nudge
+from slurm_nvl.policy.restart import earliest, keep, needs_nudge, old_run_may_work
 from slurm_nvl.policy.spares.lending import is_test
 from slurm_nvl.policy.swaps import phases as swap_phases
-from slurm_nvl.policy.time_left import minutes_for
+from slurm_nvl.policy.time_left import grown_limit, minutes_for
 
 Handler = Callable[[Incident, Snapshot, Config], list[Action]]
 
@@ -47,7 +49,12 @@ _NOT_RESTARTED = (
     ReasonCode.REQUEUE_LIMIT,
     ReasonCode.SUCCESSOR_RELEASED,
 )
-_GIVEN_UP = (ReasonCode.RESTART_TIMED_OUT, ReasonCode.LIMIT_REACHED)
+_GIVEN_UP = (
+    ReasonCode.RESTART_TIMED_OUT,
+    ReasonCode.LIMIT_REACHED,
+    ReasonCode.TIME_USED,
+    ReasonCode.JOB_GREW,
+)
 _AGE_LOST = "Slurm counts its age from the requeue"
 _POSTPONEMENT = 120  # seconds, as long as Slurm delays any other requeued job
 _LEAVE_SLACK = 30  # seconds by which our own requeue of a signalled job may be late
@@ -172,7 +179,9 @@ def _start(incident: Incident, snapshot: Snapshot, config: Config) -> list[Actio
         priority, minutes = 0, minutes_for(job, fence, snapshot)
         if minutes:
             marks = replace(marks, limit=fence.limit // 60)
+        minutes = minutes or grown_limit(job, fence)
         if not incident.is_move:
+            marks = with_this_restart(marks, job, incident.is_requested)
             if not inside:
                 home = snapshot.reservations.home_of(job)
                 marks = replace(marks, restarts=marks.restarts + 1, home=home)
@@ -243,9 +252,11 @@ def _bad_news(incident: Incident) -> str:
 
 def _restore(job: Job, incident: Incident, snapshot: Snapshot, message: str) -> list[Action]:
     """Give the job back its own reservation and priority and, if it still waits, its time limit."""
-    start = earliest(job, int(snapshot.now)) if incident.skip_delay and job.queued else 0
+    fence = _in_slurm(incident, snapshot).get(job.id)
+    at_once = incident.skip_delay and not (fence and old_run_may_work(fence, snapshot))
+    start = earliest(job, int(snapshot.now)) if at_once and job.queued else 0
     inside, held = job.reservation == PREFIX + job.id, job.priority == 0
-    steps: list[Action] = [Release(job)] if start and held else []
+    steps: list[Action] = []
     minutes = job.marks.limit if job.queued and not job.deadline else 0
     if incident.is_move:
         marks = _marks_after_move(job, incident, snapshot.reservations.moves[job.id])
@@ -255,10 +266,12 @@ def _restore(job: Job, incident: Incident, snapshot: Snapshot, message: str) -> 
     elif start or inside or job.marks.home or job.marks.limit or job.marks.leave:
         note = message or _closing_note(job, snapshot)
         marks = replace(job.marks, home="", priority=0, leave=0, run=0, limit=0, note=note)
-        priority = 0 if held else job.marks.priority  # setting a priority would end the hold
-        home = snapshot.reservations.home_of(job)
-        steps.append(Assign(job, home, marks, start, priority, minutes))
-    return steps
+        if start:
+            marks = with_this_restart(marks, job, incident.is_requested)
+        if job.marks.priority and not held:
+            steps.append(RestorePriority(job, job.marks.priority))
+        steps.append(Assign(job, snapshot.reservations.home_of(job), marks, start, 0, minutes))
+    return [*steps, Release(job)] if start and held else steps
 
 
 def _closing_note(job: Job, snapshot: Snapshot) -> str:

@@ -16,7 +16,8 @@ from slurm_nvl.policy.drains import proofs
 from slurm_nvl.policy.drains.planner import plan_drains
 from slurm_nvl.policy.drains.returns import plan_returns
 from slurm_nvl.policy.incidents import fences_of, find_incidents, first_steps, plan_incidents
-from slurm_nvl.policy.recovery import refusals
+from slurm_nvl.policy.loops import plan_progress
+from slurm_nvl.policy.recovery import refusals, relaunches
 from slurm_nvl.policy.recovery.incidents import find_recoveries
 from slurm_nvl.policy.requests import plan_requests
 from slurm_nvl.policy.spares.lending import plan_lending
@@ -70,7 +71,8 @@ def make_plan(
     if plan.stopped:
         return plan
     incidents = find_incidents(snapshot, config, failed, history)
-    plan_incidents(incidents, snapshot, config, plan)
+    plan_incidents(incidents, snapshot, config, history, plan)
+    relaunches.plan_resumes(snapshot, config, plan)
     plan_requests({incident.job_id for incident in incidents}, snapshot, config, plan)
     resumes = plan_returns(snapshot, config, history, plan)
     returning = {resume.node.name for resume in resumes}
@@ -86,6 +88,7 @@ def make_plan(
     plan_spares(snapshot, spares, plan, *resumes)
     proofs.plan_tests(snapshot, config, history, spares, plan)
     plan_records(incidents, snapshot, config, plan)
+    plan_progress(snapshot, plan)
     if defragment and config.defrag.enabled and not plan.sequences:
         proposal = propose(snapshot, config, history, config.defrag.min_wait)
         plan.add(*first_steps(proposal, snapshot, config))
@@ -125,7 +128,7 @@ def plan_starts(snapshot: Snapshot, config: Config) -> list[Action] | None:
     incidents = find_recoveries(snapshot, config, failed, History()) if failed else []
     if not fences_of(incidents) or any(incident.short for incident in incidents):
         return None
-    plan_incidents(incidents, snapshot, config, plan)
+    plan_incidents(incidents, snapshot, config, History(), plan)
     starts = (
         isinstance(step, Assign) and step.start_at and step.reservation for step in plan.actions
     )

@@ -1,32 +1,39 @@
-"""When the quota guard (model/guard.py) stands, and over which nodes."""
+"""When the quota guard (model/guard.py) stands, and over which nodes.
+
+It holds every user's jobs back. So it stands only where a node has really failed, and for no more
+than `recovery.quota_hold` in any hour.
+"""
 
 from __future__ import annotations
 
 from slurm_nvl.model.actions import Action, DropGuard, Plan, SetGuard
 from slurm_nvl.model.guard import Guard
+from slurm_nvl.model.history import History
 from slurm_nvl.model.incident import Cause, Incident, Phase
 from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
+from slurm_nvl.policy.restart import shows_trouble
 
 LEASE = 20  # seconds for which a guard outlives the daemon, at most
 
 # A job that has had its signal may requeue itself at any moment.
 _AT_RISK = (
-    *(Phase.SIGNALLING, Phase.CHECKPOINTING, Phase.REQUEUEING, Phase.LEAVING),
+    *(Phase.SIGNALLING, Phase.CHECKPOINTING, Phase.REQUEUEING),
     *(Phase.STOPPING, Phase.AWAITING_NODES, Phase.STARTING),
 )
 
 
 def plan_guard(
-    incidents: list[Incident], snapshot: Snapshot, config: Config, plan: Plan
+    incidents: list[Incident], snapshot: Snapshot, config: Config, history: History, plan: Plan
 ) -> list[Action]:
-    """The steps that are to come before any of the incidents' own."""
+    """The steps that are to come before the incidents' own."""
     old, now = snapshot.reservations.guard, int(snapshot.now)
     guarded: dict[str, Incident] = {}
     partitions: set[str] = set()
-    for incident in incidents:
-        if _at_risk(incident, now, config):
+    ends = now + int(config.recovery.quota_hold) - history.guarded_within_the_hour(now)
+    for incident in incidents if now < ends else ():
+        if _at_risk(incident) and any(shows_trouble(node, snapshot) for node in incident.failed):
             rivals = _rivals(incident, snapshot)
             # Behind a guard, rivals wait for nodes and no longer show which limit they had met.
             if rivals or (old and incident.job_id in old.jobs):
@@ -39,8 +46,10 @@ def plan_guard(
     drop: list[Action] = [DropGuard(old, code=ReasonCode.QUOTA_SAFE)] if old else []
     if not (guarded and nodes):
         return drop
-    guard = Guard(frozenset(guarded), frozenset(nodes), now + LEASE)
-    if old and (old.jobs, old.nodes) == (guard.jobs, guard.nodes) and now < old.until - LEASE / 2:
+    guard = Guard(frozenset(guarded), frozenset(nodes), min(now + LEASE, ends))
+    plan.run_again_at(ends, now)
+    same = old and (old.jobs, old.nodes) == (guard.jobs, guard.nodes)
+    if old and same and old.until > min(now + LEASE / 2, ends - 1):
         plan.run_again_at(old.until - LEASE / 2, now)
         return []
     first = guarded[min(guarded)]
@@ -49,13 +58,11 @@ def plan_guard(
     return [*drop, step] if new else [step]
 
 
-def _at_risk(incident: Incident, now: int, config: Config) -> bool:
+def _at_risk(incident: Incident) -> bool:
     """Not while it waits for room, which may take minutes that the whole queue would lose."""
-    if incident.phase not in _AT_RISK or incident.short or not (incident.fences and incident.jobs):
+    if incident.cause is not Cause.NODE_FAULT or incident.phase not in _AT_RISK:
         return False
-    if incident.cause is Cause.JOB_FAILURE or incident.job_id == incident.serves:
-        return False
-    return now < min(fence.since for fence in incident.fences) + config.recovery.quota_hold
+    return bool(incident.fences and incident.jobs) and not incident.short
 
 
 def _rivals(incident: Incident, snapshot: Snapshot) -> list[Job]:

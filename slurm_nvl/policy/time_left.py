@@ -22,6 +22,11 @@ def with_run_of(job: Job, fence: Fence) -> Fence:
     return replace(fence, ran=0, limit=0)
 
 
+def time_left(fence: Fence, now: float) -> float:
+    """Return the seconds until the lost run would have met its time limit."""
+    return fence.ran + fence.limit - now if fence.limit else math.inf
+
+
 def restart_limit(job: Job, fence: Fence, snapshot: Snapshot) -> float:
     """In seconds.
 
@@ -39,7 +44,7 @@ def restart_limit(job: Job, fence: Fence, snapshot: Snapshot) -> float:
     ]
     end, whole = min([*boundaries, job.deadline or math.inf]), _present_limit(job, fence)
     if fence.asked:  # or a job could keep its nodes for ever, by asking for restarts
-        whole = min(whole, max(60, (fence.ran + fence.limit - fence.since) // 60 * 60))
+        whole = min(whole, max(60, time_left(fence, snapshot.now) // 60 * 60))
     if math.isinf(end) or end < fence.ran + fence.limit - 60:
         return whole
     left = (end - snapshot.now - _MARGIN) // 60 * 60
@@ -50,6 +55,14 @@ def minutes_for(job: Job, fence: Fence, snapshot: Snapshot) -> int:
     """The limit to set as the job is let into its fence, or 0 if it needs no shorter one."""
     limit = restart_limit(job, fence, snapshot)
     return int(limit // 60) if limit < _present_limit(job, fence) else 0
+
+
+def grown_limit(job: Job, fence: Fence) -> int:
+    """Return the minutes to set the job's limit back to if that has grown since its run, or 0.
+
+    At a requeue, Slurm replaces a limit that an administrator has set with the job's MaxWall.
+    """
+    return fence.limit // 60 if fence.limit < job.time_limit < math.inf else 0
 
 
 def _present_limit(job: Job, fence: Fence) -> float:

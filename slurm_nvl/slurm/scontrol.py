@@ -82,6 +82,8 @@ class Scontrol(ABC):
         least_minutes: int = 0,
         comment: str | None = None,
     ) -> None:
+        # The plain id of a heterogeneous job's first component would mean all of them.
+        name = f"{job.id}+0" if job.het_leader == job.id else job.handle
         fields: dict[str, object] = {}
         if marks is not None:
             fields["AdminComment"] = marks
@@ -91,15 +93,27 @@ class Scontrol(ABC):
             fields["StartTime"] = f"uts{start_at}"
         if priority:
             fields["Priority"] = str(priority)
-        if minutes:
+        if minutes and not self._set_limit_as_owner(name, job.user, minutes):
             fields["TimeLimit"] = minutes
         if least_minutes:
             fields["TimeMin"] = least_minutes
         if comment is not None:
             fields["Comment"] = comment
-        # The plain id of a heterogeneous job's first component would mean all of them.
-        name = f"{job.id}+0" if job.het_leader == job.id else job.handle
-        self.control("update", JobId=name, **fields)
+        if fields:
+            self.control("update", JobId=name, **fields)
+
+    def _set_limit_as_owner(self, name: str, owner: str, minutes: int) -> bool:
+        """Set a job's time limit in its owner's name, and return whether Slurm allowed that.
+
+        At a job's next requeue, Slurm replaces a limit that an administrator has set with MaxWall.
+        """
+        try:
+            self.control(f"--uid={owner}", "update", JobId=name, TimeLimit=minutes)
+        except (JobEnded, NoAnswer):
+            raise
+        except SlurmError:  # as the site's job_submit plugin may
+            return False
+        return True
 
     def set_required_nodes(self, job: Job, nodes: Collection[str]) -> None:
         """A running job is cut down to them."""

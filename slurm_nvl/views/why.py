@@ -165,8 +165,8 @@ def _wait_for_nodes(
 def _restarts(job: Job, snapshot: Snapshot, config: Config) -> Iterator[str]:
     marks = job.marks
     if marks.restarts:
-        most = config.recovery.max_restarts
-        yield f"slurm-nvl has used {marks.restarts} of the {most} requeues that a job may have."
+        times = "once" if marks.restarts == 1 else f"{marks.restarts} times"
+        yield f"slurm-nvl has requeued it {times}."
     if job.request and job.request.kind in RESTARTS:
         yield f"It is yet to be restarted: {reason_for(job.request.kind, job.request.node)}."
     if marks.note:

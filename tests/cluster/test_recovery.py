@@ -309,10 +309,10 @@ def test_interactive_job_is_told_and_never_restarted(site):
 def test_restarts_are_capped(site):
     site.configure("recovery: {max_restarts: 1}")
     story = Story(site)
-    outcome = story.fail()
-    assert outcome.kept_racks
+    site.run("slurm-nvl", "restart", story.job)  # which counts until a run has lasted ten minutes
+    nodes = site.wait_for_tasks(story.job, restarts=1).nodes
     site.wait_no_fence()
-    site.lab.fail(max(outcome.after))
+    site.lab.fail(max(nodes))
     wait("the note", lambda: "limit of 1 restarts" in site.job(story.job).comment)
     assert (site.job(story.job).state, site.job(story.job).restarts) == ("RUNNING", 1)
 

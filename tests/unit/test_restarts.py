@@ -175,7 +175,8 @@ def test_what_counts_as_a_successor_of_a_job_that_has_reached_failed(other, coun
         ({"troubled": True}, 0.1, 50, 10),
         ({"requeue": False}, 60, 0, 0),
         ({"preempted": True}, 60, 0, 0),
-        ({"marks": {"restarts": 10}}, 60, 0, 0),
+        ({"marks": {"early": 10}}, 60, 0, 0),
+        ({"marks": {"restarts": 10}}, 60, 0, 10),
     ],
 )
 def test_a_failed_jobs_hold_is_budgeted(fields, ran_for, recent, seconds):

@@ -18,6 +18,7 @@ from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.policy.defrag.proposal import MoveProposal, agrees_to_move
 from slurm_nvl.policy.eligibility import Eligibility
+from slurm_nvl.policy.restart import old_run_may_work
 from slurm_nvl.policy.time_left import with_run_of
 
 # After the signal, any of these may be the job's answer to it, and a rerun is the smaller harm.
@@ -177,6 +178,7 @@ class _Move:
         """The job is let into its fence once all of that is free."""
         nodes, occupants = self.snapshot.nodes, self.snapshot.occupants
         busy = any(node in occupants or nodes[node].passed_over for node in fence.nodes)
+        busy = busy or (fence.job != fence.serves and old_run_may_work(fence, self.snapshot))
         return self._in(Phase.AWAITING_NODES if busy else Phase.STARTING, deadline, fence)
 
     def _holding(self, phase: Phase, deadline: float, fence: Fence) -> Incident:

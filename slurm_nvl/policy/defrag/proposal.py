@@ -6,7 +6,7 @@ import heapq
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 
 from slurm_nvl.model.history import History
 from slurm_nvl.model.settings import Config
@@ -192,7 +192,13 @@ class _RoomSearch(EligibleNodes):
             and marks.moves < settings.moves_per_job
             and now - max(marks.moved, marks.warned) >= settings.cooldown
             and job.due > now + settings.grace
+            and not any(other.competes_with(job) for other in self._held_back)
         )
+
+    @cached_property
+    def _held_back(self) -> list[Job]:
+        """The jobs that wait on a limit. One could take a mover's share, which no guard keeps."""
+        return [job for job in self.snapshot.jobs.values() if job.waits_on_limit]
 
     def _barred_racks(self, job: Job) -> set[int]:
         """Those with any node that the job could not have."""

@@ -14,15 +14,17 @@ from slurm_nvl.model.incident import Cause, Eviction, Incident, Phase, incident_
 from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import QUEUED, Job, Snapshot
-from slurm_nvl.model.tags import RESTARTS, STALL
+from slurm_nvl.model.tags import OWNER, RESTARTS, STALL
+from slurm_nvl.policy.loops import is_counted
 from slurm_nvl.policy.recovery import refusals
 from slurm_nvl.policy.recovery.placement import Pool, kept_to_the_end
+from slurm_nvl.policy.recovery.relaunches import needs_a_relaunch
 from slurm_nvl.policy.recovery.successors import released_by
 from slurm_nvl.policy.requests import granted, reason_for
-from slurm_nvl.policy.restart import keep, restart_obstacle
+from slurm_nvl.policy.restart import keep, old_run_may_work, restart_obstacle, shows_trouble
 from slurm_nvl.policy.spares.lending import is_borrower, is_test
 from slurm_nvl.policy.swaps.incidents import Swap, running_with_standbys
-from slurm_nvl.policy.time_left import restart_limit, with_run_of
+from slurm_nvl.policy.time_left import restart_limit, time_left, with_run_of
 
 _FAILED = ("FAILED", "NODE_FAIL")
 _NOT_YET_REQUEUED = ("RUNNING", *_FAILED)
@@ -75,6 +77,7 @@ def _affected_jobs(snapshot: Snapshot, config: Config, failed: set[str]) -> list
         if died and (not job.nodes.isdisjoint(failed) or _retiring(job.nodes, snapshot)):
             hit.append(job)
     hit += [job for job in jobs if job.request and granted(job, snapshot, config)]
+    hit += [job for job in jobs if needs_a_relaunch(job, snapshot, config)]
     hit = [job for job in hit if config.manages(job.partitions) and not job.has_standbys]
     hit = [job for job in hit if not is_test(job, config)]
     for job in running_with_standbys(snapshot, config):
@@ -126,7 +129,13 @@ class _Recovery:
         if self.blamed - (self.named - failed):
             self.asked = ""
         self.blamed |= self.named
-        self.is_due = bool(self.blamed or self.asked)
+        if self._is_its_own_doing(failed):
+            self.asked, self.named = OWNER, self.blamed
+        self.let_in = self.state in QUEUED and self.lead.reservation == PREFIX + self.lead.id
+        self.relaunched = (self.let_in and is_counted(self.lead)) or any(
+            needs_a_relaunch(job, snapshot, config) for job in jobs
+        )
+        self.is_due = bool(self.blamed or self.asked or self.relaunched)
         self.refused = refusals.of_this_run(self.lead, history, config)
 
         fences, settings = self.fences.values(), config.recovery
@@ -163,6 +172,8 @@ class _Recovery:
             return self._closing(Reason(ReasonCode.RESTART_TIMED_OUT, limit), skip_delay=True)
         if self._blocked_by_limit():
             return self._closing(Reason(ReasonCode.LIMIT_REACHED, self.lead.reason))
+        if reason := self._asks_too_much():
+            return self._closing(reason, skip_delay=True)
         return self._restarting()
 
     def _request(self) -> tuple[str, frozenset[str]]:
@@ -175,11 +186,34 @@ class _Recovery:
                 return fence.asked, fence.cause
         return "", frozenset()
 
+    def _is_its_own_doing(self, failed: set[str]) -> bool:
+        """A job with standbys can shrink itself, or end in a swap that it has asked for.
+
+        With no node in trouble that is a request, or it would win the job a whole new time limit.
+        """
+        job = self.lead
+        if self.asked or not (self.blamed and job.has_standbys) or job.lost_its_script:
+            return False
+        if any(fence.cause and not fence.asked for fence in self.fences.values()):
+            return False
+        return not any(node in failed or shows_trouble(node, self.snapshot) for node in self.blamed)
+
     def _blocked_by_limit(self) -> bool:
         """Its nodes would idle for as long as another job has its share, which may be for days."""
-        let_in = self.lead.reservation == PREFIX + self.lead.id
         settled = self.now > self.lead.submitted + _LIMIT_SETTLES
-        return let_in and settled and self.lead.waits_on_limit
+        return self.let_in and settled and self.lead.waits_on_limit
+
+    def _asks_too_much(self) -> Reason | None:
+        """A fence puts its job ahead of the queue, so a request gets only what the job had."""
+        if not (self.asked and self.state in QUEUED) or self._old_run_may_work():
+            return None
+        for job in self.jobs:
+            if fence := self.fences.get(job.id):
+                if job.size > len(fence.origin):
+                    return Reason(ReasonCode.JOB_GREW)
+                if not self.let_in and time_left(fence, self.now) < 60:
+                    return Reason(ReasonCode.TIME_USED)
+        return None
 
     def _outcome(self) -> Reason | None:
         """Why there is nothing left to recover, if that is so."""
@@ -187,9 +221,8 @@ class _Recovery:
             return Reason(ReasonCode.RUNNING)
         if self.state not in ("COMPLETING", *QUEUED, *_NOT_YET_REQUEUED):
             return Reason(ReasonCode.JOB_STATE, self.state)
-        if self.state in QUEUED and self.lead.at_requeue_limit:
-            return Reason(ReasonCode.REQUEUE_LIMIT)
-        if self.state in QUEUED and any(job.held_on_purpose for job in self.jobs):
+        held = (job.held_on_purpose and not job.at_requeue_limit for job in self.jobs)
+        if self.state in QUEUED and any(held):
             return Reason(ReasonCode.HELD)
         return None
 
@@ -199,16 +232,21 @@ class _Recovery:
         ended = self.state in _FAILED and self.blamed
         if ended and (successor := released_by(self.lead, self.snapshot)):
             return Reason(ReasonCode.SUCCESSOR_RELEASED, successor.handle)
-        # A job that has been let into its fence already has this restart in its count.
-        let_in = self.state in QUEUED and self.lead.reservation == PREFIX + self.lead.id
-        return restart_obstacle(self.lead, self.config, uncounted=1 if let_in else 0)
+        return restart_obstacle(self.lead, self.config)
 
     def _with_no_node_to_blame(self) -> Incident:
         deadline = self.gives_up_at if self.state == "COMPLETING" else self.grace_ends
         evicted = self.state in QUEUED and is_borrower(self.lead, self.config)
-        if self.fences and self.snapshot.now < deadline and not evicted:
+        if not self.fences or self.snapshot.now >= deadline or evicted:
+            return self._closing(Reason(ReasonCode.NO_FAULT))
+        if self.snapshot.now < self.grace_ends:
+            return self._holding(Phase.AWAITING_VERDICT, self.grace_ends)
+        ending = {node for job in self.jobs for node in job.nodes}
+        if any(shows_trouble(node, self.snapshot) for node in ending):
             return self._holding(Phase.AWAITING_VERDICT, deadline)
-        return self._closing(Reason(ReasonCode.NO_FAULT))
+        # A task that ignores SIGTERM must not keep the job's other nodes from the next job.
+        fences = (replace(f, nodes=f.nodes & ending or f.nodes) for f in self.fences.values())
+        return self._in(Phase.AWAITING_VERDICT, deadline, fences=tuple(fences))
 
     def _restarting(self) -> Incident:
         if self.state in _NOT_YET_REQUEUED and self.refused.fence_given_up:
@@ -222,6 +260,8 @@ class _Recovery:
             if not fences:
                 return self._holding(phase, deadline)
         elif not fences:
+            if self._old_run_may_work():
+                return self._holding(Phase.AWAITING_NODES, self.gives_up_at)
             return self._closing(Reason(ReasonCode.NOTHING_TO_KEEP), skip_delay=True)
         else:
             phase, deadline = Phase.AWAITING_NODES, self.gives_up_at
@@ -312,7 +352,10 @@ class _Recovery:
 
         A job that lacks nodes is let in too, so that it is first in line for any that come free.
         One whose fence overlaps the site's reservations is not, as that would open all of them.
+        Nor is one that has asked for its restart, as no user may put a job ahead of the queue.
         """
+        if self._old_run_may_work() or (short and self.asked):
+            return False
         if any(keep(fence, self.fences.get(fence.job), self.now, self.config) for fence in fences):
             return False  # the fence is written first
         nodes = {node for fence in fences for node in fence.nodes}
@@ -322,6 +365,9 @@ class _Recovery:
             or (short and any(fence.overlap for fence in fences))
             or (short and any(map(self.held.home_of, self.jobs)))
         )
+
+    def _old_run_may_work(self) -> bool:
+        return any(old_run_may_work(fence, self.snapshot) for fence in self.fences.values())
 
     def _origin(self, job: Job) -> frozenset[str]:
         """The nodes of the run that this recovery is about."""
@@ -381,6 +427,8 @@ class _Recovery:
             cause, reason = Cause(self.asked), reason_for(self.asked, fold(self.named))
         elif self.blamed:
             cause, reason = Cause.NODE_FAULT, Reason(ReasonCode.NODE_FAILED, fold(self.blamed))
+        elif self.relaunched:
+            reason = Reason(ReasonCode.LAUNCH_FAILED)
         elif done := [fence.asked for fence in self.fences.values() if fence.asked in RESTARTS]:
             cause = Cause(done[0])
         elif any(fence.cause for fence in self.fences.values()):

@@ -137,7 +137,7 @@ class MemoryCluster:
         else:
             self.change_job(job_id, state="PENDING", nodes=frozenset())
         self.change_job(job_id, submitted=int(self.now), started=0, troubled=True)
-        self.change_job(job_id, reason="BeginTime")
+        self.change_job(job_id, reason="BeginTime", eligible=int(self.now) + REQUEUE_DELAY)
         self.start_times[job_id] = self.now + REQUEUE_DELAY
 
     # What Slurm does by itself
