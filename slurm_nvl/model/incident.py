@@ -39,6 +39,7 @@ class Phase(Enum):
     STARTING = "starting"
     LAUNCHING = "launching"
     CLOSING = "closing"
+    SWAP_WAITING = "swap-waiting"
     SWAP_SIGNALLING = "swap-signalling"
     SWAP_CHECKPOINTING = "swap-checkpointing"
     SWAPPING = "swapping"

@@ -17,7 +17,7 @@ from slurm_nvl.model.hostlist import expand, fold
 SUPERVISED = "@nvl"
 
 _TIMES = ("began", "opened", "ends")
-_LISTS = ("left", "leaving", "told")
+_LISTS = ("left", "leaving", "told", "awaits")
 KEYS = (*_TIMES, *_LISTS, "origin", "kept")
 
 
@@ -32,6 +32,7 @@ class Swaps:
     ends: int = 0  # when its steps are to be ended; 0 until the job has had its signal
     # Those of `left` that stay in the job, and when each left. Accounting has no other trace of it.
     kept: tuple[tuple[str, int], ...] = ()
+    awaits: tuple[str, ...] = ()  # silent nodes that may still work. No step starts beside them
 
     @classmethod
     def read(cls, given: Mapping[str, str]) -> Swaps:
@@ -42,13 +43,13 @@ class Swaps:
         except HostlistError:
             return cls()
         began, opened, ends = (int(given.get(name, 0)) for name in _TIMES)
-        left, leaving, told = (
+        left, leaving, told, awaits = (
             tuple(unquote(node) for node in given.get(name, "").split("+") if node)
             for name in _LISTS
         )
         stays = re.findall(r"([^+@]+)@([0-9]{1,18})", given.get("kept", ""))
         kept = tuple((unquote(node), int(at)) for node, at in stays)
-        return cls(began, origin, left, leaving, told, opened, ends, kept)
+        return cls(began, origin, left, leaving, told, opened, ends, kept, awaits)
 
     def items(self) -> list[str]:
         values = {name: getattr(self, name) for name in _TIMES}

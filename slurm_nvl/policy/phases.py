@@ -342,6 +342,7 @@ HANDLERS: dict[Phase, Handler] = {
     Phase.STARTING: _start,
     Phase.LAUNCHING: _hold,
     Phase.CLOSING: _close,
+    Phase.SWAP_WAITING: swap_phases.put_off,
     Phase.SWAP_SIGNALLING: swap_phases.signal,
     Phase.SWAP_CHECKPOINTING: swap_phases.wait,
     Phase.SWAPPING: swap_phases.swap,

@@ -22,7 +22,7 @@ from slurm_nvl.policy.recovery.incidents import find_recoveries
 from slurm_nvl.policy.requests import plan_requests
 from slurm_nvl.policy.spares.lending import plan_lending
 from slurm_nvl.policy.spares.planner import choose_spares, plan_spares
-from slurm_nvl.policy.swaps.phases import plan_records
+from slurm_nvl.policy.swaps.phases import endings_of_lost_scripts, plan_records
 
 
 def make_plan(
@@ -105,13 +105,9 @@ def _heed_pause(snapshot: Snapshot, plan: Plan) -> None:
             plan.alerts["breaker"] = said
         else:
             plan.notes.append(said)
-        for job in snapshot.jobs.values():
-            if job.has_standbys and job.lost_its_script:
-                plan.alerts[f"script {job.id}"] = (
-                    f"job {job.handle} has lost its script with {job.batch_host}, and holds its "
-                    "nodes idle: run 'slurm-nvl resume', or requeue it"
-                )
         plan.stop()
+        for ending in endings_of_lost_scripts(snapshot):
+            plan.add(ending)
 
 
 def plan_starts(snapshot: Snapshot, config: Config) -> list[Action] | None:

@@ -35,6 +35,7 @@ _PATIENCE, _LONGEST_END = 1, 5  # seconds for srun to end by itself, and to end 
 _RETRY = 2  # seconds before a step that a new controller has refused is tried again
 _CONTROLLER_AWAY = 600  # seconds for which the controller is waited for
 _INTERRUPT_LASTS = 40  # seconds that srun may take to end after SIGINT
+_DAEMON_LOOKS = 15  # seconds within which a daemon that runs has seen a node go down
 _TIME_OUT_LAG = 75  # seconds past a time limit. Slurm looks for such jobs every 30 s
 _Answer = TypeVar("_Answer")
 
@@ -121,7 +122,8 @@ class _Supervisor:
                     self._await_the_time_out()
                 # A program that stops at its signal has not finished, even if it exits with 0.
                 return code or int(not set(nodes).isdisjoint(self._job.swaps.told))
-            self._lineup.drop(self._gone)
+            if not self._await_the_old_tasks(nodes):
+                return code or 1
             for rank, (old, new) in enumerate(zip(nodes, self._lineup.working, strict=False)):
                 if old != new:
                     _say(f"{new} takes rank {rank} from {old}, and the step starts again")
@@ -196,6 +198,23 @@ class _Supervisor:
                 _StepsWait(self._job, self._slurm, self._config, look, self._signals).run(ran_for)
         self._signals.sleep(0)
         return self._goes_on and is_hit()
+
+    def _await_the_old_tasks(self, nodes: Collection[str]) -> bool:
+        """Wait while a node of the last step may be cut off and working. False if the run is over.
+
+        The daemon lists such nodes. Where Slurm has taken one away, it first needs time to look.
+        """
+        began = time.monotonic()
+        while self._goes_on:
+            job, waited = self._job, time.monotonic() - began
+            unjudged = set(nodes).difference(job.nodes, job.swaps.left, job.swaps.leaving)
+            longest = _CONTROLLER_AWAY if job.swaps.awaits else _DAEMON_LOOKS if unjudged else 0
+            if waited >= longest:
+                self._lineup.drop(self._gone)
+                return True
+            self._signals.sleep(POLL)
+            self._look()
+        return False
 
     def _await_the_time_out(self) -> None:
         """Past the job's time limit, let Slurm end it: it is then a TIMEOUT, and not FAILED.

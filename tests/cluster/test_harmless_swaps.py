@@ -7,6 +7,7 @@ import pytest
 from harness.cluster import wait
 from harness.standby import SCRIPT, StandbyJob, install_task
 from slurm_nvl.lab.layout import USER_HOME
+from slurm_nvl.lab.production import SITE_LOG
 from slurm_nvl.model.marks import Marks
 
 pytestmark = pytest.mark.both_releases
@@ -42,26 +43,32 @@ def test_a_node_that_is_left_in_service_goes_to_no_job_before_its_epilog(small_s
     lab.run("slurm-nvl", "restart", job.id, "--without", left := job.first[1])
     job.wait_until_without(left)
     assert job.ranks("0.1") == [job.first[0], *job.standbys]
-    assert (lab.job(job.id).nodes, lab.drained()) == (job.held, set())
+    rival = lab.submit("-N1", "-w", left, script=f"#!/bin/sh\ncat {SITE_LOG}/Epilog-researcher\n")
+    lab.wait_state(lab.submit("-N1", user="alice", script="#!/bin/sh\n"), "COMPLETED")
+    assert (lab.job(rival).state, lab.drained()) == ("PENDING", set())
     job.finish()
+    lab.wait_state(rival, "COMPLETED")
+    assert left in lab.output(rival).split()
 
 
-def test_a_dead_node_that_a_job_cannot_lose_means_a_requeue_at_once(small_site, release):
+def test_a_dead_node_that_a_job_cannot_lose_means_as_early_a_requeue_as_any(small_site, release):
     lab = small_site
     guardrails = "guardrails: {drains_per_rack: 9, percent_drained: 50}"
     lab.configure(f"{{recovery: {{silence: {SILENCE}}}, {guardrails}}}")
     ranked, idle, holding = (StandbyJob(lab, nodes=2) for _ in range(3))
+    plain = lab.start("-N2")
     lab.run("slurm-nvl", "restart", idle.id, "--without", idle.first[0])
     idle.wait_until_without(idle.first[0])  # so the script's node has no rank
     lab.lab.fail(holding.first[1])
     holding.wait_until_without(holding.first[1])
+    lab.wait_for_roll_call()
     dead = {ranked: ranked.first[0], idle: idle.first[0]}
     if release == "24.11":
         dead[holding] = holding.first[1]
-    for job, node in dead.items():
+    for node in (*dead.values(), lab.field(plain, "BatchHost")):
         lab.lab.fail(node, "crash")
-        # A swap that came first would be given 30 s.
-        wait("the requeue", lambda job=job: lab.job(job.id).restarts, limit=SILENCE + 20)
+    wait("the plain job's requeue", lambda: lab.job(plain).restarts)
+    wait("the others'", lambda: all(lab.job(job.id).restarts for job in dead), limit=5)
     for job, node in dead.items():
         assert node not in job.ranks("1.0")
         job.finish()
@@ -93,7 +100,7 @@ def test_a_swap_closes_after_the_daemon_was_away(small_site, release):
     lab.lab.service("daemon", "kill")
     lab.run("kill", "-CONT", supervisor)
     assert job.ranks("0.1") == [job.first[0], *job.standbys]
-    wait("the swap to be overdue", lambda: time.time() > opened + 32)
+    wait("the swap to be overdue", lambda: time.time() > opened + 40)
     lab.lab.service("daemon", "start")
     job.wait_until_without(victim)
     if release != "24.11":

@@ -43,6 +43,8 @@ class Supervised:
         job, cluster = self.job, self.site.cluster
         if job.state != "RUNNING" or cluster.steps.get(self.id) or job.lost_its_script:
             return
+        if job.swaps.awaits:
+            return
         if job.started != self._began:
             self._began, self._origin = job.started, job.nodes
             self._lineup = Lineup(cluster.racks, job.nodes, job.marks)
@@ -79,9 +81,8 @@ def kinds(site):
 
 
 def test_the_record_survives_in_the_marks_beside_a_sites_json():
-    swaps = Swaps(
-        5, frozenset({"a1", "a2", "b-c"}), ("b-c", "a1"), ("a2",), ("a1",), 6, 7, (("b-c", 6),)
-    )
+    origin, kept = frozenset({"a1", "a2", "b-c"}), (("b-c", 6),)
+    swaps = Swaps(5, origin, ("b-c", "a1"), ("a2",), ("a1",), 6, 7, kept, ("a2",))
     marks = Marks(5, standby=1, tasks=4, swaps=swaps, site_text='{"a": 1}')
     assert Marks.parse(str(marks)) == marks
     assert Marks.parse("nvl:standby=1,began=5,origin=a[").swaps == Swaps()
@@ -140,11 +141,17 @@ def test_the_scripts_node_is_swapped_and_kept_until_it_dies(site):
 
 def test_a_job_that_has_lost_its_script_and_cannot_be_requeued_is_ended(site):
     run = Supervised(site, requeue=False)
-    site.slurm.pause("a drill")
     crash(site, "r01n01")
-    assert "holds its nodes idle" in site.daemon().preview().alerts[f"script {run.id}"]
-    site.slurm.unpause()
     assert run.after().state == "CANCELLED"
+
+
+@pytest.mark.parametrize(("requeue", "step"), [(True, "Requeue"), (False, "Cancel")])
+def test_in_a_pause_a_job_that_has_lost_its_script_fares_as_on_stock_slurm(site, requeue, step):
+    run = Supervised(site, requeue=requeue)
+    site.slurm.pause("a drill")
+    before = len(kinds(site))
+    crash(site, "r01n01")
+    assert (run.after().on_nodes, kinds(site)[before:]) == (False, [step])
 
 
 def test_a_step_that_no_one_supervises_means_a_requeue(site):
@@ -219,11 +226,20 @@ def test_a_dead_scripts_node_that_is_a_standby_means_a_requeue_too(site):
     assert run.after(site.config.recovery.silence + 10).marks.restarts == 1
 
 
-def test_a_job_that_can_be_neither_resized_nor_requeued_works_on_beside_a_dead_node(site):
+def test_a_node_that_was_swapped_out_may_be_away_for_a_while(site):
+    run = Supervised(site, may_resize=False)
+    site.report("r01n02")
+    run.after(30)
+    fall_silent(site, "r01n02")
+    run.after(site.config.recovery.silence - 5)
+    site.silent.clear()
+    assert (run.after(60).marks.restarts, len(run.steps)) == (0, 2)
+
+
+def test_a_job_that_can_be_neither_resized_nor_requeued_leaves_a_silent_node_to_slurm(site):
     run = Supervised(site, may_resize=False, requeue=False)
     fall_silent(site, "r01n02")
-    job = run.after(60)
-    assert (run.steps[-1][1], job.swaps.left, len(job.nodes)) == ("r01n05", ("r01n02",), 10)
+    assert (run.after(60).state, len(run.steps)) == ("RUNNING", 1)
 
 
 def test_a_node_that_slurm_takes_under_an_earlier_no_kill_is_swapped_and_not_requeued(site):
@@ -233,18 +249,51 @@ def test_a_node_that_slurm_takes_under_an_earlier_no_kill_is_swapped_and_not_req
     assert (run.after().marks.restarts, run.steps[-1][1]) == (0, "r01n05")
 
 
-@pytest.mark.parametrize("unheard_by", ["the roll call", "Slurm"])
-@pytest.mark.parametrize(("victim", "restarts"), [("r01n02", 1), ("r01n05", 0)])
-def test_no_step_starts_again_while_a_rank_may_be_cut_off(site, unheard_by, victim, restarts):
+@pytest.mark.parametrize("unheard_by", ["the roll call", "the roll call, with no proof", "Slurm"])
+@pytest.mark.parametrize("cut_off", ["r02n02", "r01n02"])
+def test_a_rank_that_may_be_cut_off_turns_a_swap_into_a_requeue(site, unheard_by, cut_off):
     run = Supervised(site)
     if unheard_by == "Slurm":
-        site.cluster.change_node("r02n02", add={"not_responding"})
+        site.cluster.change_node(cut_off, add={"not_responding"})
     else:
-        fall_silent(site, "r02n02")
-    site.report(victim)
+        site.silent[cut_off] = (site.time() - 1, unheard_by == "the roll call")
+    site.report("r01n02")
+    run.after(2)
+    assert len(run.steps) == 1 or "Requeue" in kinds(site)
     run.after(5)
-    assert (kinds(site).count("Requeue"), "EndSteps" in kinds(site)) == (restarts, not restarts)
-    assert restarts or len(run.steps) == 1
+    is_proven_dead = (unheard_by, cut_off) == ("the roll call", "r01n02")
+    assert ("Requeue" in kinds(site), "EndSteps" in kinds(site)) == (
+        not is_proven_dead,
+        is_proven_dead,
+    )
+
+
+def test_a_standby_is_dropped_beside_a_silent_rank(site):
+    run = Supervised(site)
+    site.cluster.change_node("r02n02", add={"not_responding"})
+    site.report("r01n05")
+    assert (run.after().swaps.left, len(run.steps)) == (("r01n05",), 1)
+
+
+@pytest.mark.parametrize(("requeue", "away_for"), [(True, 2), (False, 100)])
+def test_a_swap_waits_for_a_silent_rank_and_is_made_at_its_return(site, requeue, away_for):
+    run = Supervised(site, requeue=requeue)
+    site.silent["r02n02"] = (site.time() - 1, requeue)
+    site.report("r01n02")
+    assert (run.after(away_for).marks.restarts, len(run.steps)) == (0, 1)
+    site.silent.clear()
+    job = run.after()
+    assert (job.marks.restarts, job.swaps.left, run.steps[-1][1]) == (0, ("r01n02",), "r01n05")
+    assert len({step.incident for step in site.steps() if step.kind in ("Drain", "EndSteps")}) == 1
+    assert "standby-lost" not in {step.code for step in site.steps()}
+
+
+def test_a_node_that_slurm_has_taken_is_replaced_only_once_it_has_stopped(site):
+    run = Supervised(site)
+    fall_silent(site, "r01n02")
+    crash(site, "r01n02")
+    assert (run.after(2).marks.restarts, len(run.steps)) == (0, 1)
+    assert (run.after().marks.restarts, run.steps[-1][1]) == (0, "r01n05")
 
 
 def test_a_node_that_is_in_service_is_not_given_back(site):

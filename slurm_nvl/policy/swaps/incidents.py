@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property
 
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.incident import Cause, Incident, Phase, incident_id
@@ -69,46 +70,56 @@ class Swap:
         if not self.nodes:
             return False
         script_has_ended = job.exited and not job.supervisor_waits
-        overdue = not self._new and 0 < record.ends < self._now - SWAP_TIME
+        overdue = not (self._new or record.awaits) and 0 < record.ends < self._now - SWAP_TIME
         return (
             script_has_ended
             or not all(step.supervised for step in self._old_steps)
             or bool(lineup_of(job, self._snapshot, self._new).unreplaced)
             or (overdue and self._old_steps_work)
             or any(map(self._ends_the_run, self.nodes))
-            or self._could_run_a_rank_twice
+            or (job.requeueable and not all(map(self._is_worth_waiting_for, self._unstoppable)))
         )
 
     def _ends_the_run(self, name: str) -> bool:
-        """Whether the job holds a dead node that it cannot lose, so that Slurm will end its run.
-
-        One that cannot be requeued works on meanwhile if it has its script: the node may return.
-        """
-        job = self._job
-        if name not in job.nodes or can_lose(job, name) or not self._is_dead(name):
-            return False
-        return job.requeueable or (job.batch and name == job.batch_host)
+        """Whether the job holds a dead node that it cannot lose, so that Slurm will end its run."""
+        return name in self._job.nodes and not can_lose(self._job, name) and self._is_dead(name)
 
     def _is_dead(self, name: str) -> bool:
-        return name in self._failed and name in self._snapshot.silences
+        """Whether it has failed, and the roll call has proved that nothing works there.
 
-    @property
-    def _could_run_a_rank_twice(self) -> bool:
-        """Whether the work is to start again while Slurm cannot stop all of its old tasks."""
-        if not (self._new or self._old_steps_work):
+        One that an earlier swap has left does no harm by being away, so it gets time to return.
+        """
+        silence = self._snapshot.silences.get(name)
+        if not (silence and silence.stopped and name in self._failed):
             return False
-        working = set(lineup_of(self._job, self._snapshot).working)
-        if working.isdisjoint(self._new) and not self._old_steps_work:
-            return False  # only a standby is lost
-        at_work = working.union(*(step.nodes for step in self._old_steps))
-        return any(map(self._may_be_cut_off, at_work & self._job.nodes))
+        return name not in self._record.left or silence.seconds >= self._config.recovery.silence
+
+    @cached_property
+    def _unstoppable(self) -> set[str]:
+        """Return the nodes whose old tasks could work beside a step that started now."""
+        doubted = set(self._record.awaits)
+        if self._new or self._old_steps_work:
+            working = set(lineup_of(self._job, self._snapshot).working)
+            if self._old_steps_work or not working.isdisjoint(self._new):  # not just a standby
+                doubted.update(working, *(step.nodes for step in self._old_steps))
+        return set(filter(self._may_be_cut_off, doubted.difference(self._record.left)))
 
     def _may_be_cut_off(self, name: str) -> bool:
-        """Whether it does not answer, and yet its tasks are not known to have stopped."""
-        if name in self._snapshot.silences:
-            return not self._is_dead(name)
-        judged = name in self._failed and name in self._record.leaving
-        return self._snapshot.nodes[name].silent and not judged
+        """Whether Slurm cannot end its tasks, and they are not known to have stopped for good."""
+        silence = self._snapshot.silences.get(name)
+        if name not in self._job.nodes:  # Slurm has given up on it, so only a proof can still come
+            return bool(silence and silence.may_work)
+        return not self._is_dead(name) if silence else self._snapshot.nodes[name].silent
+
+    def _is_worth_waiting_for(self, name: str) -> bool:
+        """Whether it will answer, or be known to have stopped, within seconds.
+
+        A requeue is safe beside any other node, as Slurm waits for that to end the old run.
+        """
+        silence = self._snapshot.silences.get(name)
+        if not (silence and silence.may_work):
+            return False
+        return silence.seconds > 0 or name not in self._job.nodes
 
     @property
     def _old_steps_work(self) -> bool:
@@ -118,6 +129,11 @@ class Swap:
     def incident(self) -> Incident | None:
         """For a job that needs no requeue."""
         record, now = self._record, self._now
+        self._record = replace(record, awaits=tuple(sorted(self._unstoppable)))
+        if self._unstoppable:
+            return self._open(Phase.SWAP_WAITING, self._new, ends=record.ends or now)
+        if record.awaits:
+            return self._open(Phase.SWAPPING, self._new, ends=now)
         if self._new and self._can_checkpoint_first():
             self._record = replace(record, told=(*record.told, *self._new))
             return self._open(Phase.SWAP_SIGNALLING, self._new, ends=0)

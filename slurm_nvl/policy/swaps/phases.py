@@ -5,15 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from slurm_nvl.model.actions import Action, Assign, EndSteps, GiveBack, Mark, Plan, Warn
+from slurm_nvl.model.actions import (
+    Action,
+    Assign,
+    Cancel,
+    EndSteps,
+    GiveBack,
+    Mark,
+    Plan,
+    Requeue,
+    Warn,
+)
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.incident import Incident
-from slurm_nvl.model.reasons import ReasonCode
+from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Node, Snapshot
 from slurm_nvl.model.swaps import Swaps
 from slurm_nvl.policy.swaps.incidents import can_lose, running_with_standbys
-from slurm_nvl.policy.swaps.lineup import lineup_of, record_of
+from slurm_nvl.policy.swaps.lineup import Lineup, lineup_of, record_of
 
 _MOST_LEMONS, _MOST_TOLD = 32, 4  # in a job's marks; and jobs in one pass
 
@@ -31,6 +41,20 @@ def plan_records(
     _tell_of_lemons(busy, snapshot, config, plan)
 
 
+def endings_of_lost_scripts(snapshot: Snapshot) -> list[Action]:
+    """Return what Slurm would have done to jobs whose script has died, but for our --no-kill.
+
+    These are the only steps of a pause, in which such a job would hold its nodes idle.
+    """
+    steps: list[Action] = []
+    for job in snapshot.jobs.values():
+        if job.has_standbys and job.lost_its_script:
+            why = Reason(ReasonCode.NODE_FAILED, job.batch_host)
+            ending = Requeue(job, str(why)) if job.requeueable else Cancel(job)
+            steps.append(replace(ending, code=why.code))
+    return steps
+
+
 def _tell_of_lemons(busy: set[str], snapshot: Snapshot, config: Config, plan: Plan) -> None:
     """While it waits, as its supervisor chooses standbys before any pass has seen it run."""
     risks = snapshot.risks
@@ -43,6 +67,13 @@ def _tell_of_lemons(busy: set[str], snapshot: Snapshot, config: Config, plan: Pl
     for job in sorted(stale, key=lambda job: job.rank)[:_MOST_TOLD]:
         marks = replace(job.marks, shun=lemons, shun_at=int(snapshot.now))
         plan.add(Assign(job, job.reservation, marks, code=ReasonCode.STANDBYS_NOTED))
+
+
+def put_off(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    """Tell the supervisor to start no step, as old tasks may still work on a silent node."""
+    (job,), record = incident.jobs, incident.swaps
+    note = f"{incident.reason}, and its swap waits for {fold(record.awaits)} to answer or stop"
+    return _marked(job, record, note)
 
 
 def signal(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
@@ -66,7 +97,10 @@ def wait(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]
 
 
 def swap(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
-    """Likewise. With no step to end, a supervisor that waits for a verdict is still woken."""
+    """Mark the job, and then end its old steps.
+
+    With no step to end, a supervisor that waits for a verdict is still woken.
+    """
     (job,), ending = incident.jobs, _ending(incident)
     if joining := _joining(incident, snapshot):
         change, code = f"it is swapped to {fold(joining)}", ReasonCode.UNSTATED
@@ -118,6 +152,8 @@ def _ending(incident: Incident) -> EndSteps:
 
 def _joining(incident: Incident, snapshot: Snapshot) -> set[str]:
     (job,) = incident.jobs
-    before = lineup_of(job, snapshot).working
-    after = lineup_of(job, snapshot, incident.swaps.leaving).working
-    return set(after).difference(before)
+    lineup = Lineup(snapshot.racks, incident.swaps.origin, job.marks, job.shunned)
+    lineup.drop(job.swaps.left)
+    before = set(lineup.working)
+    lineup.drop(incident.swaps.leaving)
+    return set(lineup.working) - before
