@@ -30,4 +30,7 @@ def step_request(line: CommandLine, srun: str) -> StepRequest:
         if name in part.options and not count:
             raise UsageError(f"--{name} is {part.options[name][:40]!r}: give one number above 0")
     options = part.words_without({*_COUNTS, "job-name", "distribution"})
-    return StepRequest(srun, options, command, part.options.get("job-name", ""), *counts)
+    name, source = part.options.get("job-name", ""), part.options.get("input", "all")
+    nodes, tasks, each = counts
+    reads_input = source.lower() == "all" or source.isdigit()
+    return StepRequest(srun, options, command, name, nodes, tasks, each, reads_input)

@@ -36,6 +36,7 @@ class StepRequest:
     nodes: int = 0
     tasks: int = 0
     tasks_per_node: int = 0
+    reads_input: bool = True  # srun passes on its own standard input
 
     def shape(self, working: int, jobs_tasks_per_node: int) -> tuple[int, int]:
         """The step's nodes, and its tasks on each. It has the first ranks."""
@@ -57,8 +58,9 @@ class StepRequest:
 
 
 class Launcher:
-    def __init__(self, request: StepRequest, environment: Mapping[str, str]) -> None:
-        self._request = request
+    def __init__(self, request: StepRequest, environment: Mapping[str, str], repeats: bool) -> None:
+        """Unless it `repeats`, the step's name has the daemon requeue the job at a fault."""
+        self._request, self._suffix = request, SUPERVISED if repeats else ""
         self._environment = {k: v for k, v in environment.items() if k not in _JOB_SIZES}
         self._hosts = os.memfd_create("hosts")  # which leaves no file behind if we are killed
 
@@ -69,7 +71,7 @@ class Launcher:
         request = self._request
         os.ftruncate(self._hosts, 0)
         os.pwrite(self._hosts, "".join(f"{node}\n" * each for node in nodes).encode(), 0)
-        name = (request.name or os.path.basename(request.command[0])) + SUPERVISED
+        name = (request.name or os.path.basename(request.command[0])) + self._suffix
         ours = [f"--job-name={name}", f"--ntasks={len(nodes) * each}", "--distribution=arbitrary"]
         # Slurm counts a killed step's GPUs as taken until its dead node has answered.
         ours += ["--overlap", "--open-mode=append"] if attempt else ["--overlap"]

@@ -28,6 +28,7 @@ from slurm_nvl.slurm.own_job import OwnJob
 from slurm_nvl.supervisor.cut_off import errors_so_far, step_never_started
 from slurm_nvl.supervisor.launch import Launcher, StepRequest
 from slurm_nvl.supervisor.srun import Signals, Srun
+from slurm_nvl.supervisor.step_input import StepInput
 from slurm_nvl.supervisor.verdict import POLL, Over, VerdictWait, drop_owners_settings
 
 _SLOW_POLL = 15  # seconds between looks at the job, for when no SIGURG comes
@@ -81,7 +82,10 @@ class _Supervisor:
         if len(self._lineup.working) + len(self._lineup.standbys) != len(self._origin):
             raise NvlError("some of this job's nodes are in no rack: run it with --nvl-off")
         self._nodes, self._each = request.shape(len(self._lineup.working), job.marks.tasks)
-        self._launcher, self._signals = Launcher(request, environment), Signals()
+        self._input = StepInput(request.reads_input)
+        # What a script has streamed to the step is gone, and only a requeue brings it again.
+        self._repeats = not (job.batch and self._input.is_a_stream)
+        self._launcher, self._signals = Launcher(request, environment, self._repeats), Signals()
         self._mark = failed_step_mark(job.id, environment.get("SLURM_RESTART_COUNT", "0"))
 
     def run(self) -> int:
@@ -96,13 +100,14 @@ class _Supervisor:
         return code
 
     def _run_attempts(self) -> int:
-        rewind = _input_rewinder()
         self._lineup.drop(self._gone)
         attempt = 0
         while True:
             nodes = self._lineup.working[: self._nodes]
             if unreplaced := set(nodes).intersection(self._lineup.unreplaced):
-                return self._give_up(unreplaced)
+                return self._give_up(
+                    f"{fold(unreplaced)} failed, and no standby is left in its rack"
+                )
             launched, errors_before = time.time(), errors_so_far()
             srun = Srun(*self._launcher.step(nodes, self._each, attempt), self._signals)
             if not attempt:
@@ -124,10 +129,12 @@ class _Supervisor:
                 return code or int(not set(nodes).isdisjoint(self._job.swaps.told))
             if not self._await_the_old_tasks(nodes):
                 return code or 1
+            if not self._repeats:
+                return self._give_up("a node failed, and the step's input cannot be read again")
             for rank, (old, new) in enumerate(zip(nodes, self._lineup.working, strict=False)):
                 if old != new:
                     _say(f"{new} takes rank {rank} from {old}, and the step starts again")
-            rewind()
+            self._input.rewind()
             attempt += 1
 
     @property
@@ -228,9 +235,8 @@ class _Supervisor:
             self._signals.sleep(_RETRY)
             self._look()
 
-    def _give_up(self, unreplaced: Collection[str]) -> int:
+    def _give_up(self, said: str) -> int:
         """The daemon requeues it in its racks. With no daemon, it is requeued as Slurm would."""
-        said = f"{fold(unreplaced)} failed, and no standby is left in its rack"
         if not self._job.requeueable:
             raise NvlError(f"{said}: submit the job again")
         _say(f"{said}, so the job is to be requeued")
@@ -261,12 +267,3 @@ class _StepsWait(VerdictWait):
 
     def _wait_until(self, moment: float) -> None:
         self._signals.sleep(moment - time.time())
-
-
-def _input_rewinder() -> Callable[[], object]:
-    """A file is read again from where it stood. What a pipe has given is gone."""
-    try:
-        offset = os.lseek(0, 0, os.SEEK_CUR)
-    except OSError:
-        return lambda: None
-    return lambda: os.lseek(0, offset, os.SEEK_SET)

@@ -79,9 +79,9 @@ def test_a_job_that_cannot_be_requeued_is_swapped_once_that_rank_is_back(lab):
 
 
 @pytest.mark.parametrize("how", ["cut", pytest.param("cut-controller", marks=pytest.mark.thorough)])
-def test_a_rank_that_slurm_has_given_up_on_is_replaced_only_once_it_has_stopped(lab, how):
-    ticks, (_, victim, _) = start(lab, "--no-kill")
+def test_a_rank_that_slurm_has_given_up_on_is_replaced_only_once_it_has_stopped(lab, release, how):
+    ticks, (_, victim, _) = start(lab)
     lab.lab.fail(victim, how)
     lab.admin("update", f"NodeName={victim}", "State=DOWN", "Reason=a drill")
-    assert victim not in nodes_of(ticks, SWAPPED)
+    assert victim not in nodes_of(ticks, REQUEUED if release == "24.11" else SWAPPED)
     assert_one_run_at_a_time(lab, ticks, victim)

@@ -107,3 +107,24 @@ def test_a_swap_closes_after_the_daemon_was_away(small_site, release):
         wait("the node to be given back", lambda: victim not in lab.job(job.id).nodes, limit=15)
     job.finish()
     assert lab.job(job.id).restarts == 0
+
+
+def test_a_step_that_starts_again_gets_the_same_input(small_site):
+    lab = small_site
+    lab.configure("guardrails: {drains_per_rack: 9, percent_drained: 50}")
+    given = StandbyJob(lab, nodes=2, script="#!/bin/bash\nnvl-srun bash <<END\n./task.sh\nEND\n")
+    stream = "#!/bin/bash\nnvl-srun bash < <(echo exec ./task.sh; sleep infinity)\n"
+    streamed = StandbyJob(lab, nodes=2, script=stream)
+    for job, run in ((given, "0.1"), (streamed, "1.0")):
+        lab.lab.fail(job.first[1])
+        assert job.first[1] not in job.ranks(run)
+        job.finish()
+
+
+def test_in_a_pause_a_job_whose_script_has_died_is_requeued_as_by_slurm(small_site):
+    lab = small_site
+    job = StandbyJob(lab, nodes=2)
+    lab.run("slurm-nvl", "pause", root=True)
+    lab.lab.fail(job.first[0], "crash")
+    lab.admin("update", f"NodeName={job.first[0]}", "State=DOWN", "Reason=a drill")
+    wait("its requeue", lambda: lab.job(job.id).restarts, limit=30)

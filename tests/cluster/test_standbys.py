@@ -141,11 +141,11 @@ def impatient_rack(boot):
 
 
 @pytest.mark.both_releases
-def test_dead_nodes(impatient_rack, release):
+def test_dead_nodes_with_no_roll_call(impatient_rack, release):
     lab, resizes = impatient_rack, release != "24.11"
     worker, frozen, host = (StandbyJob(lab, nodes=2) for _ in range(3))
     final = StandbyJob(lab, "--no-requeue", nodes=2)
-    lab.configure("guardrails: {drains_per_rack: 9}")
+    lab.configure("{guardrails: {drains_per_rack: 9}, recovery: {silence: 0}}")
     lab.lab.fail(worker.first[1], "crash")
     lab.lab.fail(frozen.first[1], "hang")
     lab.lab.fail(host.first[0], "crash")

@@ -261,5 +261,6 @@ def test_every_incident_ends_within_its_deadline(tmp_path, pytestconfig):
         codes |= {step.code for step in mayhem.site.steps() if step.outcome == "done"}
     # In memory a launch takes no time, and the others are over within one pass.
     brief = {Phase.LAUNCHING, Phase.PREPARING, Phase.LEAVING, Phase.SWAP_SIGNALLING}
+    brief.add(Phase.SWAP_WAITING)  # which takes two faults within seconds: see test_swaps.py
     assert set(Phase) - set(phases) <= brief
     assert codes >= {"making-room", "evicted", "fence-refused", "requeue-refused", "no-fault"}
