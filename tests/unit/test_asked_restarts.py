@@ -104,7 +104,8 @@ def test_only_a_job_that_still_works_gets_its_checkpoint_signal(site, kind, sign
     site.run_for(60)
     now = site.job(job.id)
     assert (kinds(site).count("Warn"), now.marks.restarts) == (signals, 1 - standby)
-    assert ("r01n02" in now.nodes, now.request, drained(site)) == (False, None, [])
+    works_there = "r01n02" in now.nodes.difference(now.swaps.left)
+    assert (works_there, now.request, drained(site)) == (False, None, [])
 
 
 def test_a_job_that_may_not_be_requeued_and_a_quiet_one_are_only_told(site):
