@@ -128,3 +128,13 @@ def test_in_a_pause_a_job_whose_script_has_died_is_requeued_as_by_slurm(small_si
     lab.lab.fail(job.first[0], "crash")
     lab.admin("update", f"NodeName={job.first[0]}", "State=DOWN", "Reason=a drill")
     wait("its requeue", lambda: lab.job(job.id).restarts, limit=30)
+
+
+def test_a_job_that_requeues_itself_at_a_swaps_signal_restarts_at_once(small_site):
+    lab = small_site
+    script = "#!/bin/bash\ntrap 'scontrol requeue $SLURM_JOB_ID' USR1\n"
+    script += "nvl-srun ./task.sh &\nwait || wait\n"
+    job = StandbyJob(lab, "--signal=B:USR1", nodes=2, script=script)
+    lab.run("slurm-nvl", "restart", job.id, "--without", left := job.first[1])
+    assert left not in job.ranks("1.0")  # Slurm alone would wait for 120 s
+    job.finish()

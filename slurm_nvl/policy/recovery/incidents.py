@@ -395,6 +395,7 @@ class _Recovery:
             blamed |= {node for node in origin if self.snapshot.nodes[node].failed_to_launch}
         if self.state in ("COMPLETING", *QUEUED):  # a quick repair does not undo the requeue
             blamed = blamed.union(*(fence.cause for fence in self.fences.values()))
+            blamed |= origin.intersection(self.lead.marks.swaps.leaving)  # it has requeued itself
         return frozenset(blamed)
 
     def _gets_no_fence(self) -> bool:
