@@ -61,6 +61,7 @@ def test_job_dies_of_a_crash_before_slurm_misses_the_node(site):
     story.add_rival()
     successor = site.submit("-N1", "-J", "training", "--dependency=singleton")
     victim = sorted(story.nodes)[4]
+    site.wait_for_roll_call()
     site.lab.fail(victim, "crash")
     site.attempt("scancel", "--batch", "--signal=USR1", story.job)
     job = site.wait_running(story.job, restarts=1, limit=180)
