@@ -61,6 +61,14 @@ def accounted_steps(ids: list[str], since: float) -> list[PastStep] | None:
     return steps
 
 
+def running_steps(ids: list[str]) -> set[int]:
+    """Return the numbers of the jobs' steps that the controller still has."""
+    listing = ["--noheader", "--all", "--steps", f"--jobs={','.join(ids)}", "--format=%i"]
+    names = (output_of(["squeue", *listing], _ACCOUNTING_LIMIT) or "").split()
+    numbers = (name.partition(".")[2].partition("+")[0] for name in names)
+    return {int(number) for number in numbers if number.isdigit()}
+
+
 def allow_requeue(job_id: str, allowed: bool) -> bool:
     """Return whether Slurm has taken the change."""
     setting = f"Requeue={int(allowed)}"

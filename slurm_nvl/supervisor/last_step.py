@@ -14,12 +14,13 @@ import time
 
 from slurm_nvl.files.places import failed_step_mark, last_step_note
 from slurm_nvl.slurm import stepd
-from slurm_nvl.slurm.derived import ExitRecord, PastStep, accounted_steps
+from slurm_nvl.slurm.derived import ExitRecord, PastStep, accounted_steps, running_steps
 
 _STEP_END_WAIT = 2  # seconds that a step whose tasks are over is given to report to the controller
 _LAG = 1  # seconds by which accounting is usually behind, at most
 _LONGEST_LAG = 3  # seconds
 _ASK_AGAIN = 0.25  # seconds
+_RECENT = 3  # seconds since a step's end, in which accounting may not have the next one yet
 
 
 class LastStep:
@@ -36,11 +37,9 @@ class LastStep:
         self._failing: list[PastStep] = []
 
     def note(self, number: int) -> None:
-        """Record how a step's tasks on this node have ended, unless a later step has done so."""
+        """Record how a step's tasks on this node have ended, over any earlier step's note."""
         own = [path for path, step in self._sockets.items() if step == number]
         failed = any(any(_statuses(path)) for path in own)
-        if (last := self._read_note()) and last.number > number:
-            return
         with contextlib.suppress(OSError), open(self._note, "a", opener=_open_own) as file:
             file.truncate(0)
             file.write(f"{number} {int(failed)}")
@@ -65,35 +64,52 @@ class LastStep:
 
     def failed_at(self, record: ExitRecord, run_began: float) -> float | None:
         """Return when the last step failed. None if it did not, or if nothing shows that it did."""
-        marked = _is_own(self._mark)  # nvl-srun has not got to the end of its work
+        marked = _own_time(self._mark)  # when an nvl-srun began, or gave its work up
         if not (marked or self._failing or record.a_step_failed):
             return None
         steps = self._from_notes(record) if self._noted else self._accounted(record, run_began)
-        last = self._last([*steps, *self._failing])
-        if marked and (self._noted or not last):  # its steps may not have been on this node
+        last = self._last(steps)
+        if last and last.failed:
+            return last.ended
+        if marked and not last:  # its steps may not have been on this node
             return time.time()
-        return last.ended if last and last.failed else None
+        # A program that has stopped at its signal may exit with 0, though it has not finished.
+        return marked if marked and last and last.ended and last.ended <= marked + 1 else None
 
     def _last(self, steps: list[PastStep]) -> PastStep | None:
-        """The one that began last. It may have a part in each component of a heterogeneous job."""
-        over = (step for step in steps if step.ended or step.number not in self._running)
-        return max(over, key=lambda step: (step.number, step.failed, not step.ended), default=None)
+        """Return the step that began last, or a failed one that ran beside it and outlasted it.
+
+        A step may have a part in each component of a heterogeneous job.
+        """
+        over = [s for s in (*steps, *self._failing) if s.ended or s.number not in self._running]
+        last = max(over, key=lambda step: (step.number, step.failed, not step.ended), default=None)
+        if not (last and last.ended):
+            return last
+        later = (step for step in over if step.failed and (step.ended or 0) > last.ended + 1)
+        return max(later, key=lambda step: step.ended or 0, default=last)
 
     def _accounted(self, record: ExitRecord, run_began: float) -> list[PastStep]:
-        """Ask until accounting has caught up. A failure must stand, as a short step may follow."""
+        """Ask until accounting has caught up, which it usually has at the first time of asking."""
         began = time.monotonic()
         while (steps := accounted_steps(record.ids, run_began)) is not None:
-            last, waited = self._last([*steps, *self._failing]), time.monotonic() - began
-            if last and last.failed:
-                settled = waited >= _LAG
-            elif last and last.ended:
-                settled = waited >= _LAG or not self._first_run or any(s.failed for s in steps)
-            else:
-                settled = not last and waited >= _LAG
-            if settled or waited >= _LONGEST_LAG:
+            waited, last = time.monotonic() - began, self._last(steps)
+            if waited >= _ASK_AGAIN and last and not last.ended:
+                self._running |= running_steps(record.ids)  # in the background, on other nodes
+            if waited >= self._patience(steps):
                 return steps
             time.sleep(_ASK_AGAIN)
         return []
+
+    def _patience(self, steps: list[PastStep]) -> float:
+        """Return for how many seconds in all to wait for accounting to show more than this."""
+        if not (last := self._last(steps)):
+            return _LAG
+        if not last.ended:
+            return _LONGEST_LAG
+        if last.failed:  # a short step may have followed it
+            return _LAG if time.time() < last.ended + _RECENT else 0
+        lacks_the_failure = self._first_run and not any(step.failed for step in steps)
+        return _LAG if lacks_the_failure else 0
 
     def _from_notes(self, record: ExitRecord) -> list[PastStep]:
         """A first run's first step leaves no note, as the controller's status is then its own."""
@@ -120,11 +136,13 @@ def _open_own(path: str, flags: int) -> int:
     return descriptor
 
 
-def _is_own(path: str) -> bool:
+def _own_time(path: str) -> float | None:
+    """Return when a file was last changed, if it is there and is this user's."""
     try:
-        return os.lstat(path).st_uid == os.getuid()
+        found = os.lstat(path)
     except OSError:
-        return False
+        return None
+    return found.st_mtime if found.st_uid == os.getuid() else None
 
 
 def _statuses(path: str) -> list[int | None]:

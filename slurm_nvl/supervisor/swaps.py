@@ -94,8 +94,10 @@ class _Supervisor:
             with contextlib.suppress(OSError):
                 os.close(os.open(self._mark, os.O_CREAT | os.O_EXCL, 0o600))
         code = self._run_attempts()
-        if not code:
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):
+            if code:
+                os.utime(self._mark, follow_symlinks=False)
+            else:
                 os.unlink(self._mark)
         return code
 

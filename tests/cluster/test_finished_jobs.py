@@ -43,7 +43,8 @@ echo done
 def outcome(site, job):
     def settled():
         view = site.job(job)
-        return view if view.state not in ("RUNNING", "COMPLETING") or view.restarts > 1 else None
+        is_over = view.state not in ("PENDING", "RUNNING", "COMPLETING")
+        return view if is_over or view.restarts > 1 else None
 
     view = wait("its end", settled)
     return view.state, view.restarts
@@ -59,6 +60,40 @@ def test_only_a_last_step_that_failed_restarts_a_script_that_exits_with_0(small_
     ends_on_cue(site, dies, 0)
     ends_on_cue(site, dies, 1)
     assert outcome(site, dies) == ("COMPLETED", 1)
+
+
+def test_a_step_that_outlasts_a_later_one_is_the_last(small_site):
+    site, half = small_site, "srun -N1 -n1"
+    work = f"touch began; {UNTIL_TOLD.format('end-$SLURM_JOB_ID')}; exit 1"
+    script = f"""#!/bin/bash
+        [ "$SLURM_RESTART_COUNT" ] && exit
+        {half} -r1 sh -c '{work}' &
+        {UNTIL_TOLD.format("began")}
+        {half} true; sleep 3; echo waiting 0; wait"""
+    job = site.submit("-N2", script=script)
+    ends_on_cue(site, job, 0)
+    assert outcome(site, job) == ("COMPLETED", 1)
+
+
+@pytest.mark.both_releases
+def test_a_finished_job_does_not_wait_for_an_old_failure_or_a_background_step(small_site):
+    """Calls are counted, as a busy machine stretches every time."""
+    site = small_site
+    site.configure("recovery: {fault_grace: 2}")
+    counts = '#!/bin/sh\necho >>/home/researcher/calls\nexec /usr/bin/sacct "$@"\n'
+    site.write("/usr/local/bin/sacct", counts, "755")
+    hook = "/etc/slurm/nvl-task-epilog.sh"
+    site.write(hook, site.read(hook).replace("export PATH=", "export PATH=/usr/local/bin:"), "755")
+
+    def calls_after(commands):
+        site.run("truncate", "--size=0", "calls")
+        job = site.submit("-N2", script=f"#!/bin/bash\n{commands}\n")
+        assert outcome(site, job) == ("COMPLETED", 0)
+        return site.read("/home/researcher/calls").count("\n")
+
+    assert calls_after("srun true; srun true") == 0
+    assert calls_after("srun false; sleep 5") == 1
+    assert calls_after("srun false; srun -N1 -n1 -r1 sleep 99 & sleep 5") == 2
 
 
 def test_so_it_is_on_a_site_with_no_accounting(small):

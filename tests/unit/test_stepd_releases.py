@@ -68,21 +68,21 @@ def ask_for_rank(folder, protocol):
 
 
 @pytest.mark.parametrize(
-    ("release", "protocol"),
+    ("version", "protocol"),
     [("24.11.5", 42), ("25.05.1", 43), ("25.11.0", 44), ("26.05.5", 45), ("26.11.0-0rc1", 46)],
 )
-def test_every_release_from_24_11_to_26_11_is_spoken_to(tmp_path, release, protocol):
-    install(tmp_path, release)
+def test_every_release_from_24_11_to_26_11_is_spoken_to(tmp_path, version, protocol):
+    install(tmp_path, version)
     assert ask_for_rank(tmp_path, protocol) == (3, [GREETING, ASK_RANK])
 
 
-@pytest.mark.parametrize("release", ["24.05.8", "27.05.0", ""])
-def test_an_upgrade_to_any_other_release_ends_the_calls(tmp_path, release):
+@pytest.mark.parametrize("version", ["24.05.8", "27.05.0", ""])
+def test_an_upgrade_to_any_other_release_ends_the_calls(tmp_path, version):
     install(tmp_path, "26.05.5")
     assert ask_for_rank(tmp_path, 45)[0] == 3
-    install(tmp_path, release)
+    install(tmp_path, version)
     with listening(tmp_path / "next") as listener:
-        with pytest.raises(OSError, match=release[:5] or "release"), StepDaemon(tmp_path / "next"):
+        with pytest.raises(OSError, match=version[:5] or "release"), StepDaemon(tmp_path / "next"):
             pass
         assert not was_called(listener)
 
