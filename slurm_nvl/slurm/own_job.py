@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,6 +87,23 @@ class OwnJob(CommandBackend):
             from slurm_nvl.slurm.wake import wake_daemons
 
             wake_daemons(self._wake_port, job.id)
+
+    def namesake_submitted(self, job: Job, hosts: Collection[str], since: float) -> str:
+        """Return the id of a new job of this name and owner, sent from one of these hosts, or "".
+
+        One that waits for another job does not count.
+        """
+        fields = ("JobID", "Name", "AllocNodes", "SubmitTime", "RestartCnt", "Dependency")
+        for row in self._read(output.RecordReader(fields, lambda row: row), "squeue", "--me"):
+            is_new = row["RestartCnt"] == "0" and row["SubmitTime"].isdigit()
+            is_new = is_new and row["JobID"] != job.id and int(row["SubmitTime"]) >= since
+            is_free = row["Dependency"] in ("", "(null)")
+            if is_new and is_free and row["Name"] == job.name and row["AllocNodes"] in hosts:
+                return row["JobID"]
+        return ""
+
+    def forbid_requeue(self, job: Job) -> None:
+        self._run("scontrol", "update", f"JobId={job.handle}", "Requeue=0")
 
     def errors_file(self, job: Job) -> str:
         """Empty if Slurm names none. 26.05 leaves StdErr empty if errors go with the output."""

@@ -21,6 +21,7 @@ from slurm_nvl.policy import hold as rules
 from slurm_nvl.slurm.own_job import OwnJob
 from slurm_nvl.slurm.stepd import StepDaemon
 from slurm_nvl.supervisor.cut_off import requeue_if_cut_off
+from slurm_nvl.supervisor.handed_over import hand_over
 from slurm_nvl.supervisor.verdict import (
     POLL,
     Over,
@@ -106,7 +107,9 @@ class _Hold(VerdictWait):
                 raise Over  # this node was cut off, and the job has gone on without it
             self._jobs = jobs
             if jobs[0].marks.run == jobs[0].started and jobs[0].marks.leave >= time.time():
-                self._slurm.requeue(jobs[0])
+                longest = max(self._config.recovery.checkpoint_wait, self._config.defrag.grace)
+                if not hand_over(jobs[0], self._slurm, self._began - longest):
+                    self._slurm.requeue(jobs[0])
                 raise Over
         except SlurmError:
             return False

@@ -125,6 +125,30 @@ def test_a_fault_during_a_slow_task_epilog_of_the_sites_restarts_no_finished_job
     assert site.field(job, "Requeue") == "1"
 
 
+RESUBMITS = """#!/bin/bash
+trap 'sbatch --parsable -N2 -J work {} --wrap "sleep infinity" >heir; exit 1' USR1
+srun sleep infinity &
+wait
+"""
+
+
+@pytest.mark.parametrize(
+    ("option", "restarts"),
+    [("", 0), pytest.param("--dependency=singleton", 1, marks=pytest.mark.thorough)],
+)
+def test_a_job_that_submits_itself_at_its_signal_does_not_run_twice(small_site, option, restarts):
+    site = small_site
+    job = site.start("-N2", "-Jwork", "--signal=B:USR1", script=RESUBMITS.format(option))
+    site.lab.fail(max(site.job(job).nodes))
+    wait("its end or restart", lambda: site.job(job).restarts or site.job(job).state == "FAILED")
+    site.wait_no_fence()
+    heir = site.run("cat", "heir").strip()
+    assert site.job(job).restarts == restarts
+    site.wait_running(job if restarts else heir)
+    assert site.job(heir if restarts else job).state == ("PENDING" if restarts else "FAILED")
+    assert (f"has submitted job {heir}" in site.output(job)) == (not restarts)
+
+
 def test_a_job_with_no_flag_can_remove_its_log_folder(small_site):
     site = small_site
     site.configure("stalls: {learn_after: 1}\nhealth: {interval: 299}")

@@ -1,0 +1,27 @@
+"""A job that has answered its checkpoint signal by submitting itself again.
+
+The new job goes on with the work, so a requeue would have it done twice at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+
+from slurm_nvl.model.errors import SlurmError
+from slurm_nvl.model.snapshot import Job
+from slurm_nvl.slurm.own_job import OwnJob
+
+
+def hand_over(job: Job, slurm: OwnJob, since: float) -> bool:
+    """Forbid the job's requeue, and return True, if it has submitted such a job from `since` on."""
+    hosts = {os.environ["SLURMD_NODENAME"], socket.gethostname().partition(".")[0]}
+    if not (heir := slurm.namesake_submitted(job, hosts, max(since, job.started))):
+        return False
+    slurm.forbid_requeue(job)
+    with contextlib.suppress(SlurmError, OSError):
+        if os.path.isfile(path := slurm.errors_file(job)):
+            with open(path, "a") as errors:
+                errors.write(f"slurm-nvl: this job has submitted job {heir}, so is not restarted\n")
+    return True
