@@ -192,6 +192,7 @@ def test_no_step_daemon_of_an_unknown_release_is_called(small_site):
 
     assert "owner" in callers()
     site.write("/home/slurmd", "#!/bin/sh\necho slurm 27.05.0\n", "755")
+    # Each node has its own mounts, and tini is its first process.
     upgrade = "nsenter --target=$pid --mount --root mount --bind /home/slurmd /usr/sbin/slurmd"
-    site.run("sh", "-ec", f"for pid in $(pgrep -x slurmd); do {upgrade}; done", root=True)
+    site.run("sh", "-ec", f"for pid in $(pgrep -x tini); do {upgrade}; done", root=True)
     assert callers() == set()
