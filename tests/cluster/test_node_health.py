@@ -249,3 +249,18 @@ def test_every_way_of_running_a_check(small):
             assert "reported Xid 79 on r01n05" in watcher.stderr.readline()
         finally:
             watcher.kill()
+
+
+def test_events_says_that_an_administrator_has_taken_our_drain_over(small_site):
+    site, node = small_site, "r01n01"
+
+    def seen():
+        events = json.loads(site.run("slurm-nvl", "events", "--json", root=True))["events"]
+        return [event["what"] for event in events if event["outcome"] == "seen"]
+
+    site.lab.fail(node)
+    wait("our drain", seen)
+    site.admin("update", f"NodeName={node}", "State=DRAIN", "Reason=RMA 42")
+    assert wait("the change", lambda: seen()[1:])[0].endswith("someone else's reason: RMA 42")
+    site.lab.repair(node)
+    assert wait("its return", lambda: seen()[2:]) == [f"node {node} is back in service"]
