@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,17 +87,17 @@ class OwnJob(CommandBackend):
 
             wake_daemons(self._wake_port, job.id)
 
-    def namesake_submitted(self, job: Job, hosts: Collection[str], since: float) -> str:
-        """Return the id of a new job of this name and owner, sent from one of these hosts, or "".
+    def namesake_submitted(self, job: Job, session: int, since: float) -> str:
+        """Return the id of a new job of this name and owner, sent from this Unix session, or "".
 
         One that waits for another job does not count.
         """
-        fields = ("JobID", "Name", "AllocNodes", "SubmitTime", "RestartCnt", "Dependency")
+        fields = ("JobID", "Name", "AllocSID", "SubmitTime", "RestartCnt", "Dependency")
         for row in self._read(output.RecordReader(fields, lambda row: row), "squeue", "--me"):
             is_new = row["RestartCnt"] == "0" and row["SubmitTime"].isdigit()
             is_new = is_new and row["JobID"] != job.id and int(row["SubmitTime"]) >= since
             is_free = row["Dependency"] in ("", "(null)")
-            if is_new and is_free and row["Name"] == job.name and row["AllocNodes"] in hosts:
+            if is_new and is_free and row["Name"] == job.name and row["AllocSID"] == str(session):
                 return row["JobID"]
         return ""
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.snapshot import Job
@@ -16,8 +15,8 @@ from slurm_nvl.slurm.own_job import OwnJob
 
 def hand_over(job: Job, slurm: OwnJob, since: float) -> bool:
     """Forbid the job's requeue, and return True, if it has submitted such a job from `since` on."""
-    hosts = {os.environ["SLURMD_NODENAME"], socket.gethostname().partition(".")[0]}
-    if not (heir := slurm.namesake_submitted(job, hosts, max(since, job.started))):
+    session = os.getsid(0)  # the step daemon's, which the script had too
+    if not (heir := slurm.namesake_submitted(job, session, max(since, job.started))):
         return False
     slurm.forbid_requeue(job)
     with contextlib.suppress(SlurmError, OSError):
