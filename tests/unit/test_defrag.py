@@ -139,6 +139,12 @@ def test_the_daemon_needs_the_switch_a_long_enough_wait_and_no_recovery():
     assert "recovery" in plan(*jobs, waiting(), fences=[fence(5, "c16", "c16")]).obstacle
 
 
+@pytest.mark.parametrize(("user", "moves"), [("ada", 0), ("bob", 1)])
+def test_a_job_stays_if_a_waiting_one_could_take_its_share_of_a_limit(user, moves):
+    rival = replace(waiting(10, 1, reason="QOSMaxNodePerUserLimit"), user=user)
+    assert len(plan(small(1, "a[01-02]"), *FIXED, waiting(), rival).moves) == moves
+
+
 def test_a_reservation_of_the_site_is_kept_clear():
     later = Reservation("theirs", nodes("c16"), NOW + HOUR, NOW + 2 * HOUR)
     jobs = *FIXED, waiting(time_limit=60)
