@@ -36,6 +36,7 @@ def test_a_shortened_time_limit_does_not_become_the_max_wall(small_site):
     site.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxWall=90", root=True)
     wait("the QOS", lambda: "MaxWallPJ=90" in site.admin("show", "assoc_mgr", "flags=qos"))
     job = site.start("-N4", "--time=10")
+    site.wait_for_age(job, 1)
     site.run("slurm-nvl", "restart", job)
     nodes = site.wait_for_tasks(job, restarts=1).nodes
     site.wait_no_fence()
