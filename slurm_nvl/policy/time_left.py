@@ -60,7 +60,8 @@ def minutes_for(job: Job, fence: Fence, snapshot: Snapshot) -> int:
 def grown_limit(job: Job, fence: Fence) -> int:
     """Return the minutes to set the job's limit back to if that has grown since its run, or 0.
 
-    At a requeue, Slurm replaces a limit that an administrator has set with the job's MaxWall.
+    At a requeue, Slurm replaces a limit that an administrator has set with its association's
+    MaxWall.
     """
     return fence.limit // 60 if fence.limit < job.time_limit < math.inf else 0
 

@@ -33,8 +33,8 @@ def test_an_array_that_restarts_itself_keeps_no_other_user_waiting(small_site):
 
 def test_a_shortened_time_limit_does_not_become_the_max_wall(small_site):
     site = small_site
-    site.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxWall=90", root=True)
-    wait("the QOS", lambda: "MaxWallPJ=90" in site.admin("show", "assoc_mgr", "flags=qos"))
+    site.run("sacctmgr", "-i", "modify", "user", "researcher", "set", "MaxWall=90", root=True)
+    wait("the limit", lambda: "MaxWallPJ=90" in site.admin("show", "assoc_mgr", "flags=assoc"))
     job = site.start("-N4", "--time=10")
     site.wait_for_age(job, 1)
     site.run("slurm-nvl", "restart", job)
