@@ -116,7 +116,7 @@ class Soak:
         self.faults.repair_until(_BROKEN, at_once=True)
         self.faults.repair_until(_MOST_BROKEN)
         self._finish_one()
-        say(f"{self.lab.version}: {self.summary()}; {len(self.problems)} problems")
+        say(f"{self.lab.version}: {self.counts['faults']} faults, {len(self.problems)} problems")
 
     def _upset(self, what: str) -> None:
         lab = self.lab.lab
@@ -182,7 +182,7 @@ class Soak:
         outages = [*faults.outages, *faults.cuts]
         evidence = soak_audit.gather(lab, self.users.submitted, outages, self.crashes)
         self.problems.update(soak_audit.audit(evidence))
-        problems, self.report_figures = audit_report(lab, faults.outages, evidence.logs)
+        problems, self.report_figures = audit_report(lab, faults.outages, evidence)
         self.problems.update(problems)
         reservations = lab.reservations()
         if list(by_rack(reservations.pop("nvl-spares", ())).values()) != [2] * lab.lab.spec.racks:

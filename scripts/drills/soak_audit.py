@@ -50,8 +50,16 @@ class Evidence:
         return any(crash - UNSAVED < at < crash + 1 for crash in self.crashes)
 
     def launch_was_cut(self, run: Run) -> bool:
+        return self._was_cut(run.nodes, run.began)
+
+    def launch_was_upset(self, job: str, at: float) -> bool:
+        """Whether a run began about then that its log may show late, or not at all."""
+        rows = (row for row in self.rows.get(job, ()) if abs(row.start - at) < _LAUNCH)
+        return any(self.forgotten(row.start) or self._was_cut(row.nodes, row.start) for row in rows)
+
+    def _was_cut(self, nodes: set[str], at: float) -> bool:
         cuts = (outage for outage in self.outages if outage.kind in CUTS)
-        return any(cut.meets(run.nodes, run.began - _LAUNCH, run.began + _LAUNCH) for cut in cuts)
+        return any(cut.meets(nodes, at - _LAUNCH, at + _LAUNCH) for cut in cuts)
 
 
 def unsent_records(lab: Cluster) -> int:
@@ -196,8 +204,11 @@ def _accounting(job: str, evidence: Evidence) -> Iterator[str]:
     last = max(rows, key=lambda row: (row.end, row.start), default=None)
     if view and (not last or last.state != view.state):
         yield f"is {view.state}, but sacct has {[row.state for row in rows]}"
-    elif unended := [row for row in rows if row.start and not row.end]:
-        yield f"has rows in sacct that never end: {unended}"
+    for row in (row for row in rows if row.start and not row.end):
+        if evidence.forgotten(row.start):
+            evidence.excused["open rows of runs that the controller forgot"] += 1
+        else:
+            yield f"has rows in sacct that never end: {row}"
     for run in evidence.logs[job]:
         around = (row for row in rows if row.start <= run.began < (row.end or run.began) + _LAUNCH)
         if any(row.nodes == run.nodes for row in around):

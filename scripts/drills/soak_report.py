@@ -11,6 +11,7 @@ from typing import Any
 
 from drills.job_logs import Logs
 from drills.outages import Outage
+from drills.soak_audit import Evidence
 from drills.soak_faults import SLURMD_TIMEOUT
 from harness.cluster import Cluster
 
@@ -21,11 +22,18 @@ _SLACK = 1  # seconds: Slurm's times are whole
 _LAUNCH = 2  # seconds from a run's start to its first line, at most
 
 
-def audit_report(lab: Cluster, outages: Sequence[Outage], logs: Logs) -> tuple[list[str], str]:
+def audit_report(
+    lab: Cluster, outages: Sequence[Outage], evidence: Evidence
+) -> tuple[list[str], str]:
     """Return what is wrong with it, and a line of figures. A cut is no fault, so none is given."""
     report = json.loads(lab.run("slurm-nvl", "report", "--json", root=True))
-    problems = [*_faults(report["faults"], outages), *_job_times(report["jobs"], lab)]
-    errors = sorted(_errors(report["incidents"], outages, logs), reverse=True)
+    problems = [*_faults(report["faults"], outages), *_job_times(report["jobs"], evidence)]
+    logged = [
+        each
+        for each in report["incidents"]
+        if not evidence.launch_was_upset(each["job"], each["began"] + (each["seconds"] or 0))
+    ]
+    errors = sorted(_errors(logged, outages, evidence.logs), reverse=True)
     mean = statistics.fmean([seconds for seconds, _ in errors] or [0])
     if mean > 1 or not errors:
         problems.append(f"the report's seconds are off by {mean:.2f} s for {len(errors)} incidents")
@@ -95,12 +103,12 @@ def _errors(
         yield abs(end - start), f"{what} ({start:+.1f} s to {end:+.1f} s)"
 
 
-def _job_times(jobs: list[Record], lab: Cluster) -> Iterator[str]:
-    command = ("sacct", "-aXDPn", "--starttime=now-1days", "--format=JobID,ElapsedRaw")
+def _job_times(jobs: list[Record], evidence: Evidence) -> Iterator[str]:
     elapsed = Counter[str]()
-    for line in lab.run(*command, root=True).splitlines():
-        job, seconds = line.split("|")
-        elapsed[job] += int(seconds)
+    for job, rows in evidence.rows.items():
+        runs = sorted((row for row in rows if row.start), key=lambda row: row.start)
+        for run, then in zip(runs, [*runs[1:], *runs[-1:]], strict=True):
+            elapsed[job] += (run.end or then.start) - run.start
     reported = {job["job"]: job for job in jobs}
     for name, seconds_run in (+elapsed).items():
         job_time = reported.get(name, {"productive": 0, "lost": 0})

@@ -6,6 +6,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from slurm_nvl.ledger.incidents import RESTARTED, SWAPPED, UNDER_WAY, PastIncident, from_runs
@@ -85,6 +86,8 @@ class Costs:
                 self._add_plain(run)
         for job, own in kept.items():
             own.sort(key=lambda run: run.start)
+            # A controller that died may have forgotten a run, which then never ends in accounting.
+            own[:-1] = [run._replace(end=run.end or then.start) for run, then in pairwise(own)]
             self._add_job(own, list(from_runs(own)) if incidents is None else by_job.pop(job, []))
         self.add_without_accounting(each for left in by_job.values() for each in left)
         self.incidents.sort(key=lambda incident: incident.began)

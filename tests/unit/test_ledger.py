@@ -335,3 +335,9 @@ def test_the_command_with_and_without_slurmdbd(tmp_path):
     (tmp_path / "sacct").write_text("#!/bin/sh\necho accounting storage is disabled >&2; exit 1")
     said = " ".join(report().split())
     assert "5 incidents" in said and "left out, as sacct failed" in said and "holds 0" not in said
+
+
+def test_a_run_whose_end_a_controller_forgot_lasts_only_until_the_next(site):
+    site.run_for(1)
+    runs = [run(100, 110, "REQUEUED"), run(111, 0, "RUNNING"), run(120, 200)]
+    assert [job["elapsed"] for job in report_of(site, runs)["jobs"]] == [10 + 9 + 80]
