@@ -83,7 +83,9 @@ def _joined(grouped: dict[str, list[Step]], faults: dict[str, list[Fault]]) -> l
 
 def _continues(earlier: list[Step], later: list[Step], faults: dict[str, list[Fault]]) -> bool:
     kinds = {step.kind for step in earlier}
-    if "Requeue" not in kinds or "DropFence" in kinds or any(s.kind == "Requeue" for s in later):
+    # A second requeue for the same fault repeats one that a controller died with.
+    asked_again = any(s.kind == "Requeue" and s.code != Code.NODE_FAILED.value for s in later)
+    if "Requeue" not in kinds or "DropFence" in kinds or asked_again:
         return False
     nodes = _blamed(later)
     if not nodes:  # a fence that was made anew may name none

@@ -126,6 +126,15 @@ def test_a_fence_that_comes_after_the_requeue_opens_no_second_incident(faults_at
     assert [(each.began, each.ended) for each in from_journal(steps, faults, 200)] == times
 
 
+def test_a_requeue_that_a_controller_lost_opens_no_second_incident():
+    steps = [
+        Step(1, 100.5, "Requeue", "", "done", "7", "a1", "7-100", "node-failed"),
+        Step(2, 105.5, "Requeue", "", "done", "7", "a1", "7-105", "node-failed"),
+    ]
+    faults = [Fault("a1", "a", 100, None, "Xid 79", False, "7:1", True)]
+    assert [each.began for each in from_journal(steps, faults, 200)] == [100]
+
+
 def test_a_fence_that_is_made_anew_while_the_job_stops_opens_no_second_incident():
     steps = [
         Step(1, 100.5, "Requeue", "", "done", "7", "a1", "7-100", "node-failed"),
