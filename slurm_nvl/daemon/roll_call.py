@@ -122,27 +122,32 @@ class RollCall:
             self._wake()
 
     def _send(self, calls: Mapping[str, Call], addresses: Mapping[str, Address]) -> int:
-        """Send the calls, wait for their answers, and return the number of those."""
-        present = 0
+        """Send the calls, wait for their answers, and return the number of those.
+
+        A node that has missed the last round is not waited for, as the knock gives it as long.
+        """
+        present: set[str] = set()
         for count, (name, call) in enumerate(calls.items(), 1):
             with contextlib.suppress(OSError):
                 self._socket.sendto(encode(call), addresses[name])
             if count % _BATCH == 0:
-                present += self._read_answers()
-        deadline = time.monotonic() + _ANSWER_TIME
-        present += self._read_answers()
-        while present < len(calls) and (left := deadline - time.monotonic()) > 0:
+                present |= self._read_answers()
+        deadline, awaited = time.monotonic() + _ANSWER_TIME, calls.keys() - self._silences.keys()
+        present |= self._read_answers()
+        while not awaited <= present and (left := deadline - time.monotonic()) > 0:
             self._readable.poll(1000 * left)
-            present += self._read_answers()
-        return present
+            present |= self._read_answers()
+        return len(present)
 
-    def _read_answers(self) -> int:
-        count = 0
+    def _read_answers(self) -> set[str]:
+        """Return the nodes whose answers to this round have come in."""
+        present = set()
         with contextlib.suppress(OSError):
             for _ in range(len(self._addresses) + _BATCH):  # so that no flood holds the thread here
-                if isinstance(answer := decode(self._socket.recv(LONGEST)), Present):
-                    count += self._roll.take_answer(answer, time.monotonic())
-        return count
+                answer = decode(self._socket.recv(LONGEST))
+                if isinstance(answer, Present) and self._roll.take_answer(answer, time.monotonic()):
+                    present.add(answer.node)
+        return present
 
 
 def _resolved(addresses: Mapping[str, Address]) -> Iterator[tuple[str, Address]]:
