@@ -133,6 +133,7 @@ class _Supervisor:
                 return code or 1
             if not self._repeats:
                 return self._give_up("a node failed, and the step's input cannot be read again")
+            self._lineup.drop(self._gone)
             for rank, (old, new) in enumerate(zip(nodes, self._lineup.working, strict=False)):
                 if old != new:
                     _say(f"{new} takes rank {rank} from {old}, and the step starts again")
@@ -213,17 +214,22 @@ class _Supervisor:
 
         The daemon lists such nodes. Where Slurm has taken one away, it first needs time to look.
         """
-        began = time.monotonic()
+        began, awaited = time.monotonic(), set[str]()
         while self._goes_on:
             job, waited = self._job, time.monotonic() - began
+            awaited.update(job.swaps.awaits)
             unjudged = set(nodes).difference(job.nodes, job.swaps.left, job.swaps.leaving)
             longest = _CONTROLLER_AWAY if job.swaps.awaits else _DAEMON_LOOKS if unjudged else 0
             if waited >= longest:
-                self._lineup.drop(self._gone)
-                return True
+                break
             self._signals.sleep(POLL)
             self._look()
-        return False
+        if awaited.difference(self._gone):  # it is back, and Slurm only now ends its old tasks
+            until = time.monotonic() + _PATIENCE + _LONGEST_END
+            while self._goes_on and time.monotonic() < until:
+                self._signals.sleep(POLL)
+                self._look()
+        return self._goes_on
 
     def _await_the_time_out(self) -> None:
         """Past the job's time limit, let Slurm end it: it is then a TIMEOUT, and not FAILED.
