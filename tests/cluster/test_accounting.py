@@ -43,6 +43,7 @@ def test_accounting_is_whole_after_a_swap_and_a_requeue(small_site, release):
     lab.admin("reconfigure")
     let_them_end()
 
+    assert runs(lab, struck.id)
     for job in jobs:
         assert job.first[1] not in job.ranks(
             "0.1" if job is downed and release != "24.11" else "1.0"

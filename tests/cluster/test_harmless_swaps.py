@@ -43,6 +43,7 @@ def test_a_node_that_is_left_in_service_goes_to_no_job_before_its_epilog(small_s
     lab.run("slurm-nvl", "restart", job.id, "--without", left := job.first[1])
     job.wait_until_without(left)
     assert job.ranks("0.1") == [job.first[0], *job.standbys]
+    assert left in lab.job(job.id).nodes or left in lab.read(f"{SITE_LOG}/Epilog-researcher")
     rival = lab.submit("-N1", "-w", left, script=f"#!/bin/sh\ncat {SITE_LOG}/Epilog-researcher\n")
     lab.wait_state(lab.submit("-N1", user="alice", script="#!/bin/sh\n"), "COMPLETED")
     assert (lab.job(rival).state, lab.drained()) == ("PENDING", set())
