@@ -57,7 +57,8 @@ def test_kill_at_every_journalled_step(cluster):
         kinds.append(kind)
         cluster.lab.repair(victim)
         cluster.cron()
-    assert set(kinds) == {"Drain", "SetFence", "Requeue", "SetSpares", "Assign", "DropFence"}
+    of_recoveries = set(kinds) - {"Mark"}  # which notes a run's progress, if it lasts long enough
+    assert of_recoveries == {"Drain", "SetFence", "Requeue", "SetSpares", "Assign", "DropFence"}
 
 
 def test_kill_around_an_eviction(cluster):
