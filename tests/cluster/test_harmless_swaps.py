@@ -7,7 +7,6 @@ import pytest
 from harness.cluster import wait
 from harness.standby import SCRIPT, StandbyJob, install_task
 from slurm_nvl.lab.layout import USER_HOME
-from slurm_nvl.lab.production import SITE_LOG
 from slurm_nvl.model.marks import Marks
 
 pytestmark = pytest.mark.both_releases
@@ -39,17 +38,17 @@ def test_an_array_keeps_its_limit_and_its_dependents(small_site):
 
 def test_a_node_that_is_left_in_service_goes_to_no_job_before_its_epilog(small_site):
     lab = small_site
+    let_them_end = lab.stall_epilogs()
     job = StandbyJob(lab, nodes=2)
     lab.run("slurm-nvl", "restart", job.id, "--without", left := job.first[1])
     job.wait_until_without(left)
     assert job.ranks("0.1") == [job.first[0], *job.standbys]
-    assert left in lab.job(job.id).nodes or left in lab.read(f"{SITE_LOG}/Epilog-researcher")
-    rival = lab.submit("-N1", "-w", left, script=f"#!/bin/sh\ncat {SITE_LOG}/Epilog-researcher\n")
-    lab.wait_state(lab.submit("-N1", user="alice", script="#!/bin/sh\n"), "COMPLETED")
-    assert (lab.job(rival).state, lab.drained()) == ("PENDING", set())
-    job.finish()
-    lab.wait_state(rival, "COMPLETED")
-    assert left in lab.output(rival).split()
+    assert lab.node_states()[left] & {"allocated", "completing"}
+    lab.run("touch", f"finish-{job.id}")
+    wait("its Epilog", lambda: "completing" in lab.node_states()[left])
+    let_them_end()
+    lab.wait_state(job.id, "COMPLETED")
+    assert lab.drained() == set()
 
 
 def test_a_dead_node_that_a_job_cannot_lose_means_as_early_a_requeue_as_any(small_site, release):
