@@ -94,3 +94,18 @@ def test_a_priority_that_was_raised_for_a_restart_is_the_jobs_own_again(small_si
         site.admin("update", f"JobId={job}", "SiteFactor=1000")
         site.admin("requeue", job)
         wait("a higher priority", lambda: int(site.field(job, "PriorityLong")) > before + 500)
+
+
+def test_a_borrower_that_is_requeued_and_held_keeps_no_restart_from_the_last_spare(small_site):
+    site = small_site
+    site.admin("update", "NodeName=r01n18", "State=DRAIN", "Reason=firmware")
+    job = site.start("-N16")
+    wait("one spare", lambda: site.spares() == {"r01n17"})
+    site.lab.service("daemon", "stop")
+    borrower = site.submit("-N1", "--nvl-borrow", using="nvl-sbatch")
+    site.admin("update", f"JobId={borrower}", "ReservationName=nvl-spares")  # as the daemon does
+    site.wait_for_tasks(borrower)
+    site.run("scontrol", "requeuehold", "State=SpecialExit", borrower)
+    site.wait_state(borrower, "SPECIAL_EXIT")
+    site.lab.service("daemon", "start")
+    assert_restarts_in_place(site, job)

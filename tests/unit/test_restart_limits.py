@@ -146,3 +146,13 @@ def test_without_proof_the_job_starts_when_slurm_would_start_it(site):
     site.run_for(130)
     assert site.job(job.id).state == "RUNNING"
     assert 120 <= site.job(job.id).started - lost_at <= 121
+
+
+def test_no_held_borrower_keeps_the_last_spare_from_a_recovery(site):
+    """Slurm deletes no reservation that a job names, and starts no job on a node of two."""
+    for name in site.slurm.reservations().spare_nodes - {"r01n05"}:
+        site.slurm.drain_node(name, "firmware", "")
+    job = site.start(4)
+    site.run_for(15)
+    site.cluster.submit(1, priority=0, reservation="nvl-spares", state="REQUEUE_HOLD")
+    assert survives_a_fault(site, job)

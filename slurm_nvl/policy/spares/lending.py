@@ -72,7 +72,7 @@ def plan_lending(snapshot: Snapshot, config: Config, spares: frozenset[str], pla
         if nodes and not has_offer:
             marks = replace(job.marks, moved=int(now))
             plan.add(Assign(job, SPARES, marks, code=ReasonCode.SPARES_OFFERED))
-        elif has_offer and not nodes and (job.on_nodes or job.state == "PENDING"):
+        elif has_offer and not nodes and (not job.ended or job.state == "SPECIAL_EXIT"):
             # A job that let its offer lapse keeps the offer's time, which delays its next one.
             lapsed = job.state == "PENDING" and not timely
             marks = job.marks if lapsed else replace(job.marks, moved=0)
