@@ -236,7 +236,7 @@ def test_man_pages_are_current():
 
 def test_every_command_and_option_that_the_docs_name_exists():
     seen = 0
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for line in re.findall(r"(?:^|`)slurm-nvl ([a-z][^`\n#|;>]*)", page.read_text(), re.M):
             command, words = (
                 cli,
