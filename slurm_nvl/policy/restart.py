@@ -13,6 +13,7 @@ from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.policy.loops import limit_reached
 
 _NUDGE_SECONDS = 5
+_MISSED_WITHIN = 3  # seconds in which the roll call misses a node, from a time in whole seconds
 
 
 def keep(fence: Fence, old: Fence | None, now: int, config: Config) -> list[Action]:
@@ -57,10 +58,20 @@ def old_run_may_work(fence: Fence, snapshot: Snapshot) -> bool:
 
     That lasts no longer than Slurm's own delay after a requeue, of which an expedited job has none.
     """
-    job, silences = snapshot.jobs.get(fence.job), snapshot.silences
+    job = snapshot.jobs.get(fence.job)
     if not job or job.marks.expedite or snapshot.now >= job.eligible:
         return False
-    return any(node in silences and silences[node].may_work for node in fence.origin)
+    return any(_may_be_at_work(name, snapshot) for name in fence.origin)
+
+
+def _may_be_at_work(name: str, snapshot: Snapshot) -> bool:
+    """Slurm does not wait for a node that someone sets down, which may just have been cut off."""
+    if silence := snapshot.silences.get(name):
+        return silence.may_work
+    node = snapshot.nodes.get(name)
+    if not node or "down" not in node.states or node.lost:
+        return False
+    return snapshot.now < node.since + _MISSED_WITHIN
 
 
 def shows_trouble(name: str, snapshot: Snapshot) -> bool:

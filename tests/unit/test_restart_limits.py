@@ -133,6 +133,15 @@ def test_no_second_run_starts_while_the_first_may_work(site, slow_reads, monkeyp
     assert (site.job(job.id).state, job.nodes - site.job(job.id).nodes) == ("RUNNING", {victim})
 
 
+def test_nor_beside_a_node_that_is_set_down_before_the_roll_call_can_have_missed_it(site):
+    job = site.start(8)
+    site.cluster.change_node(victim := min(job.nodes), add={"down"}, reason="smoke")
+    site.run_for(2)
+    site.silent[victim] = (site.cluster.now + 10_000, True)
+    site.run_for(20)
+    assert site.job(job.id).state == "PENDING"
+
+
 def test_a_borrower_waits_for_that_proof_too(site):
     job = site.start(4, marks=Marks(4, borrow=True))
     lose_without_proof(site, job)
