@@ -9,7 +9,7 @@ from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.reports import asks_for_a_drain, found_suspect
 from slurm_nvl.model.settings import Config
-from slurm_nvl.model.snapshot import Job, Snapshot
+from slurm_nvl.model.snapshot import Job, Node, Snapshot
 from slurm_nvl.policy.loops import limit_reached
 
 _NUDGE_SECONDS = 5
@@ -68,10 +68,12 @@ def _may_be_at_work(name: str, snapshot: Snapshot) -> bool:
     """Slurm does not wait for a node that someone sets down, which may just have been cut off."""
     if silence := snapshot.silences.get(name):
         return silence.may_work
-    node = snapshot.nodes.get(name)
-    if not node or "down" not in node.states or node.lost:
-        return False
-    return snapshot.now < node.since + _MISSED_WITHIN
+    return name in snapshot.nodes and snapshot.now < missed_by(snapshot.nodes[name])
+
+
+def missed_by(node: Node) -> int:
+    """Return when the roll call will know of a node that someone has set down, or else 0."""
+    return node.since + _MISSED_WITHIN if "down" in node.states and not node.lost else 0
 
 
 def shows_trouble(name: str, snapshot: Snapshot) -> bool:

@@ -84,7 +84,7 @@ def test_a_recovery_outlasts_a_kill_at_every_step(tmp_path, order):
         assert_recovered(site, *story)
         kinds.add(kind)
     by_us = set() if order == "slurm" else {"Requeue"}
-    assert kinds == {"Drain", "SetFence", "SetSpares", "Assign", "DropFence", *by_us}
+    assert kinds == {"Drain", "SetFence", "SetSpares", "Assign", "DropFence", "Mark", *by_us}
 
 
 def test_an_eviction_outlasts_a_kill_at_every_step(tmp_path):
@@ -165,7 +165,9 @@ def events(site, *options):
 def test_every_step_of_a_recovery_has_one_incident_and_a_code(site, order):
     job, _, victim = hit(site, order)
     site.daemon().run_once()
-    (incident,) = {step["incident"] for step in events(site, "--job", job.id)}
+    *recovery, afterwards = events(site, "--job", job.id)
+    assert afterwards["code"] == "progress-made"
+    (incident,) = {step["incident"] for step in recovery}
     steps = events(site, "--incident", incident)
     assert list(dict.fromkeys((s["kind"], s["job"], s["code"]) for s in steps)) == [
         ("Drain", "", "node-failed"),

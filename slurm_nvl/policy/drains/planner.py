@@ -25,6 +25,7 @@ from slurm_nvl.policy.drains import retirements
 from slurm_nvl.policy.drains.closures import Closures
 from slurm_nvl.policy.drains.guardrails import Guardrails
 from slurm_nvl.policy.drains.restartable import would_restart
+from slurm_nvl.policy.restart import missed_by
 
 
 def plan_drains(
@@ -56,6 +57,8 @@ def plan_drains(
     for fence in snapshot.reservations.fences.values():
         plan.run_again_at(fence.since + config.recovery.fault_grace, now)
         plan.run_again_at(fence.since + config.recovery.stuck_after, now)
+    for name in drains.failed.intersection(drains.recovering_for):
+        plan.run_again_at(missed_by(snapshot.nodes[name]), now)
     if breach := guardrails.breach() or drains.closures.breach():
         plan.stop(Trip(breach, code=ReasonCode.CAP_EXCEEDED))
     return drains.failed
