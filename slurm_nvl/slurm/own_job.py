@@ -87,17 +87,21 @@ class OwnJob(CommandBackend):
 
             wake_daemons(self._wake_port, job.id)
 
-    def namesake_submitted(self, job: Job, session: int, since: float) -> str:
-        """Return the id of a new job of this name and owner, sent from this Unix session, or "".
+    def heir_of(self, job: Job, session: int, since: float) -> str:
+        """Return the id of a new job with this one's name or script, sent from this Unix session.
 
-        One that waits for another job does not count.
+        One that waits for another job does not count. With none, the id is empty.
         """
-        fields = ("JobID", "Name", "AllocSID", "SubmitTime", "RestartCnt", "Dependency")
-        for row in self._read(output.RecordReader(fields, lambda row: row), "squeue", "--me"):
+        fields = ("JobID", "Name", "Command", "AllocSID", "SubmitTime", "RestartCnt", "Dependency")
+        rows = self._read(output.RecordReader(fields, lambda row: row), "squeue", "--me")
+        own = {row["Command"] for row in rows if row["JobID"] == job.id} - {"", "(null)"}
+        spooled = f"/job{int(job.id):05}/slurm_script"  # which is the script's $0
+        for row in rows:
             is_new = row["RestartCnt"] == "0" and row["SubmitTime"].isdigit()
             is_new = is_new and row["JobID"] != job.id and int(row["SubmitTime"]) >= since
             is_free = row["Dependency"] in ("", "(null)")
-            if is_new and is_free and row["Name"] == job.name and row["AllocSID"] == str(session):
+            is_alike = row["Name"] == job.name or row["Command"] in own or spooled in row["Command"]
+            if is_new and is_free and is_alike and row["AllocSID"] == str(session):
                 return row["JobID"]
         return ""
 

@@ -14,11 +14,17 @@ from slurm_nvl.slurm.own_job import OwnJob
 
 
 def hand_over(job: Job, slurm: OwnJob, since: float) -> bool:
-    """Forbid the job's requeue, and return True, if it has submitted such a job from `since` on."""
+    """Keep the job from restarting, and return True, if it has submitted such a job since then.
+
+    One whose script has gone on has been requeued by now, and so is cancelled.
+    """
     session = os.getsid(0)  # the step daemon's, which the script had too
-    if not (heir := slurm.namesake_submitted(job, session, max(since, job.started))):
+    if not (heir := slurm.heir_of(job, session, max(since, job.marks.run))):
         return False
-    slurm.forbid_requeue(job)
+    if job.on_nodes:
+        slurm.forbid_requeue(job)
+    else:
+        slurm.cancel(job)
     with contextlib.suppress(SlurmError, OSError):
         if os.path.isfile(path := slurm.errors_file(job)):
             with open(path, "a") as errors:

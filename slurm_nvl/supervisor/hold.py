@@ -101,19 +101,26 @@ class _Hold(VerdictWait):
         """It is requeued here if the daemon has marked it so."""
         try:
             jobs = self._slurm.components(self._id)
-            if not jobs or not jobs[0].on_nodes or jobs[0].preempted:
+            if not jobs or jobs[0].preempted:
+                raise Over
+            if not jobs[0].on_nodes:
+                if jobs[0].state == "COMPLETING" and jobs[0].marks.leave >= time.time():
+                    self._hands_over(jobs[0])
                 raise Over
             if jobs[0].batch_host not in ("", os.environ["SLURMD_NODENAME"]):
                 raise Over  # this node was cut off, and the job has gone on without it
             self._jobs = jobs
             if jobs[0].marks.run == jobs[0].started and jobs[0].marks.leave >= time.time():
-                longest = max(self._config.recovery.checkpoint_wait, self._config.defrag.grace)
-                if not hand_over(jobs[0], self._slurm, self._began - longest):
+                if not self._hands_over(jobs[0]):
                     self._slurm.requeue(jobs[0])
                 raise Over
         except SlurmError:
             return False
         return True
+
+    def _hands_over(self, job: Job) -> bool:
+        longest = max(self._config.recovery.checkpoint_wait, self._config.defrag.grace)
+        return hand_over(job, self._slurm, self._began - longest)
 
     def _wait_until(self, moment: float) -> None:
         while time.time() < moment:

@@ -149,6 +149,30 @@ def test_a_job_that_submits_itself_at_its_signal_does_not_run_twice(small_site, 
     assert (f"has submitted job {heir}" in site.output(job)) == (not restarts)
 
 
+SUBMITS_AND_GOES_ON = """#!/bin/bash
+#SBATCH -N2 --signal=B:USR1
+trap 'sbatch --parsable -J next {} >heir' USR1
+srun sleep infinity &
+wait; wait
+"""
+
+
+@pytest.mark.parametrize("script", ["work.sh", pytest.param('"$0"', marks=pytest.mark.thorough)])
+def test_nor_does_one_that_submits_its_script_under_another_name_and_goes_on(small_site, script):
+    site = small_site
+    site.configure("recovery: {checkpoint_wait: 4}")
+    site.write("/home/researcher/work.sh", SUBMITS_AND_GOES_ON.format(script))
+    job = site.run("sbatch", "--parsable", "work.sh").strip()
+    site.lab.fail(max(site.wait_for_tasks(job).nodes))
+    wait("its heir", lambda: site.read("/home/researcher/heir"))
+    wait("its requeue", lambda: site.job(job).restarts)
+    site.wait_no_fence()
+    heir = site.run("cat", "heir").strip()
+    assert site.job(job).state == "CANCELLED"
+    site.wait_running(heir)
+    assert f"has submitted job {heir}" in site.output(job)
+
+
 def test_a_job_with_no_flag_can_remove_its_log_folder(small_site):
     site = small_site
     site.configure("stalls: {learn_after: 1}\nhealth: {interval: 299}")
