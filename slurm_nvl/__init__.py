@@ -4,13 +4,11 @@ The public API is `__all__`, and docs/api.md describes it. It is imported on fir
 wrappers and the hooks import this package at every submission and at the end of every failed job.
 """
 
-import sys
-
 TYPE_CHECKING = False  # importing typing for this would be slow
 if TYPE_CHECKING:
     from slurm_nvl._api import *  # noqa: F403
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [  # noqa: F405
     "Action",
     "Backend",
@@ -55,18 +53,3 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
-
-
-class _OldPaths:
-    """Last in the import system's list, so it is asked only for modules that are not on disk."""
-
-    @staticmethod
-    def find_spec(name: str, *_: object) -> object:
-        if not name.startswith("slurm_nvl.") or name == "slurm_nvl._moved":
-            return None
-        from slurm_nvl import _moved
-
-        return _moved.find_spec(name)
-
-
-sys.meta_path.append(_OldPaths)  # type: ignore[arg-type]

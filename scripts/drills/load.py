@@ -12,7 +12,7 @@ import click
 from drills import options, scale
 from harness.calls import calls, calls_by, reset_calls
 from harness.cluster import Cluster, cluster, wait
-from harness.releases import RELEASED, copy_package, unpack
+from harness.releases import FIRST_RELEASE, copy_package, unpack
 from harness.story import Story
 from slurm_nvl.lab.layout import RUN_DIR, Spec
 
@@ -45,9 +45,9 @@ def _both_daemons(lab: Cluster, story: Story, runs: int) -> None:
     """Only the daemon changes: the hooks and watchers are this checkout's throughout."""
     times, program = [], lab.read(_PROGRAM)
     with tempfile.TemporaryDirectory() as folder:
-        copy_package(unpack(RELEASED, Path(folder)), "/opt/earlier", lab)
+        copy_package(unpack(FIRST_RELEASE, Path(folder)), "/opt/earlier", lab)
     earlier = program.replace("\n", "\nimport sys; sys.path.insert(0, '/opt/earlier')\n", 1)
-    for name, text in (("version 0.1.0", earlier), ("now", program)):
+    for name, text in ((FIRST_RELEASE, earlier), ("now", program)):
         lab.lab.service("daemon", "stop")
         lab.run("sh", "-c", "rm -f /var/lib/slurm-nvl/*", root=True)
         lab.write(_PROGRAM, text, "755")
@@ -86,7 +86,7 @@ def _one_failed_job(lab: Cluster, nodes: int, fault: bool) -> str:
 @options.releases
 @click.option("--runs", type=click.IntRange(1, 10), default=7, show_default=True)
 def main(releases: tuple[str, ...], runs: int) -> None:
-    """Calls by sdiag, CPU time and recoveries, beside the daemon of the last release."""
+    """Calls by sdiag, CPU time and recoveries, beside the daemon of the first release."""
     for release in releases:
         with cluster(Spec(3, release, site="production")) as lab:
             for fault in (True, False):

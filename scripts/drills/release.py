@@ -15,11 +15,10 @@ from pathlib import Path
 import click
 
 from drills import options
-from harness.releases import CHECKOUT, RELEASED, cluster_of, unpack
+from harness.releases import LAST_RELEASE, cluster_of, unpack
 from harness.story import Story
 from slurm_nvl.lab.layout import Spec
 
-_SNAPSHOTS = 10_000
 _SUBMISSIONS = 500
 _FAULTS_IN_A_LAB = 8
 
@@ -28,13 +27,6 @@ def _python(code: Path, *arguments: str) -> str:
     """With `code` first on its path, and with compiled modules kept, as in an installed package."""
     variables = {"PYTHONPATH": str(code), "PATH": os.defpath}
     return subprocess.check_output([sys.executable, *arguments], cwd=code, env=variables, text=True)
-
-
-def _plans(old: Path, new: Path) -> str:
-    script = str(CHECKOUT / "tests" / "released" / "plans.py")
-    plans = (_python(code, script, str(_SNAPSHOTS)).splitlines() for code in (old, new))
-    differing = [seed for seed, (a, b) in enumerate(zip(*plans, strict=True)) if a != b]
-    return f"plans differ for {len(differing)} of {_SNAPSHOTS:,} snapshots, first {differing[:8]}"
 
 
 def _wrapper(old: Path, new: Path) -> str:
@@ -80,10 +72,9 @@ def _ratio(what: str, old: list[float], new: list[float], scale: int, unit: str)
 @options.releases
 @click.option("--runs", type=click.IntRange(1), default=3, help="Labs for each side.")
 def main(releases: tuple[str, ...], runs: int) -> None:
-    """Compare the last commit with the release: its plans, its wrapper and its recoveries."""
+    """Compare the last commit with the last release: its wrapper and its recoveries."""
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-        old, new = unpack(RELEASED, Path(first)), unpack("HEAD", Path(second))
-        click.echo(_plans(old, new))
+        old, new = unpack(LAST_RELEASE, Path(first)), unpack("HEAD", Path(second))
         click.echo(_wrapper(old, new))
         for release in releases:
             was, now = list[float](), list[float]()

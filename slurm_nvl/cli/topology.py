@@ -16,7 +16,7 @@ from slurm_nvl.inventory import from_yaml
 from slurm_nvl.model.errors import FileError, HostlistError, TopologyError, UsageError
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.racks import Inventory, Topology, cut_to, homes
-from slurm_nvl.slurm.commands import CommandBackend, installed_version
+from slurm_nvl.slurm.commands import OLDEST, CommandBackend, installed_version
 from slurm_nvl.topology import (
     diff as differences,
     discover as discovery,
@@ -94,7 +94,7 @@ def generate(
     """Write the topology for an inventory. Needs no Slurm."""
     inventory = sources.read()
     as_yaml = form == "yaml" if form else bool(output and output.suffix in _YAML_SUFFIXES)
-    version = release or (installed_version() if shutil.which("sinfo") else layout.OLDEST)
+    version = release or (installed_version() if shutil.which("sinfo") else OLDEST)
     version = max(version, lint.FLEXIBLE) if as_yaml else version
     before = Topology()
     if installed:

@@ -16,7 +16,6 @@ from slurm_nvl.model.reports import report_in, with_report, without_report
 from slurm_nvl.model.rules import RETIRING, SUSPECT
 from slurm_nvl.model.snapshot import RETIRING_PREFIX, TRIPPED, Job, Node
 from slurm_nvl.slurm.backend import Backend
-from slurm_nvl.slurm.scontrol import as_backend
 
 _REPAIR_LIMIT = 600  # seconds
 _PRIORITY_DRIFT = 0.01  # the share by which age and fair share may move it during a restart
@@ -25,7 +24,6 @@ _log = logging.getLogger(__name__)
 
 def execute(action: actions.Action, slurm: Backend) -> None:
     """Raises Outdated if the cluster has changed so that the action is no longer right."""
-    slurm = as_backend(slurm)
     match action:
         case actions.Drain(node, reason):
             comment = _unchanged(node, slurm).comment

@@ -4,18 +4,16 @@ It does not judge why the job ended. The daemon does, and lifts the fence if no 
 
     --fence-only  on a node: make the fence
     --wake        on the controller of a site that runs the daemon from cron: do a run's work now
-    (neither)     both, on the controller. The hooks that version 0.1.0 installed call this
 """
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import logging.handlers
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from slurm_nvl.config import load_config
@@ -56,7 +54,7 @@ def hold(
         log_step(step)
 
 
-def _recover_in_background(config: Config, delay: float) -> None:
+def _recover_in_background(config: Config) -> None:
     """Do a cron run's work now. Slurm waits for the hook and ends its process group."""
     parent_waits, child_is_free = os.pipe()
     if os.fork():
@@ -65,25 +63,16 @@ def _recover_in_background(config: Config, delay: float) -> None:
         return
     os.setsid()
     os.close(child_is_free)
-    time.sleep(delay)
+    time.sleep(_FENCE_TIME)
     from slurm_nvl.daemon.installed import installed_daemon  # not before the fence: nodes wait
 
     installed_daemon(config).run_once()
 
 
-@contextlib.contextmanager
-def _logged() -> Iterator[None]:
-    try:
-        yield
-    except NvlError as error:
-        _log.warning("job %s: %s", os.environ["SLURM_JOB_ID"], error)
-
-
 def main() -> None:
     config = load_config()
-    slurm = connect(config)
     if "--fence-only" in sys.argv:
-        hold(os.environ, config, slurm)
+        hold(os.environ, config, connect(config))
         return
     os.umask(0o077)
     try:
@@ -98,13 +87,11 @@ def main() -> None:
 
     if lack_of_space(config):
         return  # likewise
-    nodes_fence = "--wake" in sys.argv
-    if not nodes_fence:
-        with _logged():  # someone else may have set the fence meanwhile
-            hold(os.environ, config, slurm)
     if config.daemon.start_from_hook:
-        with _logged():
-            _recover_in_background(config, _FENCE_TIME if nodes_fence else 0)
+        try:
+            _recover_in_background(config)
+        except NvlError as error:
+            _log.warning("job %s: %s", os.environ["SLURM_JOB_ID"], error)
 
 
 if __name__ == "__main__":

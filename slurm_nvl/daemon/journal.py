@@ -101,9 +101,8 @@ def is_journal(path: Path) -> bool:
 def read_steps(
     path: Path,
     since: float = 0,
-    holding: str = "",
-    last: int = -1,
     *,
+    last: int = -1,
     job: str | None = None,
     node: str | None = None,
     incident: str | None = None,
@@ -119,17 +118,16 @@ def read_steps(
         named = named if _version(database) == _VERSION else "what"
         only = "AND incident != ''" if in_incidents and named != "what" else ""
         query = (
-            f"SELECT * FROM steps WHERE (at >= ? OR at < 0) AND instr(what, ?) "
-            f"AND instr({named}, ?) "
+            f"SELECT * FROM steps WHERE (at >= ? OR at < 0) AND instr({named}, ?) "
             f"AND instr({named}, ?) AND instr({named}, ?) {only} ORDER BY id DESC LIMIT ?"
         )
         words = (job or "", stem, incident or "")
         limit = -1 if job or node or incident else last
         # Fetched whole, because the daemon cannot write for as long as a query is open.
-        rows = database.execute(query, (since, holding, *words, limit)).fetchall()
+        rows = database.execute(query, (since, *words, limit)).fetchall()
         if not all(map(is_a_step, rows)):
             say_left_out(path, "steps")
-            rows = list(filter(is_a_step, database.execute(query, (since, holding, *words, -1))))
+            rows = list(filter(is_a_step, database.execute(query, (since, *words, -1))))
         steps = (
             step
             for step in map(_step, rows)

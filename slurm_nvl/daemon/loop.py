@@ -81,10 +81,10 @@ class Daemon:
     def __init__(
         self,
         config: Config,
-        slurm: Backend,
-        journal: Journal | None = None,
+        backend: Backend,
         clock: Clock = time,
         *,
+        journal: Journal | None = None,
         lease: Lease | None = None,
         listen: Callable[[], WakeUps] | None = None,
         call_the_roll: Callable[[], Silences] = NoRollCall,
@@ -95,7 +95,7 @@ class Daemon:
         """
         self._call_the_roll = call_the_roll
         self._roll_call: Silences = NoRollCall()
-        self._config, self._slurm, self._clock = config, slurm, clock
+        self._config, self._slurm, self._clock = config, backend, clock
         self._lease, self._listen = lease, listen or (lambda: NoWakeUps(clock))
         self._folder = Path(config.daemon.state_dir)
         self._journal = journal or Journal(self._folder, clock)
@@ -111,7 +111,7 @@ class Daemon:
 
             self._exporter = metrics.Exporter(config)
         count = self._exporter.count if self._exporter else lambda action, outcome: None
-        self._steps = Steps(slurm, self._journal, count, clock)
+        self._steps = Steps(backend, self._journal, count, clock)
 
     def run_forever(self) -> None:
         """Outlasts a controller that is down and a disk that is full."""

@@ -53,9 +53,9 @@ class HistoryFile:
             copy.save(history)
 
 
-def read_state(config: Config, slurm: Backend) -> tuple[Snapshot, History]:
+def read_state(config: Config, backend: Backend) -> tuple[Snapshot, History]:
     """The cluster, and as much of its past as this user may read. Nothing is locked or written."""
-    snapshot, history = slurm.snapshot(), History()
+    snapshot, history = backend.snapshot(), History()
     path = Path(config.daemon.state_dir, HISTORY_NAME)
     try:
         history = _Copy(path).peek()

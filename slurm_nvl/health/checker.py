@@ -46,7 +46,6 @@ from slurm_nvl.model.rules import (
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Node
 from slurm_nvl.slurm.backend import Backend
-from slurm_nvl.slurm.scontrol import as_backend
 
 UNSENT = "could not report on %s, and will try again: %s"  # for the log: the node, and why
 
@@ -95,7 +94,7 @@ class Checker:
         self, node: str, config: Config, slurm: Backend, spool: Callable[[], str] = str
     ) -> None:
         """`spool` gives SlurmdSpoolDir, where that folder is to be checked too."""
-        self.node, self._config, self._slurm = node, config, as_backend(slurm)
+        self.node, self._config, self._slurm = node, config, slurm
         self.log_path = Path(config.health.kernel_log.replace("{node}", node))
         self._file = StateFile(Path(config.health.state_dir, node, "state.json"), Record)
         self._spool, self._made_at = spool, time.time()

@@ -5,11 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from slurm_nvl.health.dcgm import read_dcgm
-from slurm_nvl.health.imex import read_imex
 from slurm_nvl.model.rules import Signal
-
-dcgm, imex = read_dcgm, read_imex  # their names in earlier releases
 
 _RACK_LINKS = 18
 _RISES_REMEMBERED = 2 * 86_400  # seconds

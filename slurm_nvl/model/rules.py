@@ -154,12 +154,6 @@ def worst_outcome(signals: Iterable[Signal], site_rules: Mapping[str, str]) -> t
     return outcome, worst.cause if worst and outcome != HEALTHY else ""
 
 
-def judge(signals: Iterable[Signal], site_rules: Mapping[str, str]) -> tuple[str, str]:
-    """The worst verdict and its cause."""
-    outcome, cause = worst_outcome(signals, site_rules)
-    return verdict_for(outcome), cause
-
-
 def reconciled(signals: list[Signal]) -> list[Signal]:
     """One node's signals from all sources, with one outcome for one memory error.
 

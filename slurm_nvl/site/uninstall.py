@@ -28,7 +28,6 @@ from slurm_nvl.site.changes import Change, removing, restoring
 from slurm_nvl.site.earlier_topology import misfit
 from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.conf import read_slurm_conf
-from slurm_nvl.slurm.scontrol import as_backend
 from slurm_nvl.submit import plugins
 from slurm_nvl.submit.policy import STORED_SUFFIX
 from slurm_nvl.topology import render, store
@@ -47,7 +46,7 @@ class Removal:
         slurm: Backend,
         keep_topology: bool,
     ) -> None:
-        self._folder, self._config_path, self._slurm = folder, config_path, as_backend(slurm)
+        self._folder, self._config_path, self._slurm = folder, config_path, slurm
         self._state, self._keep_topology = Path(config.daemon.state_dir), keep_topology
 
     def run(

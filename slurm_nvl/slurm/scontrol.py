@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import Any, cast
 
 from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.errors import JobEnded, JobStarted, NoAnswer, SlurmError
@@ -15,7 +14,6 @@ from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.snapshot import BARRED_USER, PAUSE, SPARES, SPARES_LEASE, Job, pause_comment
 from slurm_nvl.model.spans import YEAR
-from slurm_nvl.slurm.backend import Backend
 
 # FLEX and NO_HOLD_JOBS_AFTER_END make a fence harmless when it expires with its job inside.
 _FENCE_FLAGS = "IGNORE_JOBS,FLEX,NO_HOLD_JOBS_AFTER_END"
@@ -216,22 +214,3 @@ def _closure_fields(closure: Closure) -> dict[str, str]:
 
 def _spares_fields(nodes: Collection[str]) -> dict[str, str]:
     return {"ReservationName": SPARES, "Nodes": fold(nodes), "EndTime": f"now+{SPARES_LEASE}"}
-
-
-def as_backend(slurm: Backend) -> Backend:
-    """Also take a caller's stand-in for the released Client, whose every change was `control`."""
-    return slurm if hasattr(slurm, "drain_node") else cast(Backend, _StandIn(slurm))
-
-
-class _StandIn(Scontrol):
-    def __init__(self, client: Any) -> None:
-        self._client = client
-
-    def control(self, *words: str, **fields: object) -> None:
-        try:
-            self._client.control(*words, **fields)
-        except SlurmError as error:
-            raise error_for(str(error)) from None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._client, name)

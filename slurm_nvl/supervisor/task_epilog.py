@@ -21,7 +21,7 @@ class _Ending:
 
     def __init__(self) -> None:
         self.job, node = os.environ["SLURM_JOB_ID"], os.environ["SLURMD_NODENAME"]
-        # "script" or "task", which the hook of version 0.1.0 does not say; and perhaps "noted".
+        # The words are "script" or "task", and perhaps "noted".
         spool, *self.words = sys.argv[1:]
         found = stepd.steps_on(node, spool)
         own = {path: step for job, step, path in found if str(job) == self.job}

@@ -12,7 +12,6 @@ from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Node
 from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.conf import SlurmConf, read_slurm_conf
-from slurm_nvl.slurm.scontrol import as_backend
 from slurm_nvl.topology import layout, lint, store
 
 
@@ -23,7 +22,7 @@ class Cluster:
         if not (folder / "slurm.conf").is_file():
             problem = "it has no slurm.conf: run this on the controller, or give --slurm-dir"
             raise FileError(folder, problem)
-        self.folder, self.slurm, self.version = folder, as_backend(slurm), version
+        self.folder, self.slurm, self.version = folder, slurm, version
 
     @cached_property
     def conf(self) -> SlurmConf:

@@ -11,10 +11,8 @@ from slurm_nvl.inventory.placeholders import is_catch_all
 from slurm_nvl.model.hostlist import brief, natural
 from slurm_nvl.model.racks import Inventory, Rack, Topology, homes, match_racks
 from slurm_nvl.model.settings import Config, Shape
-from slurm_nvl.slurm import commands
+from slurm_nvl.slurm.commands import OLDEST
 from slurm_nvl.topology import lint
-
-OLDEST = commands.OLDEST
 
 _NOTHING = Topology()
 

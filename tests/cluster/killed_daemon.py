@@ -39,4 +39,4 @@ class Fatal(Journal):
 
 
 config = load_config()
-Daemon(config, CommandBackend(), Fatal(Path(config.daemon.state_dir))).run_once()
+Daemon(config, CommandBackend(), journal=Fatal(Path(config.daemon.state_dir))).run_once()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness.cluster import wait
-from harness.releases import RELEASED, cluster_of, in_history, unpack, upgrade
+from harness.releases import FIRST_RELEASE, LAST_RELEASE, cluster_of, in_history, unpack, upgrade
 from harness.story import Story
 from released import recorded, surface
 from slurm_nvl.lab.layout import Spec
@@ -29,11 +29,12 @@ def drains(cluster):
 
 
 @pytest.mark.debian_slurm  # the earlier release's lab has no --slurm-from
-def test_an_upgrade_finishes_the_recovery_that_the_release_began(release, tmp_path):
-    if not in_history(RELEASED):
+@pytest.mark.parametrize("commit", [FIRST_RELEASE, LAST_RELEASE])
+def test_an_upgrade_finishes_the_recovery_that_the_release_began(release, commit, tmp_path):
+    if not in_history(commit):
         pytest.skip("this checkout lacks the release's commit")
-    with cluster_of(unpack(RELEASED, tmp_path), Spec(3, release)) as cluster:
-        assert "core" in cluster.run("ls", "/opt/slurm-nvl/slurm_nvl").split()
+    with cluster_of(unpack(commit, tmp_path), Spec(3, release)) as cluster:
+        assert cluster.run("slurm-nvl", "--version").split()[-1] == "0.1.0"
         # Or else the release's own hook would see the recovery through.
         with_config = cluster.read("/etc/slurm/nvl.yaml") + "daemon: {start_from_hook: false}\n"
         cluster.write("/etc/slurm/nvl.yaml", with_config)
@@ -49,7 +50,8 @@ def test_an_upgrade_finishes_the_recovery_that_the_release_began(release, tmp_pa
         wait("the second drain to be on record", lambda: victim in drains(cluster))
         cluster.lab.service("daemon", "kill")
         steps, history = trail(cluster), drains(cluster)
-        assert (list(cluster.fences()), "incident" in steps[0]) == (["nvl-fence-1"], False)
+        assert list(cluster.fences()) == ["nvl-fence-1"]
+        assert ("incident" in steps[0]) == (commit != FIRST_RELEASE)
 
         upgrade(cluster)
         cluster.run("slurm-nvl", "init", root=True)

@@ -16,7 +16,7 @@ from slurm_nvl.lab.layout import CODE_DIR, SHAPE, WATCHER_READY_FILE, Spec
 from slurm_nvl.lab.production import GPU_PARTITIONS
 from slurm_nvl.model.errors import LabError
 
-RELEASED = "6320bfe"
+FIRST_RELEASE, LAST_RELEASE = "6320bfe", "96fa89e"
 CHECKOUT = Path(__file__).parents[2]
 
 

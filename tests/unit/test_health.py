@@ -16,14 +16,15 @@ import pytest
 from slurm_nvl.files import programs
 from slurm_nvl.files.programs import Result
 from slurm_nvl.health import checker, links, probes
-from slurm_nvl.health.checker import Checker
+from slurm_nvl.health.checker import Checked, Checker
+from slurm_nvl.health.dcgm import read_dcgm
 from slurm_nvl.health.gpus import read_gpus
 from slurm_nvl.health.kernel_log import KernelLog
 from slurm_nvl.health.probes import Baseline, signals_in
 from slurm_nvl.health.xid import signal_in
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.racks import Rack
-from slurm_nvl.model.rules import Signal, judge, reconciled, worst_outcome
+from slurm_nvl.model.rules import Signal, reconciled, worst_outcome
 from slurm_nvl.model.settings import Config, HealthSettings
 from slurm_nvl.model.snapshot import Node
 from slurm_nvl.slurm.memory import MemoryBackend, MemoryCluster
@@ -75,7 +76,7 @@ WELL = {
 
 
 def verdict(signals, rules=None):
-    return judge(signals, rules or {})[0]
+    return Checked.of(list(signals), rules or {}).verdict
 
 
 def probed(changes, baseline=None, busy=False, **settings):
@@ -359,7 +360,7 @@ def dcgm_table(*systems):
 )
 def test_dcgms_incidents_are_judged_one_by_one(systems, expected):
     for text in (table := dcgm_table(*systems), table.replace("\n", "\r\n")):
-        assert [each.name.removeprefix("dcgm-") for each in links.dcgm(text)] == expected
+        assert [each.name.removeprefix("dcgm-") for each in read_dcgm(text)] == expected
 
 
 def imex_domain(own, cells, unavailable=()):
@@ -408,7 +409,7 @@ def test_imex_is_needed_only_by_a_job_that_spans_nodes(
 def test_a_gpu_with_no_link_up():
     none_up = Result(0, per_link("53.125 GB/s", {(2, link): "<inactive>" for link in range(18)}))
     signals = signals_in(WELL | {"nvlink": none_up}, HealthSettings(), Baseline(), 4, False)
-    assert judge(signals, {}) == ("failed", "fabric has no NVLink up for GPU 2")  # a shared cause
+    assert worst_outcome(signals, {}) == ("failed", "fabric has no NVLink up for GPU 2")  # shared
     listed = "GPU 9: NVIDIA GB200\n" + WELL["nvlink"].output
     assert probed({"nvlink": Result(0, listed, "NVML: ... as all links are inActive")}) == "failed"
     assert probed({"nvlink": Result(0, listed, "NVML: Unknown Error")}) == "suspect"
@@ -522,8 +523,8 @@ class Slurm:
     def setting(self, name):
         return {"BOOT_TIME": str(self.started)}[name]
 
-    def control(self, verb, **fields):
-        self.set(comment=fields["Comment"])
+    def set_node_comment(self, name, comment):
+        self.set(comment=comment)
 
     def set(self, **fields):
         self.state = replace(self.state, **fields)

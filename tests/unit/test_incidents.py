@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 
 from pages import ROOT
-from released import STORED
+from released import STORED_V1
 from slurm_nvl.daemon import journal, journal_v1
 from slurm_nvl.daemon.executor import execute
 from slurm_nvl.model import actions
 from slurm_nvl.model.incident import Cause, Phase
 from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.reports import fault_in, with_report
-from slurm_nvl.model.rules import Signal, judge
+from slurm_nvl.model.rules import Signal, worst_outcome
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Reservation
 from slurm_nvl.policy.eligibility import Eligibility
@@ -84,7 +84,7 @@ def test_an_unknown_action_is_an_error_before_anything_is_journalled(tmp_path):
     ("name", "shared"), [("fabric-error", True), ("fabric-split", True), ("xid-79", False)]
 )
 def test_whether_a_fault_may_be_the_racks_does_not_hang_on_its_wording(name, shared):
-    _, cause = judge([Signal(name, "the link is down")], {name: "failed"})
+    _, cause = worst_outcome([Signal(name, "the link is down")], {name: "failed"})
     assert fault_in(with_report("", cause)).shared == shared
 
 
@@ -140,7 +140,7 @@ def test_a_reason_that_slurm_left_on_a_resumed_node_blames_nothing():
 @pytest.fixture
 def version_1(tmp_path):
     database = sqlite3.connect(tmp_path / journal.FILE_NAME)
-    database.executescript((STORED / "journal.sql").read_text())
+    database.executescript((STORED_V1 / "journal.sql").read_text())
     database.close()
     return tmp_path / journal.FILE_NAME
 

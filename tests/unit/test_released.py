@@ -1,16 +1,12 @@
-"""Programs written against the release keep working, and what it stored still opens."""
+"""The commands of version 0.1.0 are still there, and what its first commit stored still opens."""
 
-import importlib
 import json
-import re
 import shutil
 import sqlite3
-import subprocess
-import sys
 
 import pytest
 
-from released import STORED, recorded, surface
+from released import STORED_V1, recorded, surface
 from slurm_nvl.cli.main import cli
 from slurm_nvl.config import load_config
 from slurm_nvl.daemon.alerts import Alerter
@@ -30,64 +26,6 @@ from slurm_nvl.topology import store
 from snapshots import snapshot
 
 
-def accepts_every_old_call(old, new):
-    """Old parameters keep their names, places and defaults, and each new one is optional."""
-
-    def split(parameters):
-        star = next((n for n, name in enumerate(parameters) if name[0] == "*"), len(parameters))
-        return parameters[:star], parameters[star:]
-
-    def serves(was, now):
-        return was == now or ("=" not in was and now.startswith(f"{was}="))
-
-    (old_first, old_named), (new_first, new_named) = split(old), split(new)
-    added = [*new_first[len(old_first) :], *(each for each in new_named if each not in old_named)]
-    return (
-        len(new_first) >= len(old_first)
-        and all(map(serves, old_first, new_first))
-        and set(old_named) <= set(new_named)
-        and all("=" in each or each[0] == "*" for each in added)
-    )
-
-
-def breaks(old, new, where):
-    if isinstance(old, dict):
-        for name, member in old.items():
-            if name in (new or {}):
-                yield from breaks(member, new[name], f"{where}.{name}")
-            else:
-                yield f"{where}.{name} is gone"
-    elif old is not None and not (isinstance(new, list) and accepts_every_old_call(old, new)):
-        yield f"{where} took {old}, and takes {new}"
-
-
-@pytest.mark.parametrize(
-    ("new", "fine"),
-    [
-        (["a", "b=1", "c=2", "*", "d=None"], True),
-        (["a=0", "b=1"], True),
-        (["a"], False),
-        (["x", "b=1"], False),
-        (["a", "b=2"], False),
-        (["a", "*", "b=1"], False),
-        (["a", "b=1", "*", "c"], False),
-    ],
-)
-def test_which_changes_of_a_signature_are_breaks(new, fine):
-    assert accepts_every_old_call(["a", "b=1"], new) == fine
-
-
-RUNS_INSIDE_A_LAB = ("slurm_nvl.lab.inside", "slurm_nvl.lab.services")
-NAMES = {path: names for path, names in recorded("names").items() if path not in RUNS_INSIDE_A_LAB}
-
-
-@pytest.mark.parametrize(("path", "names"), NAMES.items(), ids=list(NAMES))
-def test_every_name_is_at_its_path_with_its_signature(path, names):
-    module = importlib.import_module(path)
-    now = {name: surface.describe(getattr(module, name)) for name in names if hasattr(module, name)}
-    assert list(breaks(names, now, path)) == []
-
-
 def test_every_command_option_and_choice_is_there():
     now = surface.commands(cli)
     for line, options in recorded("commands").items():
@@ -96,21 +34,9 @@ def test_every_command_option_and_choice_is_there():
             assert set(choices) <= offered[name], (line, name)
 
 
-@pytest.mark.parametrize("script", ["nvl-epilog-controller.sh", "nvl-epilog-node.sh"])
-def test_the_module_that_installed_hooks_run_is_there(script):
-    (module,) = re.findall(r" -m (slurm_nvl\S*)", (STORED / script).read_text())
-    done = subprocess.run(
-        [sys.executable, "-m", module, "--fence-only"],
-        env={"SLURM_JOB_ID": "1", "SLURM_JOB_NODELIST": "a[1-2]", "PATH": "/nowhere"},
-        capture_output=True,
-        text=True,
-    )
-    assert "cannot run scontrol" in done.stderr
-
-
 @pytest.fixture
 def stored(tmp_path):
-    return shutil.copytree(STORED, tmp_path / "stored")
+    return shutil.copytree(STORED_V1, tmp_path / "stored")
 
 
 @pytest.mark.parametrize(("name", "kind"), [("history.json", History), ("state.json", Record)])
@@ -148,11 +74,11 @@ def test_the_journal_opens_whole(stored):
 
 
 def test_annotations_in_slurm_are_read_and_written_as_they_were():
-    comment = (STORED / "admin-comment.txt").read_text().strip()
+    comment = (STORED_V1 / "admin-comment.txt").read_text().strip()
     marks = Marks.parse(comment)
     assert (marks.segment, marks.restarts, str(marks)) == (16, 1, comment)
-    assert report_in((STORED / "node-comment.txt").read_text()) == "Xid 79"
-    listed = (STORED / "reservations.txt").read_text()
+    assert report_in((STORED_V1 / "node-comment.txt").read_text()) == "Xid 79"
+    listed = (STORED_V1 / "reservations.txt").read_text()
     held = output.reservations(listed)
     assert held.fences["5"].cause == set(expand("r03n[01-03]"))
     assert f" Comment={held.fences['5'].comment}\n" in listed

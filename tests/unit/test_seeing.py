@@ -17,7 +17,7 @@ from drills import man
 from harness.memory import Site
 from harness.scattered import scattered
 from pages import ROOT, blocks, run_here
-from released import STORED
+from released import STORED_V1
 from slurm_nvl.cli.main import cli
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.daemon.metrics import Exporter
@@ -177,7 +177,7 @@ def test_counts_begin_with_an_earlier_journal_and_outlast_its_old_steps(tmp_path
         with contextlib.closing(sqlite3.connect(tmp_path / "journal.sqlite")) as database:
             database.executescript(script)
 
-    sql((STORED / "journal.sql").read_text())
+    sql((STORED_V1 / "journal.sql").read_text())
     before, _ = steps_total(tmp_path, monkeypatch)
     assert before["Assign", "done"] == "17.0"  # as in that release's counts.json
     journal = Journal(tmp_path)

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from examples import REQUESTS
-from released import STORED
+from released import STORED_V1
 from slurm_nvl.policy.segments import Limits
 from slurm_nvl.submit import wrapper
 from slurm_nvl.submit.policy import Policy, stored_form
@@ -232,8 +232,8 @@ def test_one_key_brings_back_the_refusal_of_a_whole_rack(explain, monkeypatch, t
 
 
 def test_settings_compiled_by_the_last_release_still_serve(explain, monkeypatch, tmp_path):
-    config = shutil.copy(STORED / "nvl.yaml", tmp_path)
-    compiled = bytes.fromhex((STORED / "nvl.yaml.compiled.hex").read_text())
+    config = shutil.copy(STORED_V1 / "nvl.yaml", tmp_path)
+    compiled = bytes.fromhex((STORED_V1 / "nvl.yaml.compiled.hex").read_text())
     (tmp_path / "nvl.yaml.compiled").write_bytes(compiled)
     monkeypatch.setenv("SLURM_NVL_CONFIG", config)
     monkeypatch.setattr("slurm_nvl.config.load_config", None)
