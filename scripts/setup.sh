@@ -66,6 +66,14 @@ install_package() {
     echo "$wanted" | tee .venv/installed-base >"$stamp"
 }
 
+# Checks style, types and layers.
+lint() {
+    .venv/bin/ruff check .
+    .venv/bin/ruff format --check .
+    .venv/bin/mypy --strict slurm_nvl scripts/drills tests/harness
+    .venv/bin/lint-imports
+}
+
 # Becomes Python from .venv, as root if need be, with the drills and the harness on its path.
 exec_python() {
     exec ${as_root[@]+"${as_root[@]}"} env PYTHONDONTWRITEBYTECODE=1 \

@@ -31,7 +31,7 @@ def without_daemon(cluster, config=""):
 
 
 def test_kill_at_every_journalled_step(cluster):
-    """For a job that dies first. tests/unit/test_loop.py has the other orders, in memory."""
+    """For a job that dies first. tests/unit/daemon has the other orders, in memory."""
     without_daemon(cluster, "recovery: {max_restarts: 100, fault_grace: 60}")
     story = Story.small(cluster)
     story.add_rival()
