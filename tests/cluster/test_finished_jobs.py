@@ -62,6 +62,25 @@ def test_only_a_last_step_that_failed_restarts_a_script_that_exits_with_0(small_
     assert outcome(site, dies) == ("COMPLETED", 1)
 
 
+@pytest.mark.both_releases
+def test_nor_does_an_old_runs_step_that_ends_when_its_node_is_back(small_site):
+    site = small_site
+    site.configure("recovery: {silence: 5}")
+    site.wait_for_roll_call()
+    work = "echo waiting ${SLURM_RESTART_COUNT:-0}; " + UNTIL_TOLD.format("end-$SLURM_JOB_ID")
+    job = site.submit("-N2", script=f"#!/bin/sh\nsrun sh -c '{work}'\n")
+    wait("its tasks", lambda: site.output(job).count("waiting 0") == 2)
+    site.lab.fail(cut_off := max(site.job(job).nodes), "cut")
+    wait("its next run", lambda: site.output(job).count("waiting 1") == 2, limit=120)
+    site.lab.reconnect(cut_off)
+    spool = f"/var/spool/slurmd/{cut_off}"
+    wait("the old step to go", lambda: f"{cut_off}_" not in site.run("ls", spool, root=True))
+
+    ends_on_cue(site, job, 1)
+
+    assert outcome(site, job) == ("COMPLETED", 1), site.run("sacct", "-Dj", job, root=True)
+
+
 def test_a_step_that_outlasts_a_later_one_is_the_last(small_site):
     site, half = small_site, "srun -N1 -n1"
     work = f"touch began; {UNTIL_TOLD.format('end-$SLURM_JOB_ID')}; exit 1"

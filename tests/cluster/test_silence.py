@@ -157,6 +157,21 @@ def test_a_dead_switch_pauses_its_jobs_and_they_go_on_at_its_return(lab):
     assert "fell silent together" in lab.read("/var/log/slurm/daemon.out")
 
 
+def test_a_job_that_fails_before_slurm_has_heard_that_its_node_is_back_is_not_restarted(lab):
+    job = lab.submit("-N2", script=MISSES_A_RANK)
+    node = max(lab.wait_state(job, "RUNNING").nodes)
+    wait("its step", lambda: f"{job}.0" in lab.run("squeue", "--steps"))
+    lab.lab.fail(node, "cut-controller")
+    lab.run("scancel", "--signal=URG", job)  # which has the controller call the node
+    wait("Slurm to miss it", lambda: "not_responding" in lab.node_states()[node])
+    lab.lab.reconnect(node)
+
+    lab.run("touch", "/home/researcher/missed-0", "/home/researcher/missed-1")
+
+    assert lab.wait_state(job, "FAILED").restarts == 0
+    assert f"drain {node}" not in lab.read("/var/log/slurm/daemon.out")
+
+
 def test_a_node_that_answers_through_another_interface_is_heard(small_site):
     lab = small_site
     lab.configure(f"recovery: {{silence: {SILENCE}}}")
