@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from slurm_nvl.model.reports import SLOW_PROBES, asks_for_a_drain, report_in
 from slurm_nvl.model.rules import RETIRING, SUSPECT
@@ -36,6 +37,14 @@ def allowance(job: Job, ran_for: float, recent_failures: int, config: Config) ->
 
 def latest_end(job: Job) -> float:
     return job.due - _BEFORE_TIME_LIMIT
+
+
+def as_answering(node: Node) -> Node:
+    """Return a node whose slurmd has just answered the job, without Slurm's flag that it does not.
+
+    That flag outlasts a cut until the controller's next ping, which can be 100 s away.
+    """
+    return replace(node, states=node.states - {"not_responding"})
 
 
 def must_say_it_has_exited(nodes: Iterable[Node]) -> bool:

@@ -13,6 +13,7 @@ _PATIENCE = 60  # seconds. While the controller is away, the job could not end a
 _ACCOUNTING_LIMIT = 3  # seconds
 _NOT_THE_JOBS = ("evidence@nvl", "standbys@nvl")  # the names of steps that we run beside its work
 _FAILING = "nvl-failing="
+_KILLED = "0:9"
 
 
 class ExitRecord:
@@ -43,21 +44,25 @@ class PastStep:
         self.number, self.failed, self.ended = number, failed, ended
 
 
-def accounted_steps(ids: list[str], since: float) -> list[PastStep] | None:
-    """Return the jobs' steps that began from `since` on, or None if accounting does not answer."""
-    columns = "--format=JobIDRaw,State,Start,End,JobName"
+def accounted_steps(ids: list[str], since: float, trust_kills: bool) -> list[PastStep] | None:
+    """Return the jobs' steps that began from `since` on, or None if accounting does not answer.
+
+    Without `trust_kills`, a step whose worst status is SIGKILL does not count as failed.
+    """
+    columns = "--format=JobIDRaw,State,Start,End,ExitCode,JobName"
     listing = ["--noheader", "--parsable2", "--duplicates", f"--jobs={','.join(ids)}", columns]
     if not ids or (listed := output_of(["sacct", *listing], _ACCOUNTING_LIMIT)) is None:
         return None
     steps = []
-    for row in (line.split("|", 4) for line in listed.splitlines()):
-        if len(row) == 5 and row[4] not in _NOT_THE_JOBS:
+    for row in (line.split("|", 5) for line in listed.splitlines()):
+        if len(row) == 6 and row[5] not in _NOT_THE_JOBS:
             job, _, number = row[0].partition(".")
-            state, began, ended = row[1:4]
+            state, began, ended, status = row[1:5]
             number = number.partition("+")[0]
             if job in ids and number.isdigit() and began.isdigit() and int(began) >= since:
                 end = int(ended) + 1 if ended.isdigit() else None  # Slurm drops the fraction
-                steps.append(PastStep(int(number), bool(end) and state != "COMPLETED", end))
+                failed = state != "COMPLETED" and (trust_kills or status != _KILLED)
+                steps.append(PastStep(int(number), bool(end) and failed, end))
     return steps
 
 

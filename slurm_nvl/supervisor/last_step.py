@@ -90,8 +90,10 @@ class LastStep:
 
     def _accounted(self, record: ExitRecord, run_began: float) -> list[PastStep]:
         """Ask until accounting has caught up, which it usually has at the first time of asking."""
-        began = time.monotonic()
-        while (steps := accounted_steps(record.ids, run_began)) is not None:
+        # Slurm 24.11 numbers each run's steps from 0. When a node that was cut off is back, the
+        # kill of the old run's tasks there is booked to the new run's step of the same number.
+        trust_kills, began = self._first_run or record.swapped, time.monotonic()
+        while (steps := accounted_steps(record.ids, run_began, trust_kills)) is not None:
             waited, last = time.monotonic() - began, self._last(steps)
             if waited >= _ASK_AGAIN and last and not last.ended:
                 self._running |= running_steps(record.ids)  # in the background, on other nodes

@@ -128,6 +128,8 @@ class VerdictWait(ABC):
                 self._next_boot = boot + 1
                 request.renew()
             nodes = self._doubtful_nodes(request)
+            if request.delivered:
+                nodes = [rules.as_answering(node) for node in nodes]
             if not self._has_said_exited and rules.must_say_it_has_exited(nodes):
                 self._say_that_it_has_exited(job)
         except SlurmError:

@@ -159,16 +159,18 @@ def test_a_dead_switch_pauses_its_jobs_and_they_go_on_at_its_return(lab):
 
 def test_a_job_that_fails_before_slurm_has_heard_that_its_node_is_back_is_not_restarted(lab):
     job = lab.submit("-N2", script=MISSES_A_RANK)
-    node = max(lab.wait_state(job, "RUNNING").nodes)
     wait("its step", lambda: f"{job}.0" in lab.run("squeue", "--steps"))
-    lab.lab.fail(node, "cut-controller")
-    lab.run("scancel", "--signal=URG", job)  # which has the controller call the node
-    wait("Slurm to miss it", lambda: "not_responding" in lab.node_states()[node])
-    lab.lab.reconnect(node)
+    node = max(lab.job(job).nodes)
 
-    lab.run("touch", "/home/researcher/missed-0", "/home/researcher/missed-1")
+    def ends_while_flagged():
+        """A cut leaves the flag until the next ping. A new controller's pings come too soon."""
+        lab.admin("update", f"NodeName={node}", "State=NoResp")
+        return lab.job(job).state == "FAILED" or lab.job(job).restarts
 
-    assert lab.wait_state(job, "FAILED").restarts == 0
+    lab.run("touch", "/home/researcher/missed-0")
+    wait("its end", ends_while_flagged)
+
+    assert lab.job(job).restarts == 0
     assert f"drain {node}" not in lab.read("/var/log/slurm/daemon.out")
 
 

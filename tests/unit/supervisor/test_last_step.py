@@ -33,7 +33,8 @@ class Ending:
             return self.running if "--steps" in command else "7|N/A|1:0|1|RUNNING|||\n"
         steps = self.answers.pop(0) if self.answers[1:] else self.answers[0]
         return steps and "".join(
-            f"7.{number}|{state}|{NOW - 500}|{NOW - ago - 1 if state != 'RUNNING' else ''}|x\n"
+            f"7.{number}|{state}|{NOW - 500}|{NOW - ago - 1 if state != 'RUNNING' else ''}|"
+            f"{'0:9' if state == 'CANCELLED' else '1:0'}|x\n"
             for number, (state, ago) in enumerate(steps)
         )
 
@@ -60,6 +61,12 @@ def ending(tmp_path, monkeypatch):
 )
 def test_an_old_failure_costs_no_wait(ending, steps, failed):
     assert (ending.failed(steps), ending.waited) == (failed, 0)
+
+
+@pytest.mark.parametrize(("state", "failed"), [("CANCELLED", None), ("FAILED", 60)])
+def test_after_a_restart_a_kill_may_be_the_old_runs(ending, monkeypatch, state, failed):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert (ending.failed([(state, 60)]), ending.waited) == (failed, 0)
 
 
 def test_a_failed_step_that_outlasts_a_later_one_counts(ending):
