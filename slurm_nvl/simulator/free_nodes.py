@@ -46,7 +46,7 @@ class FreeNodeIndex:
         return sum(self._having[count:])
 
     def some_of(self, racks: Iterable[int], count: int) -> list[str]:
-        """So many of each rack's."""
+        """Return `count` free nodes from each rack."""
         return self._named([(rack, count) for rack in racks])
 
     def fits(self, size: int, segment: int) -> bool:

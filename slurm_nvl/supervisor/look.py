@@ -113,7 +113,7 @@ def _ras_report(address: str) -> str:
 
 
 def _names() -> list[str]:
-    """By which NCCL may call this node."""
+    """Return the names under which NCCL may list this node."""
     names = [host := socket.gethostname(), host.partition(".")[0]]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         names += subprocess.check_output(["hostname", "-I"], text=True, timeout=1).split()

@@ -30,7 +30,7 @@ class Over(Exception):
 
 
 def drop_owners_settings() -> None:
-    """They would change what Slurm's commands do."""
+    """Remove the job's own variables for Slurm's commands, which would alter our calls."""
     for name in [name for name in os.environ if name.startswith(("SLURM_", "SBCAST_"))]:
         if name not in ("SLURM_CONF", "SLURM_CONF_SERVER"):
             del os.environ[name]

@@ -32,10 +32,7 @@ _REASONS = {
 
 
 def explain(job: Job, snapshot: Snapshot, config: Config, history: History) -> list[str]:
-    racks = Counter(rack.name for n in sorted(job.nodes) if (rack := snapshot.rack_of.get(n)))
-    where = ", ".join(f"{count} in {rack}" for rack, count in racks.items())
-    state = f"Job {job.handle} is {job.state}"
-    said = [f"{state}, with nodes {where}." if where else f"{state}."]
+    said = [f"Job {job.handle} is {job.state}{_place(job, snapshot)}."]
     if not config.manages(job.partitions):
         return [*said, "slurm-nvl does not manage its partition."]
     said.append(_segment(job, config))
@@ -51,6 +48,17 @@ def explain(job: Job, snapshot: Snapshot, config: Config, history: History) -> l
     elif job.state == "DEADLINE":
         said.append("Slurm ended it, because it could no longer finish before its deadline.")
     return [*said, *_restarts(job, snapshot, config)]
+
+
+def _place(job: Job, snapshot: Snapshot) -> str:
+    """Return the words that say where a job is, or was, such as " on 8 nodes in rack r02"."""
+    racks = Counter(rack.name for n in sorted(job.nodes) if (rack := snapshot.rack_of.get(n)))
+    if not racks:
+        return ""
+    nodes = f" on {racks.total()} node{'s' if racks.total() > 1 else ''}"
+    if len(racks) == 1:
+        return f"{nodes} in rack {next(iter(racks))}"
+    return f"{nodes}: " + ", ".join(f"{count} in rack {rack}" for rack, count in racks.items())
 
 
 def _segment(job: Job, config: Config) -> str:
@@ -170,7 +178,7 @@ def _restarts(job: Job, snapshot: Snapshot, config: Config) -> Iterator[str]:
     if job.request and job.request.kind in RESTARTS:
         yield f"It is yet to be restarted: {reason_for(job.request.kind, job.request.node)}."
     if marks.note:
-        yield f"The last word on it: {marks.note}."
+        yield f"slurm-nvl's latest message: {marks.note}."
     if job.state not in ("RUNNING", "PENDING"):
         return
     if is_borrower(job, config):

@@ -53,7 +53,7 @@ def record(done: Action, plan: Plan, snapshot: Snapshot, history: History) -> bo
 def take_lost_steps(
     snapshot: Snapshot, config: Config, history: History, controller_start: Callable[[], int]
 ) -> list[Action]:
-    """Each is given once. What Slurm has had the time to save is forgotten."""
+    """Return the steps that a controller's crash has lost, once each."""
     steps: list[Action] = []
     for job_id, unsaved in list(history.unsaved.items()):
         job, nodes = snapshot.jobs.get(job_id), frozenset(expand(unsaved.nodes))

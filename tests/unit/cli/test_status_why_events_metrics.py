@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import sqlite3
 import time
 from dataclasses import replace
@@ -14,7 +15,7 @@ from click.testing import CliRunner
 
 from harness.memory import Site
 from harness.scattered import scattered
-from pages import ROOT, run_here
+from pages import PATH, ROOT, run_here
 from released import STORED_V1
 from slurm_nvl.cli.main import cli
 from slurm_nvl.daemon.journal import Journal
@@ -83,6 +84,20 @@ def test_why_a_job_waits(fields, said):
     small = [job(n, f"{rack}01", marks={"movable": n == 1}) for n, rack in enumerate("abc", 1)]
     waiting = job(9, "", "PENDING", **fields)
     assert said in " ".join(explain(waiting, snapshot(*small, waiting), Config(), History()))
+
+
+@pytest.mark.parametrize(
+    ("on", "state", "said"),
+    [
+        ("a01", "RUNNING", "Job 1 is RUNNING on 1 node in rack a."),
+        ("a[01-08]", "RUNNING", "Job 1 is RUNNING on 8 nodes in rack a."),
+        ("a[01-02],c01", "RUNNING", "Job 1 is RUNNING on 3 nodes: 2 in rack a, 1 in rack c."),
+        ("", "CANCELLED", "Job 1 is CANCELLED."),
+    ],
+)
+def test_why_says_first_where_a_job_is(on, state, said):
+    asked = job(1, on, state)
+    assert explain(asked, snapshot(asked), Config(), History())[0] == said
 
 
 def test_events_by_job(tmp_path):
@@ -189,6 +204,8 @@ def test_counts_that_cannot_be_read_are_not_given_as_zero(tmp_path, monkeypatch)
     assert steps_total(tmp_path, monkeypatch) == ({}, "")
 
 
+# scripts/test installs it, which takes root, and so scripts/check may lack it.
+@pytest.mark.skipif(not shutil.which("promtool", path=PATH), reason="promtool is not installed")
 def test_counts_outlast_a_run_and_promtool_accepts_it_all(tmp_path):
     metrics = MetricsSettings(file=str(tmp_path / "nvl.prom"))
     config = Config(daemon=DaemonSettings(state_dir=str(tmp_path)), metrics=metrics)
