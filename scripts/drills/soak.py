@@ -112,6 +112,7 @@ class Soak:
         if targets := self._targets():
             self._meddle(targets)
         time.sleep(self.random.uniform(0, 3))
+        self.faults.undo_slurms_own_holds(self.crashes)
         self.faults.check_drains()
         self.faults.repair_until(_BROKEN, at_once=True)
         self.faults.repair_until(_MOST_BROKEN)
@@ -164,12 +165,13 @@ class Soak:
         self.faults.await_cuts()
         self.faults.repair_until(0)
         job_logs.finish(lab)
+
+        def emptied() -> bool:
+            self.faults.undo_slurms_own_holds(self.crashes)
+            return all(view.state in ENDED for view in lab.jobs().values())
+
         with contextlib.suppress(TimeoutError):  # the audit names what is left
-            wait(
-                "the queue to empty",
-                lambda: all(view.state in ENDED for view in lab.jobs().values()),
-                limit=300,
-            )
+            wait("the queue to empty", emptied, limit=300)
             lab.wait_no_fence()
             wait("the spares", lambda: len(lab.spares()) == 2 * lab.lab.spec.racks)
         with contextlib.suppress(TimeoutError):
@@ -178,7 +180,7 @@ class Soak:
 
     def _audit(self) -> None:
         lab, faults = self.lab, self.faults
-        faults.check_drains()
+        faults.check_drains(settled=True)
         outages = [*faults.outages, *faults.cuts]
         evidence = soak_audit.gather(lab, self.users.submitted, outages, self.crashes)
         self.problems.update(soak_audit.audit(evidence))

@@ -11,7 +11,8 @@ from enum import Enum
 from typing import TypeVar
 
 from drills import job_logs
-from drills.outages import CUT_RACK, CUTS, NODE_CUTS, Outage, make_cut, plan_cut
+from drills.outages import CUT_RACK, CUTS, Outage, make_cut, plan_cut
+from drills.soak_audit import UNSAVED
 from drills.soak_jobs import Users
 from harness.cluster import Cluster, JobView, wait
 from slurm_nvl.model.marks import Marks
@@ -26,6 +27,8 @@ _RETURN = 30  # seconds in which a node that was only cut off must be back, what
 _REBOOT = 5  # seconds for which a crashed node stays drained, which is just over one glance
 _UNNOTICED = 30  # seconds after which an idle node's crash is repaired, though nobody has seen it
 _PATIENCE = 2 * SLURMD_TIMEOUT + 60
+
+_LAUNCH_HOLD, _SECOND_RUN = "launch failed requeued held", "Duplicate jobid"
 
 _Card = TypeVar("_Card")
 
@@ -154,12 +157,15 @@ class Faults:
     def _is_ready(self, node: str, states: set[str], jobs: dict[str, JobView]) -> bool:
         """A technician takes a node once it is out of service and its jobs are dealt with."""
         outage, now = self.broken[node], time.time()
-        crashed, busy = outage.kind == _Fault.CRASH.value, {"allocated", "mixed", "completing"}
+        crashed = outage.kind == _Fault.CRASH.value
+        # A controller that has just started gives a silent node no state that shows its job.
+        has_a_job = any(node in view.nodes for view in jobs.values() if view.state == "RUNNING")
+        busy = has_a_job or bool(states & {"allocated", "mixed", "completing"})
         if node in self.cut_off():
             return False
-        if states & {"drain", "down"} and not states & busy:
+        if states & {"drain", "down"} and not busy:
             return not crashed or now > self._out_since.setdefault(node, now) + _REBOOT
-        if crashed and not states & busy and now > outage.start + _UNNOTICED:
+        if crashed and not busy and now > outage.start + _UNNOTICED:
             outage.harmless = True
             return True
         for job, view in jobs.items():  # a node can stay in its job after a swap, so that must end
@@ -173,11 +179,34 @@ class Faults:
             return True
         return False
 
-    def check_drains(self) -> None:
-        """Only a broken node may be out, or one that nobody could reach a moment ago."""
+    def undo_slurms_own_holds(self, crashes: Sequence[float]) -> None:
+        """Release each job that Slurm holds for its own crash, and resume its nodes.
+
+        A controller that has forgotten a launch makes it again. If the node still has the first,
+        Slurm drains the node and holds the job. We undo that only after a requeue of our own.
+        """
+        for job, view in self._lab.jobs().items():
+            marks = Marks.parse(view.comment)
+            if view.reason != _LAUNCH_HOLD or marks.restarts or marks.borrow:
+                continue
+            for run in job_logs.read(self._lab, job)[-1:]:
+                if any(crash - UNSAVED < run.began < crash + 1 for crash in crashes):
+                    for node in (n for n in run.nodes if self._lab.reason(n) == _SECOND_RUN):
+                        self._lab.admin("update", f"NodeName={node}", "State=RESUME")
+                    self._lab.admin("release", job)
+                    self._counts["jobs that Slurm held for its own crash"] += 1
+
+    def check_drains(self, settled: bool = False) -> None:
+        """Only a broken node may be out, or one that was cut off a moment ago.
+
+        One that has lost only the controller is out if its job has ended meanwhile: the audit of
+        restarts sees to that. A drain for a job's second launch may last until all has `settled`.
+        """
         now = time.time()
-        recent = [cut for cut in self.cuts if cut.kind in NODE_CUTS and cut.end + _RETURN > now]
+        recent = [cut for cut in self.cuts if cut.kind != CUT_RACK and cut.end + _RETURN > now]
         excused = set(self.broken).union(*(cut.nodes for cut in recent))
         for node, states in self._lab.node_states().items():
             if states & {"drain", "down"} and node not in excused:
-                self.problems.add(f"healthy node {node} was drained: {self._lab.reason(node)}")
+                reason = self._lab.reason(node)
+                if settled or reason != _SECOND_RUN:
+                    self.problems.add(f"healthy node {node} was drained: {reason}")

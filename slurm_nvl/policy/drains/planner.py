@@ -75,6 +75,8 @@ class _Drains:
         fences = snapshot.reservations.fences.values()
         # For each node of a run that is being recovered: for how long, in seconds.
         self.recovering_for = {n: snapshot.now - f.since for f in fences for n in f.origin}
+        # Of those, the nodes of runs whose end nothing explains so far.
+        self.under_suspicion = {n for f in fences if not (f.cause or f.asked) for n in f.origin}
 
     def plan_rack(self, rack: Rack) -> None:
         nodes = [self.snapshot.nodes[name] for name in rack.nodes]
@@ -174,15 +176,16 @@ class _Drains:
         return False
 
     def _has_failed_its_job(self, node: Node) -> bool:
-        """Of a node that Slurm does not hear: whether every job that it has is lost already."""
+        """Whether to blame a node that Slurm does not hear for the loss of every job it has."""
         silence = self.snapshot.silences.get(node.name)
         if silence and not silence.seconds:  # a rack-mate reaches it, or it is one of a crowd
             return False
         if jobs := self.snapshot.occupants.get(node.name):
             all_lost = all(job.exited for job in jobs)
             return all_lost and would_restart(node, self.snapshot, self.config)
-        waited = self.recovering_for.get(node.name, 0)
-        return node.completing and waited >= self.config.recovery.fault_grace
+        if not (node.completing and node.name in self.under_suspicion):
+            return False
+        return self.recovering_for[node.name] >= self.config.recovery.fault_grace
 
     def _fault(self, node: Node) -> Fault | None:
         if self._is_dead(node):

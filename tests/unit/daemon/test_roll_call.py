@@ -101,6 +101,14 @@ def test_a_node_that_may_not_have_heard_of_the_requeue_is_not_set_down(site, rol
     assert site.job(job.id).nodes.isdisjoint({cut_off, victim})
 
 
+def test_nor_is_it_drained_without_proof_if_its_job_is_restarted_for_another_reason(site):
+    job = site.start(4)
+    site.cluster.change_node(min(job.nodes), add={"not_responding"})
+    site.report(victim := max(job.nodes))
+    site.run_for(120)
+    assert {step.node for step in site.steps() if step.kind == "Drain"} == {victim}
+
+
 def test_a_job_that_fails_beside_a_node_that_its_rack_reaches_blames_no_node(site):
     job = site.start(4)
     site.cluster.change_node(min(job.nodes), add={"not_responding"})
