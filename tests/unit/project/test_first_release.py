@@ -1,4 +1,4 @@
-"""The commands of version 0.1.0 are still there, and what its first commit stored still opens."""
+"""The commands of commit 6320bfe are still there, and what it stored still opens."""
 
 import json
 import shutil
