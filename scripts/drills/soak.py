@@ -112,12 +112,17 @@ class Soak:
         if targets := self._targets():
             self._meddle(targets)
         time.sleep(self.random.uniform(0, 3))
-        self.faults.undo_slurms_own_holds(self.crashes)
+        self._administer()
         self.faults.check_drains()
         self.faults.repair_until(_BROKEN, at_once=True)
         self.faults.repair_until(_MOST_BROKEN)
         self._finish_one()
         say(f"{self.lab.version}: {self.counts['faults']} faults, {len(self.problems)} problems")
+
+    def _administer(self) -> None:
+        """Do by hand what stock Slurm needs done by hand too. The summary counts each time."""
+        self.faults.undo_slurms_own_holds(self.crashes)
+        self.faults.resume_after_slurms_own_drains()
 
     def _upset(self, what: str) -> None:
         lab = self.lab.lab
@@ -135,6 +140,8 @@ class Soak:
             time.sleep(self.random.uniform(0, 5 if what == _CRASH else 2))
             lab.service(service, "start")
         wait("the controller", lambda: "is UP" in self.lab.attempt("scontrol", "ping").stdout)
+        if what not in ("blips", "daemon kills"):
+            self.faults.controller_started = time.time()
 
     def _meddle(self, targets: dict[str, JobView]) -> None:
         """Cut the network, or have an owner restart a job or hang one."""
@@ -167,7 +174,7 @@ class Soak:
         job_logs.finish(lab)
 
         def emptied() -> bool:
-            self.faults.undo_slurms_own_holds(self.crashes)
+            self._administer()
             return all(view.state in ENDED for view in lab.jobs().values())
 
         with contextlib.suppress(TimeoutError):  # the audit names what is left

@@ -16,10 +16,12 @@ from drills.soak_audit import UNSAVED
 from drills.soak_jobs import Users
 from harness.cluster import Cluster, JobView, wait
 from slurm_nvl.model.marks import Marks
+from slurm_nvl.slurm import output
 
 # A cut of 40 s and a round of pings that it stalls stay well within this. Slurm's default would
 # only lengthen the wait for the dead nodes that are left to Slurm.
 SLURMD_TIMEOUT = 120
+KILL_FAILS = "kill fails"  # the kind of outage that Slurm itself makes of a cut
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "NODE_FAIL", "TIMEOUT")
 
 _SHORT_CUT, _LONG_CUT = (2, 12), (32, 40)  # seconds, on either side of recovery.silence
@@ -29,6 +31,9 @@ _UNNOTICED = 30  # seconds after which an idle node's crash is repaired, though 
 _PATIENCE = 2 * SLURMD_TIMEOUT + 60
 
 _LAUNCH_HOLD, _SECOND_RUN = "launch failed requeued held", "Duplicate jobid"
+_KILL_FAILED = "Kill task failed"
+_UNKILLABLE = 150  # seconds from a cut's end in which Slurm may give that reason, and we see it
+_SETTLING = 8  # seconds in which the daemon checks its drains against a controller that has started
 
 _Card = TypeVar("_Card")
 
@@ -59,6 +64,7 @@ class Faults:
         self.outages: list[Outage] = []
         self.cuts: list[Outage] = []
         self.problems: set[str] = set()
+        self.controller_started = 0.0
         self._cut_deck = deck([(kind, long) for kind in CUTS for long in (False, True)], chance)
         self._cutter = ThreadPoolExecutor(8)
         self._cutting: list[Future[None]] = []
@@ -161,7 +167,8 @@ class Faults:
         # A controller that has just started gives a silent node no state that shows its job.
         has_a_job = any(node in view.nodes for view in jobs.values() if view.state == "RUNNING")
         busy = has_a_job or bool(states & {"allocated", "mixed", "completing"})
-        if node in self.cut_off():
+        # A node that is resumed so soon seems to have lost its drain, and is drained once more.
+        if node in self.cut_off() or now < self.controller_started + _SETTLING:
             return False
         if states & {"drain", "down"} and not busy:
             return not crashed or now > self._out_since.setdefault(node, now) + _REBOOT
@@ -196,17 +203,37 @@ class Faults:
                     self._lab.admin("release", job)
                     self._counts["jobs that Slurm held for its own crash"] += 1
 
+    def resume_after_slurms_own_drains(self) -> None:
+        """Resume each node that Slurm has drained because a cut kept a step from ending.
+
+        A step daemon that cannot reach the controller sleeps for a minute. If Slurm has told it
+        to end, it then takes its tasks for unkillable.
+        """
+        for node in self._lab.drained() & self.cut_off(_UNKILLABLE) - self.cut_off():
+            if node not in self.broken and self._lab.reason(node) == _KILL_FAILED:
+                self.outages.append(Outage({node}, time.time() - _UNKILLABLE, kind=KILL_FAILS))
+                self._lab.admin("update", f"NodeName={node}", "State=RESUME")
+                self.outages[-1].end, self.outages[-1].harmless = time.time(), True
+                self._counts["nodes that Slurm drained for a step that a cut held up"] += 1
+
     def check_drains(self, settled: bool = False) -> None:
-        """Only a broken node may be out, or one that was cut off a moment ago.
+        """Only a broken node may be out, or one that was cut off by itself and is on its way back.
 
         One that has lost only the controller is out if its job has ended meanwhile: the audit of
-        restarts sees to that. A drain for a job's second launch may last until all has `settled`.
+        restarts sees to that. Slurm's own drains may last until all has `settled`.
         """
         now = time.time()
-        recent = [cut for cut in self.cuts if cut.kind != CUT_RACK and cut.end + _RETURN > now]
-        excused = set(self.broken).union(*(cut.nodes for cut in recent))
+        alone = (cut for cut in self.cuts if cut.kind != CUT_RACK and cut.end + _PATIENCE > now)
+        awaited = self.cut_off(_RETURN).union(*self._origins_of_recoveries())
+        excused = set(self.broken).union(*(cut.nodes & awaited for cut in alone))
         for node, states in self._lab.node_states().items():
             if states & {"drain", "down"} and node not in excused:
                 reason = self._lab.reason(node)
-                if settled or reason != _SECOND_RUN:
+                if settled or reason not in (_SECOND_RUN, _KILL_FAILED):
                     self.problems.add(f"healthy node {node} was drained: {reason}")
+
+    def _origins_of_recoveries(self) -> list[frozenset[str]]:
+        """Return the nodes of each run that is being recovered, none of which returns meanwhile."""
+        shown = ("env", "SLURM_TIME_FORMAT=%s", "scontrol", "--oneliner", "show", "reservation")
+        fences = output.reservations(self._lab.run(*shown, root=True)).fences
+        return [fence.origin for fence in fences.values()]

@@ -123,6 +123,7 @@ class Costs:
             if at and _is_the_restart(runs[at - 1], incident):
                 at -= 1
             hit, after = runs[at - 1] if at else None, runs[at] if at < len(runs) else None
+            hit, after = (None if run and run.start_erased else run for run in (hit, after))
             if incident.outcome == SWAPPED:  # the run goes on
                 after = None
             if hit and hit.start < last_restart:  # a swap starts the work anew

@@ -25,6 +25,9 @@ class Run(NamedTuple):
     size: int
     nodes: str  # a node list
     admin_comment: str
+    # Slurm 24.11 erases a requeued run's start if the controller starts while it is COMPLETING.
+    # `start` is then its end, so that it counts for no time, as in sacct.
+    start_erased: bool = False
 
 
 def read_runs(since: float, job: str = "", user: str = "") -> Iterator[Run]:
@@ -54,9 +57,13 @@ def read_runs(since: float, job: str = "", user: str = "") -> Iterator[Run]:
 def _run(line: str) -> Run | None:
     """None for a job that never started, or the rest of a site's comment of several lines."""
     cells = line.rstrip("\n").split("|", 8)
-    if len(cells) < 9 or not (cells[3].isdigit() and cells[6].isdigit()):
+    if len(cells) < 9:
         return None
     job, user, partition, start, end, state, size, nodes, comment = cells
+    erased = not start.isdigit() and state in ("REQUEUED", "NODE_FAIL")
+    start = end if erased else start
+    if not (start.isdigit() and size.isdigit()):
+        return None
     finished = int(end) if end.isdigit() else 0
     state = state.partition(" ")[0]  # as in "CANCELLED by 1000"
-    return Run(job, user, partition, int(start), finished, state, int(size), nodes, comment)
+    return Run(job, user, partition, int(start), finished, state, int(size), nodes, comment, erased)

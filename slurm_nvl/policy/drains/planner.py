@@ -169,7 +169,10 @@ class _Drains:
         if not would_restart(node, self.snapshot, self.config):
             return False
         jobs = self.snapshot.occupants.get(node.name, ())
-        work_is_lost = node.name in self.recovering_for or any(job.failing for job in jobs)
+        # A recovery's old nodes may have gone to other jobs, which have lost nothing.
+        fenced = all(job.id in self.snapshot.reservations.fences for job in jobs)
+        recovering = fenced and node.name in self.recovering_for
+        work_is_lost = recovering or any(job.failing for job in jobs)
         if silence.stopped and (work_is_lost or silence.seconds >= self.config.recovery.silence):
             return True
         self.awaits_a_silence |= silence.stopped or (silence.may_work and silence.seconds > 0)

@@ -64,6 +64,22 @@ def test_a_blip_and_an_idle_nodes_silence_lead_to_nothing_and_it_replaces_no_nod
     assert site.job(job.id).marks.restarts == 1 and site.cluster.nodes[rack + idle].in_service
 
 
+def test_a_blip_restarts_no_job_on_a_node_that_another_jobs_recovery_has_left(site):
+    stuck = site.start(4)
+    site.cluster.change_node(dead := min(stuck.nodes), add={"not_responding"})
+    site.report(max(stuck.nodes))
+    site.run_for(30)
+    node = min(stuck.nodes - {dead})
+    newcomer = site.start(1)
+    site.cluster.change_job(newcomer.id, nodes=frozenset({node}))
+    assert node in site.slurm.reservations().fences[stuck.id].origin
+
+    site.silences = lambda: {node: Silence(6, stopped=True)}
+    site.run_for(10)
+
+    assert (site.job(newcomer.id).marks.restarts, site.cluster.nodes[node].in_service) == (0, True)
+
+
 def test_a_crowd_is_an_alert_and_no_fault(site, caplog):
     job = site.start(8)
     site.silences = lambda: dict.fromkeys(job.nodes, Silence(999, True, in_a_crowd=True))

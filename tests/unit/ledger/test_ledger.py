@@ -19,6 +19,7 @@ from slurm_nvl.ledger.report import Report
 from slurm_nvl.model import tags
 from slurm_nvl.model.settings import Config, DaemonSettings
 from slurm_nvl.model.silence import Silence
+from slurm_nvl.slurm import accounting
 from slurm_nvl.slurm.accounting import Run, read_runs
 from stories import Supervised, with_spares
 
@@ -349,3 +350,20 @@ def test_a_run_whose_end_a_controller_forgot_lasts_only_until_the_next(site):
     site.run_for(1)
     runs = [run(100, 110, "REQUEUED"), run(111, 0, "RUNNING"), run(120, 200)]
     assert [job["elapsed"] for job in report_of(site, runs)["jobs"]] == [10 + 9 + 80]
+
+
+def test_a_restart_whose_start_slurm_has_erased_is_timed_by_the_journal(site):
+    job = site.start(4)
+    site.cluster.sleep(1000)
+    failed = int(site.time())
+    site.report(min(job.nodes))
+    site.run_for(600)
+    rows = (
+        f"1|ada|gpu|{job.started}|{failed}|REQUEUED|4|r01n[01-04]|",
+        f"1|ada|gpu|None|{failed + 500}|REQUEUED|4|r01n[02-05]|",
+        f"1|ada|gpu|{failed + 510}|{failed + 520}|COMPLETED|4|r01n[02-05]|",
+        f"2|ada|gpu|None|{failed}|CANCELLED by 0|4|None assigned|",
+    )
+    record = report_of(site, filter(None, map(accounting._run, rows)))
+    (incident,), (time,) = record["incidents"], record["jobs"]
+    assert incident["seconds"] < 20 and time["elapsed"] == failed - job.started + 10
