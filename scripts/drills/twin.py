@@ -29,6 +29,7 @@ from slurm_nvl.lab.layout import Spec
 _BOTH_SITES = ("SchedulerParameters=batch_sched_delay=1,bf_interval=1", "MinJobAge=86400")
 _LOOK = 0.1  # seconds between looks at the queue
 _WAVE_LIMIT = 150  # seconds from a wave's last planned end until its jobs must have left
+_PING_LIMIT = 220  # seconds: two rounds of pings, under the default SlurmdTimeout
 _ON_NODES = ("RUNNING", "COMPLETING", "CONFIGURING")
 _QUEUE = ("squeue", "-hr", "-t", "all", "-O", "Name:|,ArrayTaskID:|,State:|,NodeList:|")
 _LOGS = "cd /var/log/slurm; tail -vn +1 daemon.out *watcher*.out slurmctld.log /home/*/*/out*"
@@ -76,6 +77,11 @@ class _Site:
         with contextlib.suppress(TimeoutError):
             wait("the nodes to return", lambda: not self._out_of_service(), limit=10)
         self.left_out |= {node: self._lab.reason(node) for node in self._out_of_service()}
+        wait("Slurm's next ping", self._hears_every_node, limit=_PING_LIMIT)
+
+    def _hears_every_node(self) -> bool:
+        """On either site, Slurm starts no job on a node that was cut off until it has pinged it."""
+        return not any("not_responding" in states for states in self._lab.node_states().values())
 
     def _out_of_service(self) -> list[str]:
         return [node for node, has in self._lab.node_states().items() if has & {"drain", "down"}]
