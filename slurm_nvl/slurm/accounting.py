@@ -60,7 +60,7 @@ def _run(line: str) -> Run | None:
     if len(cells) < 9:
         return None
     job, user, partition, start, end, state, size, nodes, comment = cells
-    erased = not start.isdigit() and state in ("REQUEUED", "NODE_FAIL")
+    erased = not start.isdigit() and nodes != "None assigned"
     start = end if erased else start
     if not (start.isdigit() and size.isdigit()):
         return None

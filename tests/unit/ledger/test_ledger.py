@@ -360,7 +360,7 @@ def test_a_restart_whose_start_slurm_has_erased_is_timed_by_the_journal(site):
     site.run_for(600)
     rows = (
         f"1|ada|gpu|{job.started}|{failed}|REQUEUED|4|r01n[01-04]|",
-        f"1|ada|gpu|None|{failed + 500}|REQUEUED|4|r01n[02-05]|",
+        f"1|ada|gpu|None|{failed + 500}|PREEMPTED|4|r01n[02-05]|",
         f"1|ada|gpu|{failed + 510}|{failed + 520}|COMPLETED|4|r01n[02-05]|",
         f"2|ada|gpu|None|{failed}|CANCELLED by 0|4|None assigned|",
     )
