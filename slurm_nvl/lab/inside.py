@@ -17,7 +17,8 @@ from slurm_nvl.lab.process import Process
 from slurm_nvl.model.errors import LabError, NvlError
 from slurm_nvl.slurm.stepd import is_numbered
 
-_XID = "NVRM: Xid (PCI:0018:01:00): 79, pid=4242, name=python3, GPU has fallen off the bus.\n"
+# The pid varies, or the log after a repair and a second fault could end exactly as the last did.
+_XID = "NVRM: Xid (PCI:0018:01:00): 79, pid={pid}, name=python3, GPU has fallen off the bus.\n"
 _LINK_XID = (
     "NVRM: Xid (PCI:0018:01:00): 149, NETIR_LINK_DOWN  Fatal   XC0 i0 Link 07 (0x0210e5c6 0x0)\n"
 )
@@ -52,7 +53,7 @@ def fail(node: str, how: str) -> None:
         gpus.lose_one(node, layout.Spec.load(layout.SPEC_FILE))
     else:
         with open(layout.kernel_log(node), "a") as log:
-            log.write(_XID)
+            log.write(_XID.format(pid=os.getpid()))
 
 
 def _stall(node: str) -> None:
