@@ -136,7 +136,7 @@ def test_status_why_events_and_metrics_follow_a_recovery(cluster):
     assert (unknown.returncode, "no longer knows job 77" in unknown.stderr) == (1, True)
 
     trail = json.loads(cluster.run("slurm-nvl", "events", "--job", "1", "--json", root=True))
-    kinds = list(dict.fromkeys(event["kind"] for event in trail["events"]))
+    kinds = list(dict.fromkeys(event["kind"] for event in trail["events"] if event["incident"]))
     assert kinds == ["SetFence", "Requeue", "Assign", "DropFence"]
     refused = cluster.attempt("slurm-nvl", "events")
     assert (refused.returncode, "Permission denied" in refused.stderr) == (1, True)

@@ -67,6 +67,7 @@ def test_an_upgrade_finishes_the_recovery_that_the_release_began(release, commit
         now = trail(cluster)
         for old, new in zip(steps, now[: len(steps)], strict=True):
             assert new.items() >= (old | {"outcome": old["outcome"] or "interrupted"}).items()
-        assert (now[-1]["kind"], now[-1]["incident"][:2]) == ("DropFence", "1-")
+        last = [step for step in now if step["incident"]][-1]
+        assert (last["kind"], last["incident"][:2]) == ("DropFence", "1-")
         assert [step["node"] for step in now if step["kind"] == "Drain"] == [first.victim, victim]
         assert drains(cluster) == history

@@ -122,7 +122,7 @@ def test_a_standby_the_scripts_node_and_a_lost_gpu_and_then_the_job_completes(sm
     assert (lab.job(job.id).restarts, lab.drained()) == (0, {job.standbys[0], host, victim})
 
 
-def test_a_retiring_node_is_left_once_the_job_has_saved_its_work(small_site):
+def test_a_retiring_node_is_left_once_the_job_has_saved_its_work(small_site, release):
     lab = small_site
     lab.configure("recovery: {checkpoint_wait: 600}")
     job = StandbyJob(lab, "--nvl-signal=USR2", nodes=4)
@@ -131,8 +131,12 @@ def test_a_retiring_node_is_left_once_the_job_has_saved_its_work(small_site):
     assert job.ranks("0.1") == swapped(job.first, {victim: job.standbys[0]})
     assert lab.run("cat", f"saved-{job.id}") == "saved\n" * 4
     job.wait_until_without(victim)
+    if release == "24.11":  # where the node stays in the job, and so must not be repaired yet
+        assert lab.reason(victim) == "nvl-retiring: Xid 94"
+        job.finish()
     wait("its retirement", lambda: lab.reason(victim) == "nvl: Xid 94")
-    job.finish()
+    if release != "24.11":
+        job.finish()
 
 
 @pytest.fixture
