@@ -95,7 +95,7 @@ def test_the_primary_and_its_daemon_are_killed_in_a_recovery(pair, saved):
     spare = max(lab.spares())
     lab.lab.fail(spare)
     wait("its drain", lab.drained)
-    wait("its record", lambda: spare in lab.read("/var/lib/slurm-nvl/history.json"))
+    wait("its record", lambda: spare in json.loads(lab.read(f"{SHARED}/history.json"))["drains"])
     lab.lab.repair(spare)
     wait("the spares", lambda: len(lab.spares()) == 2)
 
