@@ -22,6 +22,11 @@ _HOLD = 90  # seconds from a job's failure to the verdict on its nodes, at most
 _CUT_OFF = re.compile(r"Unable to (?:confirm allocation|create step) for job \d+: (?!Job|Inv)")
 
 
+def lost_in_a_crash(at: float, crashes: Sequence[float]) -> bool:
+    """Whether a controller that crashed at one of these times may have forgotten that moment."""
+    return any(crash - UNSAVED < at < crash + 1 for crash in crashes)
+
+
 class Row(NamedTuple):
     """One of sacct's. Its times are 0 where it has none."""
 
@@ -47,7 +52,7 @@ class Evidence:
     excused: Counter[str] = field(default_factory=Counter)
 
     def forgotten(self, at: float) -> bool:
-        return any(crash - UNSAVED < at < crash + 1 for crash in self.crashes)
+        return lost_in_a_crash(at, self.crashes)
 
     def launch_was_cut(self, run: Run) -> bool:
         return self._was_cut(run.nodes, run.began)

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from drills import job_logs
 from drills.outages import CUT_RACK, CUTS, Outage, make_cut, plan_cut
-from drills.soak_audit import UNSAVED
+from drills.soak_audit import lost_in_a_crash
 from drills.soak_jobs import Users
 from harness.cluster import Cluster, JobView, wait
 from slurm_nvl.model.marks import Marks
@@ -21,7 +21,7 @@ from slurm_nvl.slurm import output
 # A cut of 40 s and a round of pings that it stalls stay well within this. Slurm's default would
 # only lengthen the wait for the dead nodes that are left to Slurm.
 SLURMD_TIMEOUT = 120
-KILL_FAILS = "kill fails"  # the kind of outage that Slurm itself makes of a cut
+KILL_FAILED = "Kill task failed"  # Slurm's reason for a drain, and so a kind of outage
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "NODE_FAIL", "TIMEOUT")
 
 _SHORT_CUT, _LONG_CUT = (2, 12), (32, 40)  # seconds, on either side of recovery.silence
@@ -31,7 +31,6 @@ _UNNOTICED = 30  # seconds after which an idle node's crash is repaired, though 
 _PATIENCE = 2 * SLURMD_TIMEOUT + 60
 
 _LAUNCH_HOLD, _SECOND_RUN = "launch failed requeued held", "Duplicate jobid"
-_KILL_FAILED = "Kill task failed"
 _UNKILLABLE = 150  # seconds from a cut's end in which Slurm may give that reason, and we see it
 _SETTLING = 8  # seconds in which the daemon checks its drains against a controller that has started
 
@@ -197,7 +196,7 @@ class Faults:
             if view.reason != _LAUNCH_HOLD or marks.restarts or marks.borrow:
                 continue
             for run in job_logs.read(self._lab, job)[-1:]:
-                if any(crash - UNSAVED < run.began < crash + 1 for crash in crashes):
+                if lost_in_a_crash(run.began, crashes):
                     for node in (n for n in run.nodes if self._lab.reason(n) == _SECOND_RUN):
                         self._lab.admin("update", f"NodeName={node}", "State=RESUME")
                     self._lab.admin("release", job)
@@ -210,10 +209,10 @@ class Faults:
         to end, it then takes its tasks for unkillable.
         """
         for node in self._lab.drained() & self.cut_off(_UNKILLABLE) - self.cut_off():
-            if node not in self.broken and self._lab.reason(node) == _KILL_FAILED:
-                self.outages.append(Outage({node}, time.time() - _UNKILLABLE, kind=KILL_FAILS))
+            if node not in self.broken and self._lab.reason(node) == KILL_FAILED:
+                since = time.time() - _UNKILLABLE
                 self._lab.admin("update", f"NodeName={node}", "State=RESUME")
-                self.outages[-1].end, self.outages[-1].harmless = time.time(), True
+                self.outages.append(Outage({node}, since, time.time(), KILL_FAILED, harmless=True))
                 self._counts["nodes that Slurm drained for a step that a cut held up"] += 1
 
     def check_drains(self, settled: bool = False) -> None:
@@ -229,7 +228,7 @@ class Faults:
         for node, states in self._lab.node_states().items():
             if states & {"drain", "down"} and node not in excused:
                 reason = self._lab.reason(node)
-                if settled or reason not in (_SECOND_RUN, _KILL_FAILED):
+                if settled or reason not in (_SECOND_RUN, KILL_FAILED):
                     self.problems.add(f"healthy node {node} was drained: {reason}")
 
     def _origins_of_recoveries(self) -> list[frozenset[str]]:

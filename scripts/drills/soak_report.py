@@ -12,13 +12,18 @@ from typing import Any
 from drills.job_logs import Logs
 from drills.outages import Outage
 from drills.soak_audit import Evidence
-from drills.soak_faults import KILL_FAILS, SLURMD_TIMEOUT
+from drills.soak_faults import KILL_FAILED, SLURMD_TIMEOUT
 from harness.cluster import Cluster
 
 Record = dict[str, Any]
 
-_CAUSES = {"crash": "responding", "set down": "soak", "GPU vanishes": "GPU", "rack": "Xid 149"}
-_CAUSES[KILL_FAILS] = "Kill task failed"
+_CAUSES = {
+    "crash": "responding",
+    "set down": "soak",
+    "GPU vanishes": "GPU",
+    "rack": "Xid 149",
+    KILL_FAILED: KILL_FAILED,
+}
 _SLACK = 1  # seconds: Slurm's times are whole
 _LAUNCH = 2  # seconds from a run's start to its first line, at most
 

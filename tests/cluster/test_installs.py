@@ -47,5 +47,6 @@ def test_an_installed_package_runs_the_tutorial(form, tmp_path):
         lab.down()
 
     assert said.startswith(str(venv))
-    for line in ("16 in rack r03", "r02 ####X############s", "requeue job 1", "2,037"):
+    racks = "16 in rack r02, 16 in rack r03"
+    for line in (racks, "r02 ####X############s", "requeue job 1", "2,037"):
         assert line in said
