@@ -25,7 +25,7 @@ def test_an_array_that_restarts_itself_keeps_no_other_user_waiting(small_site):
     wait("six tasks", lambda: len(site.tasks()) == 6)
     wait_for_reason(site, f"{array}_99", "JobArrayTaskLimit")
     site.write("/tmp/go", "")
-    site.wait_state(f"{array}_0", "COMPLETING")
+    wait("a restart", lambda: any(task.restarts for task in site.jobs().values()))
     assert "nvl-quota" not in site.reservations()
     site.wait_running(site.submit("-N2", user="bob"), limit=15)
     assert "keeps its quota" not in site.run("slurm-nvl", "events", root=True)
