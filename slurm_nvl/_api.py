@@ -6,12 +6,13 @@ from slurm_nvl.daemon.loop import Daemon as Daemon
 from slurm_nvl.daemon.state import read_state as read_state
 from slurm_nvl.inventory import read_inventory as read_inventory
 from slurm_nvl.model.actions import Action as Action, Plan as Plan
+from slurm_nvl.model.causes import Cause as Cause
 from slurm_nvl.model.errors import (
     NvlError as NvlError,
     Refused as Refused,
     SlurmError as SlurmError,
 )
-from slurm_nvl.model.incident import Cause as Cause, Incident as Incident, Phase as Phase
+from slurm_nvl.model.incident import Incident as Incident, Phase as Phase
 from slurm_nvl.model.marks import Marks as Marks
 from slurm_nvl.model.racks import Rack as Rack
 from slurm_nvl.model.reasons import ReasonCode as ReasonCode

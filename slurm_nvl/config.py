@@ -19,6 +19,7 @@ from slurm_nvl.model.settings import Config, Shape
 DEFAULT_PATH = Path(DEFAULT_CONFIG)
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_RETIRED = {"daemon": ["start_from_hook"]}  # keys of earlier releases, which now do nothing
 _Section = TypeVar("_Section")
 
 
@@ -80,8 +81,8 @@ def _section(value: Value, where: str, base: _Section) -> _Section:
     specs = {spec.name: spec for spec in dataclasses.fields(section)}
     changes = {
         name: _setting(given, f"{where}.{name}", specs[name])
-        for name, given in value.fields(where, specs).items()
-        if not (given.is_empty and specs[name].default == "")
+        for name, given in value.fields(where, [*specs, *_RETIRED.get(where, ())]).items()
+        if name in specs and not (given.is_empty and specs[name].default == "")
     }
     changed: _Section = dataclasses.replace(section, **changes)
     return changed

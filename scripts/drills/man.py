@@ -1,4 +1,4 @@
-"""scripts/man: writes man/ from the commands' own help and docs/configuration.md."""
+"""scripts/man: writes man/ from the commands' help and the page of settings, and that of hints."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from click_man.core import generate_man_page
 
 import slurm_nvl
 from slurm_nvl.cli.main import cli
-from slurm_nvl.submit.explain import HELP
+from slurm_nvl.model.hints import HINTS
+from slurm_nvl.submit.explain import help_for
 
 ROOT = Path(__file__).parents[2]
+HINTS_PAGE = ROOT / "docs/reference/hints.md"
 
 
 def _head(name: str, section: int) -> str:
@@ -45,9 +47,9 @@ def pages() -> dict[str, str]:
     for tool in ("sbatch", "salloc", "srun"):
         found[f"nvl-{tool}.1"] = (
             f"{_head(f'nvl-{tool}', 1)}.SH NAME\nnvl-{tool} \\- {tool}, with rack-sized segments\n"
-            f".SH DESCRIPTION\n{_verbatim(HELP.format(tool=tool))}.SH SEE ALSO\n{tool}(1)\n"
+            f".SH DESCRIPTION\n{_verbatim(help_for(tool))}.SH SEE ALSO\n{tool}(1)\n"
         )
-    manual = (ROOT / "docs" / "configuration.md").read_text().partition("\n")[2]
+    manual = (ROOT / "docs/reference/configuration.md").read_text().partition("\n")[2]
     body = ""
     for index, part in enumerate(re.split(r"```yaml\n(.*?)```", manual, flags=re.S)):
         body += _verbatim(part) if index % 2 else _prose(part)
@@ -61,7 +63,18 @@ def _prose(text: str) -> str:
     return ".PP\n" + plain.replace("-", "\\-").replace("\n\n", "\n.PP\n") + "\n.PP\n"
 
 
+def hints_page() -> str:
+    rows = (f"| `{hint.usage}` | `{hint.variable}` | {hint.help} |\n" for hint in HINTS.values())
+    return (
+        "# Hints\n\n"
+        "Give a hint as a flag of `nvl-sbatch`, `nvl-salloc` or `nvl-srun`, as a variable, or on\n"
+        "a `#NVL` line of the script. A flag wins over a variable, and that over a line.\n\n"
+        f"| Flag | Variable | Meaning |\n|---|---|---|\n{''.join(rows)}"
+    )
+
+
 if __name__ == "__main__":
+    HINTS_PAGE.write_text(hints_page())
     folder, wanted = ROOT / "man", pages()
     folder.mkdir(exist_ok=True)
     for old in folder.glob("*.[15]"):

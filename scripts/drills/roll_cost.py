@@ -13,7 +13,9 @@ from collections.abc import Callable
 import click
 
 from slurm_nvl.daemon.roll_call import RollCall
-from slurm_nvl.model.roll_call import INTERVAL, LONGEST, Call, Present, decode, encode
+from slurm_nvl.files.datagrams import LONGEST, decode, encode
+from slurm_nvl.model.protocol import Call, Present
+from slurm_nvl.model.roll_call import INTERVAL
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.silence import Address
 from slurm_nvl.policy.drains.roll import Standing

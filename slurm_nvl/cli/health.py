@@ -12,9 +12,9 @@ from pathlib import Path
 
 import click
 
+from slurm_nvl.agent.checker import Checked, Checker
 from slurm_nvl.cli import common
 from slurm_nvl.files.logs import printable
-from slurm_nvl.health.checker import Checked, Checker
 from slurm_nvl.health.saved import signals_in_files
 from slurm_nvl.model.errors import UsageError
 from slurm_nvl.model.rules import HEALTHY, RETIRING
@@ -81,7 +81,7 @@ def check(
     if checked.unsent:
         common.say(f"slurm-nvl: the verdict was not reported: {checked.unsent}")
     elif drain and checked.needs_drain:
-        from slurm_nvl.daemon.self_drain import drain_self  # slow to import, and rarely needed
+        from slurm_nvl.agent.self_drain import drain_self  # slow to import, and rarely needed
 
         common.say(printable(drain_self(node, config, connect(config))))
     return int(checked.verdict != HEALTHY or bool(checked.unsent))
@@ -110,7 +110,7 @@ def _show(checked: Checked, config: Config, as_json: bool) -> None:
 @common.config_option
 def watch(node: str, kernel_log: Path | None, log_format: str | None) -> None:
     """Follow the kernel log, probe at intervals, and report to the daemon. Run it as root."""
-    from slurm_nvl.health.watch import watch as watch_nodes
+    from slurm_nvl.agent.watcher import watch as watch_nodes
 
     config = common.config()
     if kernel_log:

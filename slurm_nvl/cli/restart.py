@@ -10,12 +10,13 @@ import click
 
 from slurm_nvl.cli import common
 from slurm_nvl.cli.why import job_argument
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.errors import NvlError, SlurmError, UsageError
 from slurm_nvl.model.hostlist import brief
+from slurm_nvl.model.protocol import JobRequest
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.model.spans import span
-from slurm_nvl.model.tags import OWNER, Request
 from slurm_nvl.policy.requests import can_swap, next_restart
 from slurm_nvl.policy.restart import restart_obstacle
 from slurm_nvl.slurm.own_job import OwnJob
@@ -44,7 +45,7 @@ def restart(job: str, without: str) -> None:
     if config.daemon.observe_only or slurm.reservations().pause is not None:
         raise NvlError("slurm-nvl takes no action at present: use 'scontrol requeue'")
     try:
-        slurm.request(found, Request(OWNER, int(time.time()), without))
+        slurm.request(found, JobRequest(found.started, Cause.OWNER, int(time.time()), without))
     except SlurmError as error:
         if found.user != pwd.getpwuid(os.getuid()).pw_name:
             raise NvlError(f"job {job} is {found.user}'s, and only its owner may ask") from error

@@ -11,9 +11,9 @@ import sys
 import click
 
 from slurm_nvl.cli import common
+from slurm_nvl.model.hints import MAX_GPUS
 from slurm_nvl.policy.segments import group_size
 from slurm_nvl.slurm.commands import connect
-from slurm_nvl.submit.hints import MAX_GPUS
 from slurm_nvl.submit.verify import layout
 
 _GPUS = click.IntRange(1, MAX_GPUS)

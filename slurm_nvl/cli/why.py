@@ -15,6 +15,7 @@ from slurm_nvl.cli import common
 from slurm_nvl.daemon.state import read_state
 from slurm_nvl.files.logs import printable
 from slurm_nvl.files.state import StateFile
+from slurm_nvl.job.record_place import beside_output, in_home
 from slurm_nvl.model.errors import NvlError
 from slurm_nvl.model.progress_record import ProgressRecord
 from slurm_nvl.model.settings import Config
@@ -22,7 +23,6 @@ from slurm_nvl.model.snapshot import Job
 from slurm_nvl.slurm.commands import connect
 from slurm_nvl.slurm.own_job import OwnJob
 from slurm_nvl.slurm.privacy import hidden_from_user
-from slurm_nvl.supervisor.record_place import beside_output, in_home
 from slurm_nvl.views.progress import explain_progress
 from slurm_nvl.views.why import explain
 

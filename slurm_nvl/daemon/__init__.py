@@ -1,1 +1,1 @@
-"""The loop that turns plans into Slurm commands, and its journal."""
+"""What runs on the controller, as SlurmUser: the loop, its journal, and the roll call."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from slurm_nvl.daemon.lease import Lease
 from slurm_nvl.daemon.loop import Daemon
+from slurm_nvl.daemon.reminders import Reminders
 from slurm_nvl.daemon.roll_call import RollCall
 from slurm_nvl.daemon.silences import NoRollCall, Silences
 from slurm_nvl.daemon.wakeups import listen
@@ -37,6 +38,7 @@ def installed_daemon(config: Config) -> Daemon:
         lease=lease,
         listen=lambda: listen(port, time),
         call_the_roll=lambda: _roll_call(config),
+        remind=Reminders(CommandBackend(config.daemon.command_timeout).addresses).follow,
     )
 
 

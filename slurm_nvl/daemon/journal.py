@@ -15,16 +15,18 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from slurm_nvl.daemon import journal_v1
-from slurm_nvl.daemon.clock import Clock
 from slurm_nvl.daemon.journal_rows import hide_senseless_rows, is_a_step, say_left_out
 from slurm_nvl.files.state import give_to_folder_owner, set_aside
 from slurm_nvl.files.text import file_errors, is_special, refuse_special
 from slurm_nvl.model.actions import Action, subject_of
+from slurm_nvl.model.causes import Cause
+from slurm_nvl.model.clock import Clock
 from slurm_nvl.model.errors import FileError, HostlistError, JournalError
 from slurm_nvl.model.hostlist import expand, fold
+from slurm_nvl.model.incident import Incident
 from slurm_nvl.model.snapshot import Node
 
 FILE_NAME = "journal.sqlite"
@@ -38,6 +40,8 @@ CREATE TABLE IF NOT EXISTS steps (
 )
 """
 _COLUMNS_OF_VERSION_2 = ("job", "node", "incident", "code", "serves")
+# Earlier releases leave this table alone, and their incidents are not in it.
+_INCIDENTS = "CREATE TABLE IF NOT EXISTS incidents (id TEXT PRIMARY KEY, cause TEXT, outcome TEXT)"
 _NAME_OR_RANGE = re.compile(r"(?:[\w.-]|\[[0-9,-]+])+")
 # A step's outcome, without the reason that may follow it.
 _OUTCOME = "substr({0}.outcome, 1, instr({0}.outcome || ':', ':') - 1)"
@@ -90,6 +94,11 @@ class Step:
         return False
 
 
+class StoredIncident(NamedTuple):
+    cause: str  # the value of a Cause, which may be one of a later release
+    outcome: str  # an Incident's. Empty until it has closed
+
+
 def is_journal(path: Path) -> bool:
     """A pipe is none, and is not read from here."""
     if not path.is_file():
@@ -138,6 +147,15 @@ def read_steps(
         return list(itertools.islice(steps, last if last >= 0 else None))[::-1]
 
 
+def read_incidents(path: Path) -> dict[str, StoredIncident]:
+    """Return each incident's cause and outcome, by its id. Like read_steps, it changes nothing."""
+    with reading(path) as database:
+        if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'incidents'").fetchall():
+            return {}
+        rows = database.execute("SELECT id, cause, outcome FROM incidents").fetchall()
+        return {name: StoredIncident(cause, outcome) for name, cause, outcome in rows}
+
+
 def count_steps(path: Path) -> dict[tuple[str, str], int]:
     """How many steps of each kind have had each outcome. Like read_steps, it changes nothing."""
     with reading(path) as database:
@@ -166,6 +184,7 @@ class Journal:
     def __init__(self, folder: Path, clock: Clock = time) -> None:
         self.path, self._clock = folder / FILE_NAME, clock
         self._taken_over: set[str] | None = None  # the table of that name, once it has been read
+        self._last_stored: tuple[str, StoredIncident] | None = None
 
     def resume(self) -> None:
         """Check that the journal can be written, and close what a killed run left open."""
@@ -176,6 +195,8 @@ class Journal:
 
     def begin(self, action: Action) -> int:
         subject = subject_of(action)
+        if action.incident and not action.incident.is_move:
+            self._store(action.incident)
         step = self._insert(
             at=self._clock.time(),
             kind=type(action).__name__,
@@ -229,6 +250,25 @@ class Journal:
     def steps(self, where: str = "1") -> list[Step]:
         rows, _ = self._execute(f"SELECT * FROM steps WHERE {where} ORDER BY id")
         return [Step(*row) for row in rows]
+
+    def _store(self, incident: Incident) -> None:
+        """Store the incident's cause and outcome, if they have changed.
+
+        A cause that blames something is kept against one that does not, and against that of the
+        closing, which is derived from what little is then left in Slurm.
+        """
+        new = StoredIncident(incident.cause.value, incident.outcome)
+        if self._last_stored == (incident.id, new):
+            return
+        self._execute(_INCIDENTS)
+        _, row = self._execute(
+            "INSERT INTO incidents VALUES (?1, ?2, ?3) ON CONFLICT (id) DO UPDATE SET outcome = ?3,"
+            " cause = CASE WHEN cause = ?4 OR (?2 != ?4 AND ?3 = '') THEN ?2 ELSE cause END",
+            *(incident.id, *new, Cause.JOB_FAILURE.value),
+        )
+        self._last_stored = incident.id, new
+        if row > _KEPT_STEPS:
+            self._execute("DELETE FROM incidents WHERE rowid <= ?", row - _KEPT_STEPS)
 
     def _on_taken_over(self, statement: str, *values: str) -> tuple[list[sqlite3.Row], int]:
         self._execute("CREATE TABLE IF NOT EXISTS taken_over (node TEXT PRIMARY KEY)")

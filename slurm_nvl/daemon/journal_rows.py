@@ -22,6 +22,7 @@ _TABLES = {
     "faults": {_TIME: "at", _TIME_OR_NONE: "until", _TEXT: "node rack cause", _JOBS: "jobs"},
     "signs": {_TIME: "at", _TEXT: "node kind user job", _NODES: "nodes"},
     "spares": {_TIME: "hour idle"},
+    "incidents": {_TEXT: "id cause outcome"},
     "counts": {_COUNT: "steps", _TEXT: "kind outcome"},
 }
 _JOB = re.compile("[^:]+:[0-9]{1,9}")  # with its number of nodes

@@ -16,9 +16,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from slurm_nvl.daemon.clock import Clock
 from slurm_nvl.files.state import give_to_folder_owner, set_aside
 from slurm_nvl.files.text import file_errors, is_special, write_text
+from slurm_nvl.model.clock import Clock
 from slurm_nvl.model.errors import NvlError
 
 _RENEW_AFTER = 5  # seconds

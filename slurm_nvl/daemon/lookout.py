@@ -9,13 +9,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 
-from slurm_nvl.daemon.clock import Clock
 from slurm_nvl.daemon.wakeups import WakeUps
+from slurm_nvl.model.clock import Clock
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.reports import clean_checks, without_report
 from slurm_nvl.model.settings import DaemonSettings
 from slurm_nvl.model.snapshot import Node, Reservations, Snapshot
-from slurm_nvl.model.tags import RESTARTS
 from slurm_nvl.slurm.backend import Backend
 
 _FIRST_GAP = 0.1  # seconds for which wake-ups wait after one that was for nothing
@@ -68,7 +67,7 @@ class Lookout:
     def _has_new_request(self, job_id: str, seen: Snapshot) -> bool:
         with contextlib.suppress(SlurmError):
             job, known = self._slurm.job(job_id), seen.jobs.get(job_id)
-            if job and job.request and job.request.kind in RESTARTS:
+            if job and job.request and job.request.cause:
                 return not known or known.request != job.request
         return False
 

@@ -12,9 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from slurm_nvl.daemon import fast_path
 from slurm_nvl.daemon.alerts import Alerter
-from slurm_nvl.daemon.clock import Clock
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.daemon.lease import Lease, Superseded
 from slurm_nvl.daemon.lock import exclusive
@@ -26,6 +24,7 @@ from slurm_nvl.daemon.steps import Outcome, Steps
 from slurm_nvl.daemon.wakeups import NoWakeUps, WakeUps
 from slurm_nvl.files.state import touch
 from slurm_nvl.model.actions import Action, EndSteps, Plan, Repair, SetSpares
+from slurm_nvl.model.clock import Clock
 from slurm_nvl.model.errors import FileError, JournalError, SlurmError
 from slurm_nvl.model.history import History
 from slurm_nvl.model.incident import Phase
@@ -88,12 +87,14 @@ class Daemon:
         lease: Lease | None = None,
         listen: Callable[[], WakeUps] | None = None,
         call_the_roll: Callable[[], Silences] = NoRollCall,
+        remind: Callable[[Snapshot], None] = lambda snapshot: None,
     ) -> None:
         """`lease` is for a site with backup controllers, and `listen` opens the wake-up port.
 
-        Only a daemon that runs for ever listens, or calls the roll.
+        Only a daemon that runs for ever listens, or calls the roll. `remind` is given each
+        snapshot, for the watchers' reminders.
         """
-        self._call_the_roll = call_the_roll
+        self._call_the_roll, self._remind = call_the_roll, remind
         self._roll_call: Silences = NoRollCall()
         self._config, self._slurm, self._clock = config, backend, clock
         self._lease, self._listen = lease, listen or (lambda: NoWakeUps(clock))
@@ -197,9 +198,7 @@ class Daemon:
     def _pass(self) -> tuple[Snapshot, Pass]:
         if self._lease:
             self._lease.require_free()
-        began = self._clock.monotonic()
         snapshot = self._slurm.snapshot()
-        slow_read = self._clock.monotonic() - began > fast_path.SLOW_READ
         # Only after a read, so that a daemon which cannot reach Slurm leaves the lease to another.
         if self._lease and not self._lease.take():
             self._history = None
@@ -222,6 +221,7 @@ class Daemon:
         proofs.observe(snapshot, self._config, history)
         plan = self._plan(snapshot, history)
         acted, routine = self._carry_out(plan, snapshot, history)
+        self._remind(snapshot)
         self._recorder.observe(snapshot, plan, self._slurm)
         self._journal.follow(was_out, history.out, snapshot.nodes, snapshot.now)
         gathering_alert = self._report(snapshot, plan, history)
@@ -230,10 +230,6 @@ class Daemon:
         )
         if plan.stopped:
             return snapshot, done
-        if slow_read:
-            fast_path.follow_recoveries(
-                snapshot, plan, self._config, self._slurm, self._steps, self._clock
-            )
         fences = (*snapshot.reservations.fences.values(), *snapshot.reservations.moves.values())
         unsettled = any(each.phase is not Phase.CLOSING for each in plan.incidents)
         return snapshot, replace(

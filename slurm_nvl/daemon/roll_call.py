@@ -12,10 +12,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
+from slurm_nvl.files.datagrams import LONGEST, decode, encode
 from slurm_nvl.files.knock import knock
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.hostlist import brief
-from slurm_nvl.model.roll_call import INTERVAL, LONGEST, Call, Present, decode, encode
+from slurm_nvl.model.protocol import Call, Present
+from slurm_nvl.model.roll_call import INTERVAL
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.silence import Address, Silence
 from slurm_nvl.model.snapshot import Snapshot

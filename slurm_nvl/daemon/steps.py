@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
 
-from slurm_nvl.daemon.clock import Clock
-from slurm_nvl.daemon.executor import execute, log_step
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.model.actions import Action, EndSteps, Tell, Warn, subject_of
+from slurm_nvl.model.clock import Clock
 from slurm_nvl.model.errors import NoAnswer, Outdated, SlurmError
 from slurm_nvl.model.history import LONGEST_RETRY
 from slurm_nvl.slurm.backend import Backend
+from slurm_nvl.slurm.executor import execute, log_step
 
 _FIRST_RETRY = 0.1  # seconds
 _log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import select
 import socket
 from typing import Protocol
 
-from slurm_nvl.daemon.clock import Clock
+from slurm_nvl.model.clock import Clock
 
 _MOST_DISCARDED = 10_000  # at a time, so that a flood cannot hold the daemon here
 _MOST_JOBS = 3

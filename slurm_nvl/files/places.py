@@ -10,15 +10,8 @@ CONFIG_VARIABLE = "SLURM_NVL_CONFIG"
 SHIPPED_CONFIG = "nvl-settings.conf"
 SHIPPED_FOLDER = "/run/slurm/conf"  # where slurmd and sackd show what they were sent
 
-# On each compute node. A run of a job is named JOB.START there, by its id and its start time.
-CHECKS_FOLDER = "/run/slurm-nvl"
-ASKED = "asked"  # anyone may leave a file here that is named for a run, and the watcher then probes
-CHECKED = "checked"  # the watcher's answer, by the same name. It is empty unless the node failed
-# A link to ASKED by the same name, for as long as the watcher knows of nothing wrong with the node.
-# So by copying a file through it, a job learns of all its nodes without asking the controller.
-CLEAR = "clear"
-STOPPED = "stopped"  # lists the processes that the watcher has stopped while the node is cut off
-HELD_SUFFIX = ".held"  # on a request that asks for nothing, and says that the run has had its hold
+CHECKS_FOLDER = "/run/slurm-nvl"  # on each compute node; see checks.py
+STOPPED = "stopped"  # in there: the processes that the watcher has stopped while it is cut off
 
 
 def failed_step_mark(job: str, restarts: str) -> str:

@@ -1,1 +1,1 @@
-"""Node probes, and verdicts on their output."""
+"""Node probes, and the readers of their output. Nothing here changes a process or calls Slurm."""

@@ -15,7 +15,7 @@ import time
 import uuid
 from pathlib import Path
 
-from slurm_nvl.files.places import ASKED, CHECKS_FOLDER
+from slurm_nvl.files.checks import ChecksFolder
 from slurm_nvl.files.text import write_text
 from slurm_nvl.lab import boot, gpus, layout, units
 from slurm_nvl.model.errors import LabError, NvlError
@@ -118,7 +118,7 @@ def _wait_until_idle(nodes: list[str]) -> None:
 
 def _wait_for_slurm_nvl(nodes: list[str]) -> None:
     """A watcher makes the folder for requests once it follows its node's kernel log."""
-    watching = f"until [ -d {CHECKS_FOLDER}/{ASKED} ]; do sleep 1; done"
+    watching = f"until [ -d {ChecksFolder().asked} ]; do sleep 1; done"
     for node in nodes:
         boot.administer("timeout", str(_BOOT_LIMIT), "ssh", "-n", node, watching)
     spares = "until scontrol show reservation nvl-spares; do sleep 1; done"

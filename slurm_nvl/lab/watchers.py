@@ -18,9 +18,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
+from slurm_nvl.agent.watcher import POLL, watch
 from slurm_nvl.config import load_config
 from slurm_nvl.files.logs import start_logging
-from slurm_nvl.health.watch import POLL, watch
 from slurm_nvl.lab import layout, services
 from slurm_nvl.lab.process import Process
 from slurm_nvl.model.errors import LabError, NvlError

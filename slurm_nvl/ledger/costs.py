@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from slurm_nvl.ledger.incidents import RESTARTED, SWAPPED, UNDER_WAY, PastIncident, from_runs
+from slurm_nvl.ledger.past_incidents import UNDER_WAY, PastIncident, from_runs
+from slurm_nvl.model.incident import RESTARTED, SWAPPED
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.spans import MID_SECOND
 from slurm_nvl.slurm.accounting import Run

@@ -11,7 +11,7 @@ from pathlib import Path
 from slurm_nvl.daemon import journal
 from slurm_nvl.daemon.records import Records, read_records
 from slurm_nvl.ledger.costs import MOST_JOBS_LISTED, Assumed, Costs
-from slurm_nvl.ledger.incidents import PastIncident, from_journal
+from slurm_nvl.ledger.past_incidents import PastIncident, from_journal
 from slurm_nvl.ledger.report import Report
 from slurm_nvl.model.errors import NvlError, SlurmError
 from slurm_nvl.model.racks import Rack
@@ -30,7 +30,7 @@ def gather(config: Config, length: float, job: str, assumed: Assumed) -> Report:
     if os.access(path, os.R_OK):
         records = read_records(path)
         steps = journal.read_steps(path, since, job=job or None, in_incidents=True)
-        incidents = from_journal(steps, records.faults, now)
+        incidents = from_journal(steps, journal.read_incidents(path), records.faults, now)
     else:
         notes.append(
             "The journal cannot be read here by this user, so incidents are inferred from "

@@ -10,8 +10,8 @@ from typing import Any
 
 from slurm_nvl.daemon.records import Fault, Records
 from slurm_nvl.ledger.costs import CLASSES, ESTIMATED, Costs, JobTime
-from slurm_nvl.ledger.incidents import PastIncident
-from slurm_nvl.model.incident import Cause
+from slurm_nvl.ledger.past_incidents import PastIncident
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.racks import Rack
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.spans import HOUR

@@ -9,12 +9,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlencode
 
+from slurm_nvl.model.causes import Cause, requested_cause
 from slurm_nvl.model.errors import HostlistError
 from slurm_nvl.model.hostlist import expand, fold
 
 PREFIX = "nvl-fence-"
 
-_KEYS = ("origin", "since", "cause", "serves", "signalled", "opened", "ran", "limit", "asked")
+_KEYS = ("origin", "since", "cause", "serves", "signalled", "opened", "ran", "limit")
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Fence:
     origin: frozenset[str]  # where the job ran
     since: int  # the time limits of its recovery or move count from here
     until: int  # Slurm drops it then, unless it is renewed
-    cause: frozenset[str] = frozenset()  # the failed nodes; none until a node has been blamed
+    failed: frozenset[str] = frozenset()  # the nodes to leave; none until one has been blamed
     overlap: bool = False  # it lies inside the site reservation that the job belongs to
     serves: str = ""  # in a defragmentation, the job that room is being made for
     signalled: int = 0  # when the job had its signal to checkpoint
@@ -34,7 +35,7 @@ class Fence:
     # The start and the time limit in seconds of the run on `origin`, if that had a limit.
     ran: int = 0
     limit: int = 0
-    asked: str = ""  # the kind of request that it is for; `cause` is then the node that it names
+    asked: Cause | None = None  # of the request that it is for. `failed` is the node that it names
 
     @property
     def name(self) -> str:
@@ -46,7 +47,7 @@ class Fence:
 
     @property
     def comment(self) -> str:
-        record = {"origin": fold(self.origin), "since": self.since, "cause": fold(self.cause)}
+        record = {"origin": fold(self.origin), "since": self.since, "cause": fold(self.failed)}
         if self.serves:
             record |= {"serves": self.serves, "signalled": self.signalled}
         elif self.signalled:
@@ -56,7 +57,7 @@ class Fence:
         if self.opened:
             record["opened"] = self.opened
         if self.asked:
-            record["asked"] = self.asked
+            record["asked"] = self.asked.value
         return urlencode([*record.items(), *self.unknown], safe="[],")
 
 
@@ -69,6 +70,8 @@ def read_fence(
         return None
     record = dict(parse_qsl(comment))
     pairs = parse_qsl(comment, keep_blank_values=True)
+    asked = requested_cause(record.get("asked", ""))
+    known = (*_KEYS, "asked") if asked else _KEYS  # a later release may have other causes
     try:
         return Fence(
             job,
@@ -77,15 +80,15 @@ def read_fence(
             origin=frozenset(expand(record["origin"])),
             since=int(record["since"]),
             until=until,
-            cause=frozenset(expand(record.get("cause", ""))),
+            failed=frozenset(expand(record.get("cause", ""))),
             overlap=overlap,
             serves=record.get("serves", ""),
             signalled=int(record.get("signalled", 0)),
             opened=int(record.get("opened", 0)),
-            unknown=tuple(pair for pair in pairs if pair[0] not in _KEYS),
+            unknown=tuple(pair for pair in pairs if pair[0] not in known),
             ran=int(record.get("ran", 0)),
             limit=int(record.get("limit", 0)),
-            asked=record.get("asked", ""),
+            asked=asked,
         )
     except (KeyError, ValueError, HostlistError):
         return None

@@ -65,8 +65,18 @@ class History:
     guarded: list[list[int]] = field(default_factory=list)  # each quota guard's start and end
 
     def observe(self, snapshot: Snapshot, settings: ReturnSettings) -> None:
-        """Drains are learnt from Slurm, so those that nodes make themselves count too."""
-        now, nodes = int(snapshot.now), snapshot.nodes.values()
+        """Add what this snapshot shows, and forget what no longer counts."""
+        now = int(snapshot.now)
+        self._follow_drains(snapshot, now)
+        self._follow_reports(snapshot, now)
+        warned = (job for job in snapshot.jobs.values() if job.marks.warned)
+        self.moves |= {f"{job.id}/{job.marks.moves}": job.marks.warned for job in warned}
+        self._follow_guard(snapshot.reservations.guard, now)
+        self._forget_the_old(now, settings)
+
+    def _follow_drains(self, snapshot: Snapshot, now: int) -> None:
+        """Learn the drains from Slurm, so that those which nodes make themselves count too."""
+        nodes = snapshot.nodes.values()
         out = {n.name: self.out.get(n.name) or n.since or now for n in nodes if n.drained_by_us}
         for name in out.keys() - self.out.keys():
             self.drains.setdefault(name, []).append(out[name])
@@ -74,34 +84,36 @@ class History:
                 self.drains_while_down.append(out[name])
         for name in (name for name in out if was_only_cut_off(snapshot.nodes[name])):
             self._forget_drain(name, out[name])
-        self.drains_while_down = [at for at in self.drains_while_down if now - at < HOUR]
+        back = (name for name in self.out.keys() - out.keys() if self.is_blamed(name))
+        self.returned |= dict.fromkeys(back, now)
+        self.out, self.repaired = out, [name for name in self.repaired if name in out]
+        if snapshot.reservations.tripped:
+            self.counted_from = max([self.counted_from, *out.values()])
+
+    def _follow_reports(self, snapshot: Snapshot, now: int) -> None:
+        nodes = snapshot.nodes.values()
         self.failed_while_out = {
             node.name: fault
             for node in nodes
             if node.reason and not (node.in_service or node.drained_by_us)
             if (fault := report_in(node.comment) or self.failed_while_out.get(node.name))
         }
-        back = (name for name in self.out.keys() - out.keys() if self.is_blamed(name))
-        self.returned |= dict.fromkeys(back, now)
+        shared = (n.name for n in nodes if n.comment and (f := fault_in(n.comment)) and f.shared)
+        self.complaining = {name: self.complaining.get(name, now) for name in shared}
+
+    def _forget_the_old(self, now: int, settings: ReturnSettings) -> None:
+        self.drains_while_down = [at for at in self.drains_while_down if now - at < HOUR]
         self.returned = {n: at for n, at in self.returned.items() if now - at < settings.probation}
-        self.out, self.repaired = out, [name for name in self.repaired if name in out]
         start = now - max(settings.forget_after, HOUR)
         self.drains = {
             name: kept
             for name, times in self.drains.items()
-            if (kept := times if name in out else [at for at in times if at > start])
+            if (kept := times if name in self.out else [at for at in times if at > start])
         }
-        shared = (n.name for n in nodes if n.comment and (f := fault_in(n.comment)) and f.shared)
-        self.complaining = {name: self.complaining.get(name, now) for name in shared}
-        if snapshot.reservations.tripped:
-            self.counted_from = max([self.counted_from, *out.values()])
-        warned = (job for job in snapshot.jobs.values() if job.marks.warned)
-        self.moves |= {f"{job.id}/{job.marks.moves}": job.marks.warned for job in warned}
         self.moves = {key: at for key, at in self.moves.items() if now - at < HOUR}
         for refusals in (self.refused_fences, self.refused_requeues):
             for job in [job for job, times in refusals.items() if now - times[-1] > REFUSALS_KEPT]:
                 del refusals[job]
-        self._follow_guard(snapshot.reservations.guard, now)
 
     def _follow_guard(self, guard: Guard | None, now: int) -> None:
         """Record until when the guard stands, which holds even if no daemon sees it again."""

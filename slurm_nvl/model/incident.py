@@ -10,18 +10,13 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from slurm_nvl.model.causes import Cause, traits_of
 from slurm_nvl.model.fence import Fence
-from slurm_nvl.model.reasons import Reason
+from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.snapshot import Job
 from slurm_nvl.model.swaps import Swaps
 
-
-class Cause(Enum):
-    NODE_FAULT = "node-fault"
-    JOB_FAILURE = "job-failure"  # the job ended badly, and no node is to blame so far
-    FRAGMENTATION = "fragmentation"  # it is moved for a waiting job, or it is that job
-    STALL = "stall"  # its watchdog has seen no progress
-    OWNER = "owner"  # 'slurm-nvl restart'
+RESTARTED, SWAPPED = "restarted", "swapped"  # outcomes, which the journal stores
 
 
 class Phase(Enum):
@@ -77,7 +72,16 @@ class Incident:
 
     @property
     def is_requested(self) -> bool:
-        return self.cause in (Cause.STALL, Cause.OWNER)
+        return traits_of(self.cause).requested
+
+    @property
+    def outcome(self) -> str:
+        """How it ends: RESTARTED, SWAPPED, or the code of why it closes. Empty until it does."""
+        if self.phase is Phase.SWAP_CLOSING:
+            return SWAPPED
+        if self.phase is not Phase.CLOSING:
+            return ""
+        return RESTARTED if self.reason.code is ReasonCode.RUNNING else self.reason.code.value
 
     @property
     def handle(self) -> str:

@@ -18,11 +18,15 @@ _TOKEN = re.compile(r"(?:^| )nvl:(\S*)(?: \(nvl: ([^()]*)\))?")
 _JSON_OBJECT = re.compile(r"(\s*\{)(.*)(}\s*)", re.S)
 # The spaces let a release that knows nothing of JSON find the words too.
 _MEMBER = re.compile(r',?"nvl":" (nvl:[^"]*) "(?=}\s*$)')
-_NUMBERS = (
-    *("segment", "group", "restarts", "moved", "priority", "moves", "warned"),
-    *("signal", "leave", "run", "limit", "standby", "tasks", "shun_at"),
-    *("early", "unproven", "counted"),
-)
+# By field: the key that it is stored under.
+_NUMBERS = {
+    name: "moved" if name == "admitted" else name
+    for name in (
+        *("segment", "group", "restarts", "admitted", "priority", "moves", "warned"),
+        *("signal", "leave", "run", "limit", "standby", "tasks", "shun_at"),
+        *("early", "unproven", "counted"),
+    )
+}
 _SWITCHES = {
     name: name.replace("_", "-")
     for name in (
@@ -30,7 +34,7 @@ _SWITCHES = {
         "progressed",
     )
 }
-_KEYS = {*_NUMBERS, *_SWITCHES.values(), *_SWAP_KEYS, "home", "shun", ""}
+_KEYS = {*_NUMBERS.values(), *_SWITCHES.values(), *_SWAP_KEYS, "home", "shun", ""}
 _NO_SWAPS = Swaps()
 
 
@@ -43,7 +47,7 @@ class Marks:
     movable: bool = False
     off: bool = False
     restarts: int = 0  # by us; Slurm's own count includes evictions and the owner's requeues
-    moved: int = 0  # when we last let the job into one of our reservations, or woke it there
+    admitted: int = 0  # when we last let the job into its fence or the spares, or nudged it there
     home: str = ""  # the site's reservation, while the job is in a fence instead
     priority: int = 0  # its own, while it has a higher one to get ahead in that reservation
     note: str = ""  # the last thing that the owner was told
@@ -81,10 +85,8 @@ class Marks:
         items = found[1].split(",")
         given = dict(item.partition("=")[::2] for item in items)
         values: dict[str, Any] = {name: word in given for name, word in _SWITCHES.items()}
-        for name in _NUMBERS:
-            values[name] = (
-                int(given[name]) if re.fullmatch("[0-9]{1,18}", given.get(name, "")) else 0
-            )
+        for name, key in _NUMBERS.items():
+            values[name] = int(given[key]) if re.fullmatch("[0-9]{1,18}", given.get(key, "")) else 0
         rest = comment[: found.start()] + comment[found.end() :]
         return cls(
             **values,
@@ -97,7 +99,8 @@ class Marks:
         )
 
     def __str__(self) -> str:
-        items = [f"{name}={getattr(self, name)}" for name in _NUMBERS if getattr(self, name)]
+        numbers = ((key, getattr(self, name)) for name, key in _NUMBERS.items())
+        items = [f"{key}={number}" for key, number in numbers if number]
         items += [word for name, word in _SWITCHES.items() if getattr(self, name)]
         if self.home:
             items.append(f"home={quote(self.home)}")

@@ -1,9 +1,7 @@
-"""How a node tells the daemon its verdict: a bracketed phrase in its Comment, beside the site's.
+"""The kinds and texts of a NodeReport (protocol.py), and reading one in a node's Comment.
 
-    [nvl KIND: TEXT]
-
-In a failed node's report, TEXT starts with the tag `rules.SHARED_TAG` if the whole rack may have
-the fault. A retiring node's report is a suspect's whose TEXT starts with "retiring: ", so that
+In a failed node's report, the text starts with the tag `rules.SHARED_TAG` if the whole rack may
+have the fault. A retiring node's report is a suspect's whose text starts with "retiring: ", so that
 earlier releases take it for one, and replace or remove it as they would any other.
 """
 
@@ -12,6 +10,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from slurm_nvl.model.protocol import NODE_REPORT, NodeReport
 from slurm_nvl.model.rules import FAILED, IMEX_NEEDS_RECOVERY, RETIRING, SUSPECT, may_be_shared
 from slurm_nvl.model.snapshot import REASON_PREFIX, Node
 
@@ -27,7 +26,7 @@ MISSES_THE_ROLL_CALL, LOST_BY_SLURM, SILENT_SINCE_FAILURE = _SILENCES = (
 )
 
 _RETIRING_TAG = "retiring: "
-_REPORT = re.compile(r" ?\[nvl (failed|suspect|clean): ([^\]]*)]")
+_REPORT = re.compile(NODE_REPORT)
 
 
 class Fault(NamedTuple):
@@ -41,9 +40,15 @@ def report_in(comment: str, kind: str = FAILED) -> str | None:
     found = comment and _REPORT.search(comment)
     if not found:
         return None
-    if found[1] == SUSPECT and found[2].startswith(_RETIRING_TAG):
-        return found[2].removeprefix(_RETIRING_TAG) if kind == RETIRING else None
-    return found[2] if found[1] == kind else None
+    report = NodeReport(*found.groups())
+    if report.kind == SUSPECT and report.text.startswith(_RETIRING_TAG):
+        report = NodeReport(RETIRING, report.text.removeprefix(_RETIRING_TAG))
+    return report.text if report.kind == kind else None
+
+
+def is_on_record(node: Node) -> bool:
+    """Return whether Slurm shows our drain of the node, or any report on it."""
+    return node.drained_by_us or bool(node.comment and _REPORT.search(node.comment))
 
 
 def asks_for_a_drain(comment: str) -> bool:
@@ -99,7 +104,7 @@ def with_report(comment: str, fault: str, kind: str = FAILED) -> str:
     if kind == RETIRING:
         fault, kind = _RETIRING_TAG + fault, SUSPECT
     plain = re.sub(r"[^\w .,:-]", "", fault, flags=re.ASCII)[:100]
-    return f"{without_report(comment)} [nvl {kind}: {plain}]".lstrip()
+    return f"{without_report(comment)} {NodeReport(kind, plain)}".lstrip()
 
 
 def with_report_of(source: str, comment: str) -> str:

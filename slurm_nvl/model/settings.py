@@ -100,7 +100,6 @@ class DaemonSettings:
     state_dir: str = field(default="/var/lib/slurm-nvl", metadata={"path": True})
     poll_interval: float = _number(0.5, 0.05, 60)
     command_timeout: float = _number(15.0, 1, 600)
-    start_from_hook: bool = True
     observe_only: bool = False
     log_format: str = field(default="text", metadata={"one_of": LOG_FORMATS})
     backend: str = field(default="commands", metadata={"one_of": ("commands", "pyslurm")})

@@ -12,10 +12,10 @@ from slurm_nvl.model.closure import Closure
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.guard import Guard
 from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.protocol import Died, JobRequest
 from slurm_nvl.model.racks import Rack
 from slurm_nvl.model.silence import Silence
 from slurm_nvl.model.swaps import JobStep, Swaps
-from slurm_nvl.model.tags import Request
 
 SPARES = "nvl-spares"
 SPARES_LEASE = 365 * 86_400  # seconds: even Slurm's "infinite" is a year
@@ -184,18 +184,26 @@ class Job:
     least_time: float = 0  # --time-min, in seconds
     batch_host: str = ""
     preempted: bool = False
-    exited: bool = False  # it says that its work has ended; see model/tags.py
+    died: Died | None = None  # by its own word, in its present run
     own_comment: str | None = None  # its Comment without a tag, if it has one from any run
-    supervisor_waits: bool = False  # only a step has ended
     steps: tuple[JobStep, ...] = ()  # read only where `needs_steps` says so
     later_tasks: tuple[str, ...] = ()  # the handles of its array's tasks that wait under its id
-    failing: bool = False  # it has `exited`, or says that its work has only just failed
-    request: Request | None = None  # about its present run
+    request: JobRequest | None = None  # about its present run
     may_resize: bool = True  # it can lose a node and run on, with no harm to Slurm or its array
 
     @property
     def array(self) -> str:
         return self.array_task.partition("_")[0]
+
+    @property
+    def exited(self) -> bool:
+        """It says that its script has ended, or the step that its nvl-srun waits to start again."""
+        return self.died in (Died.SCRIPT, Died.STEP)
+
+    @property
+    def failing(self) -> bool:
+        """It has exited, or says that its work has only just failed."""
+        return self.died is not None
 
     @property
     def lost_its_script(self) -> bool:

@@ -12,9 +12,7 @@ from urllib.parse import quote, unquote
 
 from slurm_nvl.model.errors import HostlistError
 from slurm_nvl.model.hostlist import expand, fold
-
-# Ends the name of each step that a supervisor starts, and would start again.
-SUPERVISED = "@nvl"
+from slurm_nvl.model.protocol import SUPERVISED
 
 _TIMES = ("began", "opened", "ends")
 _LISTS = ("left", "leaving", "told", "awaits")

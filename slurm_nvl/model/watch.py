@@ -1,6 +1,6 @@
-"""The flags that say how a job's progress is watched.
+"""The hints that are text, and what they say of how a job's progress is watched.
 
-They are text, so they do not travel with the hints. The watchdog reads them on the script's node,
+They do not go to the controller with the others. The watchdog reads them on the script's node,
 from the job's variables and its script. The wrappers import this at every start.
 """
 
@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from slurm_nvl.model.errors import UsageError
+from slurm_nvl.model.hints import HINTS, Kind
 
-NAMES = ("stall", "startup", "progress", "heartbeat")
-VARIABLES = {f"NVL_{name.upper()}": name for name in NAMES}
+NAMES = tuple(name for name, hint in HINTS.items() if hint.is_text)
 # The wrapper's last word on all of them, as JSON. It names the host that the job was submitted
 # from, so that a job which this one submits does not inherit it.
 WRAPPED = "SLURM_NVL_WATCH"
@@ -39,13 +39,13 @@ class Watch(NamedTuple):
 
 
 def checked(name: str, text: str, spelled: str) -> Flags:
-    """Raises UsageError."""
+    """Return the flag with this value, or raise UsageError. `spelled` is what the user typed."""
     try:
         if not text or len(text) > _LONGEST_TEXT:
             raise ValueError(f"give it a value of 1 to {_LONGEST_TEXT} characters")
-        if name == "progress":
+        if HINTS[name].kind is Kind.PATTERN:
             re.compile(text)
-        elif name != "heartbeat" and 0 < _seconds(text) < _LEAST_STALL:
+        elif HINTS[name].kind is Kind.DURATION and 0 < _seconds(text) < _LEAST_STALL:
             raise ValueError(f"{text!r} is too short: give {_LEAST_STALL}s or more")
     except ValueError as error:
         raise UsageError(f"{spelled}: {error}") from None
@@ -57,9 +57,9 @@ def checked(name: str, text: str, spelled: str) -> Flags:
 
 def from_variables(environment: Mapping[str, str]) -> Flags:
     flags: Flags = {}
-    for variable, name in VARIABLES.items():
-        if text := environment.get(variable):
-            flags |= checked(name, text, variable)
+    for name in NAMES:
+        if text := environment.get(HINTS[name].variable):
+            flags |= checked(name, text, HINTS[name].variable)
     return flags
 
 

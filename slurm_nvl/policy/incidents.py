@@ -13,13 +13,13 @@ from slurm_nvl.model.incident import Incident, Phase
 from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Snapshot
-from slurm_nvl.policy.defrag.incidents import find_moves, open_move
+from slurm_nvl.policy.defrag.moves import find_moves, open_move
 from slurm_nvl.policy.defrag.proposal import MoveProposal
 from slurm_nvl.policy.phases import steps_for
 from slurm_nvl.policy.quota import plan_guard
-from slurm_nvl.policy.recovery.incidents import find_recoveries
+from slurm_nvl.policy.recovery.recoveries import find_recoveries
 from slurm_nvl.policy.restart import nudge_time, renewal_time
-from slurm_nvl.policy.swaps.incidents import find_swaps
+from slurm_nvl.policy.swaps.swap import find_swaps
 
 
 def find_incidents(
@@ -64,9 +64,9 @@ def plan_incidents(
 def first_steps(proposal: MoveProposal, snapshot: Snapshot, config: Config) -> list[Action]:
     """The one sequence that begins a move."""
     job = proposal.job
-    if job and job.array_task.startswith(f"{job.id}_") and not job.marks.moved:
+    if job and job.array_task.startswith(f"{job.id}_") and not job.marks.admitted:
         # An update gives a waiting task a record and an id of its own, which its fence needs.
-        marks = replace(job.marks, moved=int(snapshot.now))
+        marks = replace(job.marks, admitted=int(snapshot.now))
         return [Assign(job, "", marks, code=ReasonCode.ROOM_WANTED)]
     incidents = open_move(proposal, snapshot)
     return [step for incident in incidents for step in steps_for(incident, snapshot, config)]

@@ -24,6 +24,7 @@ from slurm_nvl.model.actions import (
     Tell,
     Warn,
 )
+from slurm_nvl.model.causes import reason_for
 from slurm_nvl.model.fence import PREFIX, Fence
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.incident import Incident, Phase
@@ -32,7 +33,6 @@ from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.policy.loops import with_this_restart
-from slurm_nvl.policy.requests import reason_for
 from slurm_nvl.policy.restart import earliest, keep, needs_nudge, old_run_may_work
 from slurm_nvl.policy.spares.lending import is_test
 from slurm_nvl.policy.swaps import phases as swap_phases
@@ -72,14 +72,14 @@ def steps_for(incident: Incident, snapshot: Snapshot, config: Config) -> list[Ac
     ]
 
 
-def _hold(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+def _keep_fences(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
     """Keep the fences as they should be, and clear borrowers out of them."""
     return [*_fence_steps(incident, snapshot, config), *_evictions(incident, config)]
 
 
 def _stop(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
     """Slurm, or the job itself, may have made the requeue, and so left out what goes with ours."""
-    steps = _hold(incident, snapshot, config)
+    steps = _keep_fences(incident, snapshot, config)
     if incident.failed or incident.is_move or incident.is_requested:
         steps += _deadline_steps(incident, snapshot, config) + postponements(incident, snapshot)
     return steps
@@ -139,7 +139,7 @@ def _signal(incident: Incident, snapshot: Snapshot, config: Config) -> list[Acti
             steps.append(Assign(job, "", replace(marks, leave=leave, run=job.started)))
         steps.append(Warn(job, config.defrag.signal.upper(), config.defrag.signal_to))
     else:
-        steps += _hold(incident, snapshot, config)
+        steps += _keep_fences(incident, snapshot, config)
         if job.marks.leave < now:
             leave = now + int(config.recovery.checkpoint_wait) + _LEAVE_SLACK
             note = f"told to checkpoint, because {incident.reason}"
@@ -175,7 +175,7 @@ def _start(incident: Incident, snapshot: Snapshot, config: Config) -> list[Actio
         inside, held = job.reservation == fence.name, job.priority == 0
         if inside and not held and (incident.short or not needs_nudge(job, now)):
             continue
-        marks = replace(job.marks, moved=now, leave=0, run=0, note=_start_note(incident, job))
+        marks = replace(job.marks, admitted=now, leave=0, run=0, note=_start_note(incident, job))
         priority, minutes = 0, minutes_for(job, fence, snapshot)
         if minutes:
             marks = replace(marks, limit=fence.limit // 60)
@@ -240,7 +240,7 @@ def _close(incident: Incident, snapshot: Snapshot, config: Config) -> list[Actio
 def _bad_news(incident: Incident) -> str:
     fault = Reason(ReasonCode.NODE_FAILED, fold(incident.failed))
     if incident.is_requested:
-        fault = reason_for(incident.cause.value, fold(incident.failed))
+        fault = reason_for(incident.cause, fold(incident.failed))
     elif not incident.failed:
         return ""
     if incident.reason.code in _NOT_RESTARTED:
@@ -279,12 +279,12 @@ def _closing_note(job: Job, snapshot: Snapshot) -> str:
     fence = snapshot.reservations.fences.get(job.id)
     if not (job.on_nodes and fence):
         return job.marks.note
-    if fence.asked and job.started >= job.marks.moved >= fence.since:
-        note = f"restarted because {reason_for(fence.asked, fold(fence.cause))}"
-        if not job.nodes.isdisjoint(fence.cause):
+    if fence.asked and job.started >= job.marks.admitted >= fence.since:
+        note = f"restarted because {reason_for(fence.asked, fold(fence.failed))}"
+        if not job.nodes.isdisjoint(fence.failed):
             note += ", though no node was free to replace that one"
-    elif fence.cause and job.nodes.isdisjoint(fence.cause):
-        note = f"restarted because {Reason(ReasonCode.NODE_FAILED, fold(fence.cause))}"
+    elif fence.failed and job.nodes.isdisjoint(fence.failed):
+        note = f"restarted because {Reason(ReasonCode.NODE_FAILED, fold(fence.failed))}"
     else:
         return job.marks.note
     if job.marks.limit:
@@ -296,7 +296,7 @@ def _marks_after_move(job: Job, incident: Incident, fence: Fence) -> Marks:
     marks, inside = job.marks, job.reservation == fence.name
     if job.id == incident.serves and inside and incident.reason.code is ReasonCode.ROOM_UNUSED:
         return replace(marks, balked=True)
-    signalled_in_vain = marks.warned >= fence.since and marks.warned > marks.moved
+    signalled_in_vain = marks.warned >= fence.since and marks.warned > marks.admitted
     if marks.note and signalled_in_vain and not inside:
         return replace(marks, note=f"its move for job {incident.serves} was called off")
     return marks
@@ -330,17 +330,17 @@ def _evictions(incident: Incident, config: Config) -> list[Action]:
 
 
 HANDLERS: dict[Phase, Handler] = {
-    Phase.AWAITING_VERDICT: _hold,
+    Phase.AWAITING_VERDICT: _keep_fences,
     Phase.REQUEUEING: _requeue,
     Phase.REQUEUEING_UNFENCED: _requeue_unfenced,
-    Phase.PREPARING: _hold,
+    Phase.PREPARING: _keep_fences,
     Phase.SIGNALLING: _signal,
-    Phase.CHECKPOINTING: _hold,
+    Phase.CHECKPOINTING: _keep_fences,
     Phase.LEAVING: _leave,
     Phase.STOPPING: _stop,
-    Phase.AWAITING_NODES: _hold,
+    Phase.AWAITING_NODES: _keep_fences,
     Phase.STARTING: _start,
-    Phase.LAUNCHING: _hold,
+    Phase.LAUNCHING: _keep_fences,
     Phase.CLOSING: _close,
     Phase.SWAP_WAITING: swap_phases.put_off,
     Phase.SWAP_SIGNALLING: swap_phases.signal,

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from slurm_nvl.model.actions import Action, Assign, Plan
+from slurm_nvl.model.actions import Plan
 from slurm_nvl.model.history import History
 from slurm_nvl.model.racks import Rack
-from slurm_nvl.model.reports import asks_for_a_drain
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Snapshot
 from slurm_nvl.policy.defrag.proposal import propose
@@ -18,7 +17,6 @@ from slurm_nvl.policy.drains.returns import plan_returns
 from slurm_nvl.policy.incidents import fences_of, find_incidents, first_steps, plan_incidents
 from slurm_nvl.policy.loops import plan_progress
 from slurm_nvl.policy.recovery import refusals, relaunches
-from slurm_nvl.policy.recovery.incidents import find_recoveries
 from slurm_nvl.policy.requests import plan_requests
 from slurm_nvl.policy.spares.lending import plan_lending
 from slurm_nvl.policy.spares.planner import choose_spares, plan_spares
@@ -108,24 +106,3 @@ def _heed_pause(snapshot: Snapshot, plan: Plan) -> None:
         plan.stop()
         for ending in endings_of_lost_scripts(snapshot):
             plan.add(ending)
-
-
-def plan_starts(snapshot: Snapshot, config: Config) -> list[Action] | None:
-    """The steps that start jobs in their fences, for a snapshot that is fresh only around those.
-
-    None if a whole pass is called for: anything else is due, or no job is about to start.
-    """
-    fences, plan = snapshot.reservations.fences, Plan()
-    names = {name for fence in fences.values() for name in fence.involved}
-    nodes = [snapshot.nodes[name] for name in names if name in snapshot.nodes]
-    if snapshot.reservations.pause is not None or any(asks_for_a_drain(n.comment) for n in nodes):
-        return None
-    failed = {node.name for node in nodes if node.failed}
-    incidents = find_recoveries(snapshot, config, failed, History()) if failed else []
-    if not fences_of(incidents) or any(incident.short for incident in incidents):
-        return None
-    plan_incidents(incidents, snapshot, config, History(), plan)
-    starts = (
-        isinstance(step, Assign) and step.start_at and step.reservation for step in plan.actions
-    )
-    return plan.actions if all(starts) else None

@@ -7,9 +7,10 @@ than `recovery.quota_hold` in any hour.
 from __future__ import annotations
 
 from slurm_nvl.model.actions import Action, DropGuard, Plan, SetGuard
+from slurm_nvl.model.causes import traits_of
 from slurm_nvl.model.guard import Guard
 from slurm_nvl.model.history import History
-from slurm_nvl.model.incident import Cause, Incident, Phase
+from slurm_nvl.model.incident import Incident, Phase
 from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
@@ -60,7 +61,7 @@ def plan_guard(
 
 def _at_risk(incident: Incident) -> bool:
     """Not while it waits for room, which may take minutes that the whole queue would lose."""
-    if incident.cause is not Cause.NODE_FAULT or incident.phase not in _AT_RISK:
+    if not traits_of(incident.cause).keeps_quota or incident.phase not in _AT_RISK:
         return False
     return bool(incident.fences and incident.jobs) and not incident.short
 

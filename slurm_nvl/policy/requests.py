@@ -1,39 +1,33 @@
-"""What jobs and their owners ask for (model/tags.py): which restarts are granted, and the rest."""
+"""What jobs and their owners ask for (a JobRequest): which restarts are granted, and the rest."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
-from slurm_nvl.model import tags
 from slurm_nvl.model.actions import Accuse, Action, Plan, RestoreComment, Tell
+from slurm_nvl.model.causes import reason_for
+from slurm_nvl.model.protocol import JobRequest, Notice
 from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.reports import accusation, without_report
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
-from slurm_nvl.model.tags import Request
 from slurm_nvl.policy.restart import restart_obstacle
 from slurm_nvl.policy.swaps.lineup import lineup_of
 
 LASTS = 300  # seconds after which a request that nothing has come of is dropped
 
 _TOLD = {
-    tags.QUIET: ReasonCode.QUIET,
-    tags.STORAGE: ReasonCode.STORAGE_WAIT,
-    tags.FUTILE: ReasonCode.RESTARTS_FUTILE,
-    tags.BLIND: ReasonCode.NOT_WATCHED,
+    Notice.QUIET: ReasonCode.QUIET,
+    Notice.STORAGE: ReasonCode.STORAGE_WAIT,
+    Notice.FUTILE: ReasonCode.RESTARTS_FUTILE,
+    Notice.BLIND: ReasonCode.NOT_WATCHED,
 }
 
 
-def reason_for(kind: str, node: str = "") -> Reason:
-    if kind == tags.STALL:
-        return Reason(ReasonCode.STALLED_ON, node) if node else Reason(ReasonCode.STALLED)
-    return Reason(ReasonCode.ASKED_WITHOUT, node) if node else Reason(ReasonCode.ASKED)
-
-
-def granted(job: Job, snapshot: Snapshot, config: Config) -> Request | None:
+def granted(job: Job, snapshot: Snapshot, config: Config) -> JobRequest | None:
     """The restart or swap that the job is to have now. A node that it cannot leave is left out."""
     request = job.request
-    if not (request and request.kind in tags.RESTARTS and _stands(job, snapshot, config)):
+    if not (request and request.cause and _stands(job, snapshot, config)):
         return None
     if request.node not in snapshot.rack_of or request.node not in job.nodes - job.required:
         request = request._replace(node="")
@@ -51,7 +45,7 @@ def can_swap(job: Job, node: str, snapshot: Snapshot) -> bool:
 
 def next_restart(job: Job, config: Config) -> float:
     """The earliest that a request may have it requeued."""
-    return job.marks.moved + config.stalls.restart_gap if job.marks.restarts else 0
+    return job.marks.admitted + config.stalls.restart_gap if job.marks.restarts else 0
 
 
 def _stands(job: Job, snapshot: Snapshot, config: Config) -> bool:
@@ -83,7 +77,7 @@ def _answer(job: Job, snapshot: Snapshot, config: Config, plan: Plan) -> list[Ac
     request, done = job.request, RestoreComment(job, code=ReasonCode.REQUEST_OVER)
     if not (request and _stands(job, snapshot, config)):
         return [done]
-    if request.kind in _TOLD:
+    if isinstance(request.kind, Notice):
         reason = Reason(_TOLD[request.kind])
         return [Tell(job, str(reason), code=reason.code), done]
     if obstacle := restart_obstacle(job, config):

@@ -41,7 +41,7 @@ def needs_nudge(job: Job, now: int) -> bool:
 
 
 def nudge_time(job: Job, now: int) -> int:
-    return job.marks.moved + (1 if now - job.submitted < _NUDGE_SECONDS else _NUDGE_SECONDS)
+    return job.marks.admitted + (1 if now - job.submitted < _NUDGE_SECONDS else _NUDGE_SECONDS)
 
 
 def restart_obstacle(job: Job, config: Config) -> Reason | None:

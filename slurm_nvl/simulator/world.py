@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.protocol import SUPERVISED
 from slurm_nvl.model.racks import Rack
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job
 from slurm_nvl.model.spans import YEAR
-from slurm_nvl.model.swaps import SUPERVISED, JobStep
+from slurm_nvl.model.swaps import JobStep
 from slurm_nvl.policy.swaps.lineup import Lineup
 from slurm_nvl.simulator.free_nodes import FreeNodeIndex
 from slurm_nvl.simulator.jobs import Work

@@ -10,7 +10,7 @@ import sys
 from importlib import resources
 from pathlib import Path
 
-from slurm_nvl.files.places import CHECKS_FOLDER, SHIPPED_CONFIG
+from slurm_nvl.files.places import SHIPPED_CONFIG
 from slurm_nvl.model.settings import Config
 
 HOOKS = {"TaskEpilog": "task-epilog.sh", "Epilog": "epilog-node.sh"}
@@ -59,7 +59,6 @@ def render_hook(
         "CHAINED": shlex.quote(chained),
         "STATUS": shipped("ask-status.sh") if run_in_job and name == HOOKS["Epilog"] else "",
         "NOTED": "" if accounted else "noted",
-        "CHECKS": CHECKS_FOLDER,
         "GRACE": str(math.ceil(config.recovery.fault_grace)),
         "PROBING": str(math.ceil(config.health.probe_timeout)),
     }

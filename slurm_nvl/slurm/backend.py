@@ -26,9 +26,6 @@ class Backend(Protocol):
     def snapshot(self) -> Snapshot:
         """The whole cluster. Nodes that look free are never seen without their fence."""
 
-    def refreshed(self, old: Snapshot, fences: Collection[Fence]) -> Snapshot:
-        """With the reservations and these fences' nodes and jobs read anew. The rest may be old."""
-
     def nodes(self) -> dict[str, Node]:
         """Every node that is in a partition, by name."""
 

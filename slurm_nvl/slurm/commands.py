@@ -14,7 +14,6 @@ from dataclasses import replace
 from typing import TypeVar
 
 from slurm_nvl.model.errors import HostlistError, JobEnded, NoAnswer, SlurmError
-from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.hostlist import expand, fold
 from slurm_nvl.model.racks import Rack, Topology, cut_to
 from slurm_nvl.model.settings import Config, DaemonSettings
@@ -33,7 +32,6 @@ _Item = TypeVar("_Item")
 _DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL|SCANCEL)_\w+|SLURM_(CLUSTERS|JSON|YAML|TOPO_LEN)")
 # 'scontrol show topology' and 'scancel --ctld' say this, and exit with 0.
 _FAILS_WITH_0 = re.compile(r"(slurm_load_topo error|Kill job error).*")
-_MOST_ASKED_SINGLY = 16
 _VERSION_LASTS = 600  # seconds, as the daemon may outlive an upgrade of Slurm
 # From the first of these until before the second, Slurm cancels a heterogeneous job whose srun ends
 # its step, which srun does at a requeue: _foreach_kill_hetjob_step drops the step's number.
@@ -94,22 +92,6 @@ class CommandBackend(Scontrol):
     def _cancels_at_a_requeue(self) -> bool:
         first, mended = _CANCELS_AT_A_REQUEUE
         return first <= self._version < mended
-
-    def refreshed(self, old: Snapshot, fences: Collection[Fence]) -> Snapshot:
-        now, names = time.time(), {node for fence in fences for node in fence.involved}
-        nodes = {**old.nodes, **self.nodes(f"--nodes={fold(names)}")}
-        asked = {fence.job for fence in fences}
-        asked.update(job.id for name in names for job in old.occupants.get(name, ()))
-        if len(asked) > _MOST_ASKED_SINGLY:
-            jobs = {number: self._with_may_resize(job) for number, job in self.jobs().items()}
-            return Snapshot(now, old.racks, nodes, jobs, self.reservations())
-        jobs = dict(old.jobs)
-        for number in asked:  # one at a time, or squeue would fetch every job
-            if job := self.job(number):
-                jobs[number] = self._with_may_resize(job)
-            else:
-                jobs.pop(number, None)
-        return Snapshot(now, old.racks, nodes, jobs, self.reservations())
 
     def racks(self, nodes: Collection[str]) -> tuple[Rack, ...]:
         return cut_to(self.topology().blocks, nodes)

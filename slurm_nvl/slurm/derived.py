@@ -12,7 +12,7 @@ from slurm_nvl.files.spawn import output_of
 _PATIENCE = 60  # seconds. While the controller is away, the job could not end anyway
 _ACCOUNTING_LIMIT = 3  # seconds
 _NOT_THE_JOBS = ("evidence@nvl", "standbys@nvl")  # the names of steps that we run beside its work
-_FAILING = "nvl-failing="
+_FAILING = "nvl-failing="  # Died.WORK of model/protocol.py, which most exits need not import
 _KILLED = "0:9"
 
 

@@ -17,11 +17,11 @@ from typing import Generic, TypeVar
 from slurm_nvl.model.errors import HostlistError
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.protocol import Death, JobRequest, read_comment
 from slurm_nvl.model.racks import Rack, Topology
 from slurm_nvl.model.snapshot import UNREADABLE, Job, Node, Reservation, Reservations
 from slurm_nvl.model.spans import read_clock
 from slurm_nvl.model.swaps import JobStep
-from slurm_nvl.model.tags import EXITED_TAG, FAILING_TAG, STOPPED_TAG, TAGS, request_in
 from slurm_nvl.slurm.reservations import Listed, told_apart
 
 NODE_FIELDS = (
@@ -110,8 +110,8 @@ def by_id(found: Iterable[Job]) -> dict[str, Job]:
 
 def job(row: Row) -> Job:
     task, started = row["ArrayTaskID"], _leading_number(row.get("StartTime", ""))
-    tag, _, own_comment = row.get("Comment", "").partition(" ")
-    exited = tag in (f"{EXITED_TAG}{started}", f"{STOPPED_TAG}{started}")
+    tag, own_comment = read_comment(row.get("Comment", ""))
+    tag = tag if tag and tag.run == started else None
     return Job(
         id=str(int(row["JobID"])),
         state=row["State"],
@@ -145,11 +145,9 @@ def job(row: Row) -> Job:
         least_time=_seconds(row.get("MinTime", "0:00")),
         batch_host=row.get("BatchHost", ""),
         preempted=bool(_leading_number(row.get("PreemptTime", ""))),
-        exited=exited,
-        own_comment=own_comment if tag.startswith(TAGS) else None,
-        failing=exited or tag == f"{FAILING_TAG}{started}",
-        request=request_in(tag, started),
-        supervisor_waits=tag == f"{STOPPED_TAG}{started}",
+        died=tag.what if isinstance(tag, Death) else None,
+        request=tag if isinstance(tag, JobRequest) else None,
+        own_comment=own_comment,
     )
 
 

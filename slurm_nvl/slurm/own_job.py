@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slurm_nvl.model.errors import SlurmError
+from slurm_nvl.model.protocol import JobRequest, Tag, Wake
 from slurm_nvl.model.snapshot import Job
-from slurm_nvl.model.tags import Request
 from slurm_nvl.slurm import output
 from slurm_nvl.slurm.backend import controller_start
 from slurm_nvl.slurm.commands import CommandBackend
@@ -42,10 +42,6 @@ class OwnJob(CommandBackend):
         own = (job for job in found if job_id in (job.id, job.het_leader))
         return sorted(own, key=lambda job: int(job.id))
 
-    def leave_file(self, job: Job, path: str) -> bool:
-        """Make a file of this name on each of the job's nodes. False unless all of them have it."""
-        return not self.nodes_refusing(job, path)
-
     def nodes_refusing(self, job: Job, path: str) -> frozenset[str]:
         """Make a file of this name on each of the job's nodes, and give those that may lack it.
 
@@ -74,18 +70,18 @@ class OwnJob(CommandBackend):
         rows = self._read(reader, "squeue", f"--jobs={job.id}")
         return next((row["Comment"] for row in rows if row["JobID"] == job.id), "")
 
-    def tag(self, job: Job, tag: str) -> str:
-        """Put this before the job's own comment, in place of any other tag. Gives that comment."""
+    def tag(self, job: Job, tag: Tag) -> str:
+        """Put this before the job's own comment, in place of any other tag. Return that comment."""
         comment = self.comment(job) if job.own_comment is None else job.own_comment
         self.update_job(job, comment=f"{tag} {comment}".rstrip())
         return comment
 
-    def request(self, job: Job, request: Request) -> None:
-        self.tag(job, request.tag(job.started))
+    def request(self, job: Job, request: JobRequest) -> None:
+        self.tag(job, request)
         if self._wake_port:
             from slurm_nvl.slurm.wake import wake_daemons
 
-            wake_daemons(self._wake_port, job.id)
+            wake_daemons(self._wake_port, Wake(job.id))
 
     def heir_of(self, job: Job, session: int, since: float) -> str:
         """Return the id of a new job with this one's name or script, sent from this Unix session.

@@ -6,14 +6,17 @@ import contextlib
 import socket
 
 from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.protocol import Wake
 from slurm_nvl.slurm.conf import read_own_controllers
 
+_FOR_NO_JOB = Wake()
 
-def wake_daemons(port: int, job: str = "") -> None:
-    """Send each controller a datagram. `job` is the id of one that has a request in its Comment."""
+
+def wake_daemons(port: int, message: Wake = _FOR_NO_JOB) -> None:
+    """Send each controller a datagram. It is plain text, so that a hook needs no library for it."""
     with contextlib.suppress(FileError):
         for address in read_own_controllers().addresses:
             with contextlib.suppress(OSError, UnicodeError):
                 for family, kind, *_, to in socket.getaddrinfo(address, port, 0, socket.SOCK_DGRAM):
                     with contextlib.suppress(OSError), socket.socket(family, kind) as sender:
-                        sender.sendto(job.encode() or b"wake", to)
+                        sender.sendto(message.job.encode() or b"wake", to)

@@ -7,28 +7,20 @@ import os
 import shlex
 from collections.abc import Sequence
 
+from slurm_nvl.model.hints import HINTS
 from slurm_nvl.submit.request import Part, Submission
 
-HELP = """\
-Usage: nvl-{tool} [--nvl-OPTION...] {tool}'s own arguments
-
-  --nvl-tp N, --nvl-cp N   GPUs in a tensor-parallel and a context-parallel group
-  --nvl-ep N, --nvl-etp N  the same for experts, and for tensors within an expert
-  --nvl-full-rack          use a rack's spares too, and go without their protection
-  --nvl-standby K          hold K more nodes in each segment, for nvl-srun to swap in
-  --nvl-borrow             also run on idle spares, and be requeued when one is needed
-  --nvl-movable            agree to be signalled and restarted on other nodes, to free a rack
-  --nvl-signal [B:]SIG     the signal on which it checkpoints, if not that of --signal; or none
-  --nvl-stall DURATION     restart the job when it has shown no progress for so long, such as 5m
-  --nvl-progress REGEX     only the lines of its output that match this are progress
-  --nvl-heartbeat FILE     a touch of this file is progress; %j is the job's id
-  --nvl-startup DURATION   the time that it may take to get under way
-  --nvl-off                choose no segment
-  --nvl-explain[=json]     show what would be submitted, and submit nothing
-
-They also work on '#NVL' lines of a script, and as NVL_TP, NVL_FULL_RACK and so on.
-"""
 _CAVEAT = "only its size was checked, not its CPUs, limits or other options: --test-only asks Slurm"
+
+
+def help_for(tool: str) -> str:
+    rows = [(hint.usage, hint.help) for hint in HINTS.values()]
+    rows.append(("--nvl-explain[=json]", "show what would be submitted, and submit nothing"))
+    return (
+        f"Usage: nvl-{tool} [--nvl-OPTION...] {tool}'s own arguments\n\n"
+        + "".join(f"  {usage:24} {text}\n" for usage, text in rows)
+        + "\nThey also work on '#NVL' lines of a script, and as NVL_TP, NVL_FULL_RACK and so on.\n"
+    )
 
 
 def shown(words: Sequence[str]) -> str:

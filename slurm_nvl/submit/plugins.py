@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 
+from slurm_nvl.model import hints
 from slurm_nvl.slurm import accounting_jam
 from slurm_nvl.submit.policy import Policy
 
@@ -39,6 +40,11 @@ def render_plugin(
         "shares_gpus": version >= _SHARES_GPUS_FROM,
         "may_resize": version >= accounting_jam.MENDED_IN,
         "slurm_uid": slurm_uid,
+        "hints": dict(enumerate(map(_row, hints.HINTS.values()), 1)),
+        "max_gpus": hints.MAX_GPUS,
+        "max_standby": hints.MAX_STANDBY,
+        "signals": hints.SIGNALS,
+        "to_script": hints.TO_SCRIPT,
         "site_plugin": site_plugin and str(site_plugin),
     }
     if site_source is not None:
@@ -46,6 +52,11 @@ def render_plugin(
     folder = resources.files(__package__) / "lua"
     parts = [(folder / f"{part}.lua").read_text("utf-8") for part in (*_SHARED_PARTS, name)]
     return "\n".join([HEADER, f"local settings = {_lua(settings)}\n", *parts])
+
+
+def _row(hint: hints.Hint) -> dict[str, object]:
+    kind = "TEXT" if hint.is_text else hint.kind.name
+    return {"name": hint.name, "variable": hint.variable, "kind": kind, "marked": hint.marked}
 
 
 def _lua(value: object) -> str:

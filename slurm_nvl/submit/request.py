@@ -98,7 +98,7 @@ class Submission:
         request = Request(
             sizes.node_counts(options, limits.gpus_per_node),
             own,
-            group_size(*(given.get(name, 0) for name in hints.NUMBERS)),
+            group_size(*(given.get(name, 0) for name in ("tp", "cp", "ep", "etp"))),
             bool(given.get("full-rack")),
             bool(given.get("off")),
             sizes.gpus_per_node(options),

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from slurm_nvl.job.launch import StepRequest
 from slurm_nvl.model.errors import UsageError
 from slurm_nvl.submit import sizes
 from slurm_nvl.submit.options import CommandLine
-from slurm_nvl.supervisor.launch import StepRequest
 
 _COUNTS = ("nodes", "ntasks", "ntasks-per-node")
 _REFUSED = (

@@ -90,8 +90,8 @@ class _Wrapper:
         return bool(in_it) and not (line.explain or "SLURM_NVL_ATTEMPT" in os.environ)
 
     def _supervise(self, line: CommandLine) -> None:
+        from slurm_nvl.job.supervisor import supervise
         from slurm_nvl.submit.supervised import step_request
-        from slurm_nvl.supervisor.swaps import supervise
 
         given = hints.from_environment(os.environ) | line.components[0].hints
         environment = {os.fsdecode(k): os.fsdecode(v) for k, v in _original_environment().items()}
@@ -185,9 +185,9 @@ class _Wrapper:
 
     def _help(self, first: Component) -> None:
         if "version" not in first.options and os.path.basename(sys.argv[0]) != self._tool.name:
-            from slurm_nvl.submit.explain import HELP
+            from slurm_nvl.submit.explain import help_for
 
-            print(HELP.format(tool=self._tool.name), flush=True)
+            print(help_for(self._tool.name), flush=True)
             if not _real(self._tool.name):
                 return
         self._become(first.words)

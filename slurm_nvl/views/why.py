@@ -6,17 +6,17 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from slurm_nvl.model.causes import reason_for
 from slurm_nvl.model.history import History
 from slurm_nvl.model.hostlist import brief
 from slurm_nvl.model.settings import Config
-from slurm_nvl.model.snapshot import SPARES, Job, Snapshot
+from slurm_nvl.model.snapshot import REASON_PREFIX, SPARES, Job, Snapshot
 from slurm_nvl.model.spans import span
-from slurm_nvl.model.tags import RESTARTS
 from slurm_nvl.policy.defrag.eligible_nodes import EligibleNodes
 from slurm_nvl.policy.defrag.proposal import agrees_to_move, propose
-from slurm_nvl.policy.requests import reason_for
 from slurm_nvl.policy.spares.lending import is_borrower
-from slurm_nvl.policy.swaps.lineup import lineup_of
+from slurm_nvl.policy.swaps.lineup import Lineup, lineup_of
+from slurm_nvl.policy.swaps.phases import RUNS_ON
 from slurm_nvl.views.overview import retiring_nodes, survey
 
 _REASONS = {
@@ -91,8 +91,7 @@ def _segment(job: Job, config: Config) -> str:
 def _standbys(job: Job, snapshot: Snapshot) -> Iterator[str]:
     if not job.has_standbys:
         return
-    if job.swaps.left:
-        yield f"It has gone on without {brief(job.swaps.left)}, and with no requeue."
+    yield from _past_swaps(job, snapshot)
     if job.swaps.leaving:
         yield f"It is leaving {brief(job.swaps.leaving)}."
     lineup = lineup_of(job, snapshot)
@@ -103,6 +102,18 @@ def _standbys(job: Job, snapshot: Snapshot) -> Iterator[str]:
         yield f"It has no standby left in {', '.join(sorted(bare))}, so a fault there is a requeue."
 
 
+def _past_swaps(job: Job, snapshot: Snapshot) -> Iterator[str]:
+    lineup = Lineup(snapshot.racks, job.swaps.origin, job.marks, job.shunned)
+    for name in job.swaps.left:
+        node, said = snapshot.nodes.get(name), f"{name} has left it"
+        if node and node.failed:
+            fault, age = node.reason.removeprefix(REASON_PREFIX), max(snapshot.now - node.since, 1)
+            said = f"{name} failed ({fault}) {span(age)} ago"
+        standby = lineup.standby_for(name) if name in lineup.working else None
+        yield f"{said}, and standby {standby} replaced it." if standby else f"Standby {said}."
+        lineup.drop([name])
+
+
 def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Iterator[str]:
     held = snapshot.reservations
     fence = held.fences.get(job.id) or held.moves.get(job.id)
@@ -110,9 +121,9 @@ def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Ite
         doing = "Jobs are being moved for it" if fence.serves == job.id else "It is being moved"
         yield f"{doing}, and it will start on {brief(fence.nodes)}."
     elif fence:
-        cause = f"{brief(fence.cause)} failed" if fence.cause else "It ended with an error"
+        cause = f"{brief(fence.failed)} failed" if fence.failed else "It ended with an error"
         if fence.asked:
-            cause = f"It is requeued because {reason_for(fence.asked, brief(fence.cause))}"
+            cause = f"It is requeued because {reason_for(fence.asked, brief(fence.failed))}"
         yield f"{cause}, and {brief(fence.nodes)} are kept for its restart."
     if job.at_requeue_limit:
         yield "Slurm holds it after too many failed launches, until an administrator releases it."
@@ -175,9 +186,9 @@ def _restarts(job: Job, snapshot: Snapshot, config: Config) -> Iterator[str]:
     if marks.restarts:
         times = "once" if marks.restarts == 1 else f"{marks.restarts} times"
         yield f"slurm-nvl has requeued it {times}."
-    if job.request and job.request.kind in RESTARTS:
-        yield f"It is yet to be restarted: {reason_for(job.request.kind, job.request.node)}."
-    if marks.note:
+    if job.request and job.request.cause:
+        yield f"It is yet to be restarted: {reason_for(job.request.cause, job.request.node)}."
+    if marks.note and not (job.has_standbys and marks.note.startswith(RUNS_ON)):  # said above
         yield f"slurm-nvl's latest message: {marks.note}."
     if job.state not in ("RUNNING", "PENDING"):
         return

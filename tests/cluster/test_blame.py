@@ -222,7 +222,7 @@ Checker.check_after_failure = lambda checker: time.sleep(8) or _at_once(checker)
 
 
 def test_a_hold_lasts_until_watchers_that_are_short_of_cpu_have_answered(small):
-    checker = "/opt/slurm-nvl/slurm_nvl/health/checker.py"
+    checker = "/opt/slurm-nvl/slurm_nvl/agent/checker.py"
     small.write(checker, small.read(checker) + SLOW_WATCHER)
     small.configure("recovery: {fault_grace: 2}\nhealth: {}")  # which restarts the watchers
     story = Story(small, nodes=2)

@@ -26,7 +26,8 @@ def report_fault(cluster, node):
 
 
 def without_daemon(cluster, config=""):
-    cluster.configure(f"daemon: {{start_from_hook: false}}\n{config}")
+    if config:
+        cluster.configure(config)
     cluster.lab.service("daemon", "stop")
 
 
@@ -176,10 +177,15 @@ def test_overlapping_runs_recover_once_and_a_dry_run_not_at_all(cluster):
     assert (cluster.job(story.job).state, cluster.job(story.job).restarts) == ("RUNNING", 1)
 
 
-@pytest.mark.parametrize("bug", ["raise SystemExit(3)", "import time; time.sleep(9999)"])
-def test_a_bug_in_our_hook_neither_drains_nor_stalls_a_node(cluster, bug):
-    cluster.write("/opt/slurm-nvl/slurm_nvl/daemon/hook.py", bug)
-    cluster.write("/opt/slurm-nvl/slurm_nvl/supervisor/hold.py", "raise SystemExit(3)")
+@pytest.mark.parametrize(
+    ("module", "bug"),
+    [("epilog", "raise SystemExit(3)"), ("fence", "import time; time.sleep(999)")],
+)
+def test_a_bug_in_our_hook_neither_drains_nor_stalls_a_node(cluster, module, bug):
+    cluster.write(f"/opt/slurm-nvl/slurm_nvl/agent/{module}.py", bug)
+    # So that a job which is this short gets a fence.
+    cluster.run("sed", "-i", "/^TaskEpilog=/d", "/etc/slurm/slurm.conf", root=True)
+    cluster.write("/opt/slurm-nvl/slurm_nvl/job/hold.py", "raise SystemExit(3)")
     story = Story(cluster)
     cluster.wait_for_age(story.job, 3)
     story.add_rival()
@@ -187,20 +193,6 @@ def test_a_bug_in_our_hook_neither_drains_nor_stalls_a_node(cluster, bug):
     wait("the rival to get the nodes", lambda: cluster.job(story.rival).state != "PENDING")
     cluster.wait_state(story.job, "FAILED")
     assert cluster.drained() == set()
-
-
-def test_where_reading_is_slow_the_job_starts_within_one_pass(cluster):
-    without_daemon(cluster)
-    story = Story(cluster)
-    report_fault(cluster, min(story.nodes))
-    script = (
-        "import slurm_nvl as nvl; from slurm_nvl.daemon import fast_path\n"
-        "fast_path.SLOW_READ, fast_path.LONGEST = 0, 60\n"
-        "nvl.Daemon(config := nvl.load_config(), nvl.connect(config)).one_pass()"
-    )
-    cluster.run("python3", "-c", script, root=True)
-    job = cluster.job(story.job)
-    assert (job.state, story.nodes - job.nodes) == ("RUNNING", {min(story.nodes)})
 
 
 def test_a_job_whose_fence_slurm_refuses_is_requeued_without_one(cluster):

@@ -29,6 +29,26 @@ def test_with_wake_ups_switched_off_a_job_is_recovered_all_the_same(small_site, 
     assert Story(small_site, nodes=4).fail(1, order).kept_racks
 
 
+def test_a_watcher_asks_slurm_only_while_something_is_on_record_about_its_node(small):
+    lab = small
+    lab.write("/etc/slurm/count.sh", '#!/bin/sh\necho "$SLURMD_NODENAME" >>/tmp/checks\n', "755")
+    lab.configure("health: {interval: 1, scripts: {count: /etc/slurm/count.sh}}")
+    lab.lab.service("daemon", "stop")  # whose own calls would be counted
+
+    def check_each_node(times):
+        lab.write("/tmp/checks", "")
+        wait("checks", lambda: all(map(lab.read("/tmp/checks").count, lab.lab.spec.nodes)))
+        wait("more checks", lambda: len(lab.read("/tmp/checks").split()) >= times * 18)
+
+    check_each_node(3)
+    reset_calls(lab)
+    check_each_node(5)
+    assert calls(lab).total() <= 4  # for the nodes whose turn it was, and not 180
+    lab.admin("update", "NodeName=r01n05", "State=DRAIN", "Reason=nvl: lost by Slurm")
+    lab.cron().check_returncode()
+    wait("clean checks", lambda: "[nvl clean: 3]" in lab.admin("show", "node", "r01n05"), limit=20)
+
+
 def test_a_job_that_fails_by_itself_has_no_one_fetch_every_node(small_site):
     lab = small_site
     lab.lab.service("daemon", "stop")  # whose own calls would be counted
@@ -54,8 +74,7 @@ def test_a_large_job_is_held_for_crons_next_run_if_one_node_is_in_trouble(small_
     lab.die_first(story.job)
     died = time.time()
     if found_by == "watcher":
-        clear = f"/run/lab/checks/{victim}/clear"
-        wait("the node to be called clear", lambda: lab.run("ls", clear))
+        wait("a clean probe", lambda: lab.run("ls", f"/run/lab/checks/{victim}/checked"))
         lab.lab.fail(victim)
     reset_calls(lab)
     wait("twice the hold's usual time", lambda: time.time() > died + 12)

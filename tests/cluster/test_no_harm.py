@@ -25,7 +25,7 @@ def test_a_storm_of_failures_makes_no_fence_and_few_calls(cluster):
 
 @pytest.mark.both_releases
 def test_an_arrays_task_that_ends_at_once_starts_no_python(small):
-    small.write("/opt/slurm-nvl/slurm_nvl/supervisor/task_epilog.py", "open('/tmp/python', 'w')")
+    small.write("/opt/slurm-nvl/slurm_nvl/job/task_epilog.py", "open('/tmp/python', 'w')")
     # Its first second does not run out, however busy this machine is.
     script = "#!/bin/sh\necho busy\nuntil [ -e go ]; do sleep 0.1; done\n"
     task = small.submit("-N1", "--array=0", script=script) + "_0"

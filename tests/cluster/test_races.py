@@ -96,7 +96,7 @@ def test_job_that_fails_by_itself_is_left_alone(site):
 def with_slow_epilog_calls(cluster, seconds):
     """Each of the Epilog's scontrol calls waits, as it does behind a busy controller's locks."""
     cluster.run("mkdir", "/tmp/slow", root=True)
-    script = f'[ "$2" = hostnames ] || {{ echo "$*" >>/tmp/slow/calls; sleep {seconds}; }}\n'
+    script = f'echo "$*" >>/tmp/slow/calls; sleep {seconds}\n'
     cluster.write("/tmp/slow/scontrol", f'#!/bin/sh\n{script}exec /usr/bin/scontrol "$@"\n', "755")
     hook = "/etc/slurm/nvl-epilog-node.sh"
     cluster.write(hook, cluster.read(hook).replace("export PATH=", "export PATH=/tmp/slow:"), "755")
@@ -118,11 +118,11 @@ def test_a_busy_controller_delays_the_epilogs_fence_and_no_rival_gets_in_first(s
 def test_nodes_that_are_held_already_wait_for_no_fence_and_fetch_no_node_table(small):
     small.lab.service("daemon", "stop")
     with_slow_epilog_calls(small, 0)
-    small.write("/opt/slurm-nvl/slurm_nvl/daemon/hook.py", "")
+    small.write("/opt/slurm-nvl/slurm_nvl/agent/fence.py", "")
     story = Story(small, nodes=4)
     others = f"ReservationName=nvl-fence-99 Nodes={','.join(story.nodes)} Flags=IGNORE_JOBS"
     small.admin("create", *others.split(), "StartTime=now", "Duration=60", "Users=root")
     small.admin("update", f"NodeName={max(story.nodes)}", "State=DOWN", "Reason=smoke")
     small.wait_state(story.job, "PENDING")
-    # The first node and the last go straight to Python. The two others look once each.
+    # The first node and the last go straight to making it. The two others look once each.
     assert small.read("/tmp/slow/calls").splitlines() == ["--oneliner show reservation"] * 2

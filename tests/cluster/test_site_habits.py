@@ -13,7 +13,6 @@ def test_a_fence_starts_at_once_in_the_last_hour_of_summer_time(small):
     end = time.gmtime(time.time() + 3600 + 1800)
     day = end.tm_yday - 1
     zone = f"WIN0SUM,{(day + 180) % 365}/0,{day}/{end.tm_hour}:{end.tm_min:02}"
-    small.configure("daemon: {start_from_hook: false}")
     small.lab.service("daemon", "stop")
     resume = small.stall_epilogs()
     story = Story(small, nodes=16)

@@ -1,6 +1,7 @@
 """Jobs with standbys: how they are submitted, and how a failed node is swapped."""
 
 import json
+import re
 
 import pytest
 
@@ -32,7 +33,9 @@ def test_a_standby_takes_the_rank_and_the_next_fault_there_moves_the_segment(sit
     assert (site.job(job.id).restarts, site.drained()) == (0, {victim})
     assert (site.job(successor).reason, site.fences()) == ("Dependency", {})
     assert f"{job.standbys[0]} takes rank 4 from {victim}" in site.output(job.id)
-    assert f"gone on without {victim}" in site.why(job.id)
+    assert re.search(
+        rf"{victim} failed \(Xid 79\) .* and standby r0\w+ replaced it", site.why(job.id)
+    )
     status = json.loads(site.run("slurm-nvl", "status", "--json"))
     assert status["standbys"] == {job.id: job.standbys[1:]}
     resized = release != "24.11"

@@ -61,8 +61,6 @@ def test_reading(site):
     assert slurm.weights() == dict.fromkeys(seen.nodes, "1")
     with refused():
         slurm.node("other")
-    slurm.set_node_comment("r01n01", "later")
-    assert slurm.refreshed(seen, [fence(site, job.id, "r01n02")]).nodes["r01n01"].comment == "later"
     slurm.reconfigure()
     assert slurm.job(job.id).state == "RUNNING"
 
@@ -172,7 +170,9 @@ def test_a_step_is_ended_and_a_node_taken_out_of_a_job_that_runs_on(site):
 
 def test_a_fence_keeps_its_nodes_for_the_job_that_is_let_in(site):
     slurm = site.slurm
-    ours = fence(site, "2", "r01n[03-06]", cause=nodes("r01n01"), opened=5, unknown=(("a", "b c"),))
+    ours = fence(
+        site, "2", "r01n[03-06]", failed=nodes("r01n01"), opened=5, unknown=(("a", "b c"),)
+    )
     slurm.create_fence(ours)
     stored = slurm.reservations().fences["2"]
     assert (replace(stored, until=ours.until), abs(stored.until - ours.until) < 5) == (ours, True)

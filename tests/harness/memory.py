@@ -8,19 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from slurm_nvl.daemon.hook import hold
+from slurm_nvl.agent.fence import fence_job
 from slurm_nvl.daemon.journal import Journal, Step
 from slurm_nvl.daemon.lease import Lease
 from slurm_nvl.daemon.loop import Daemon
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.errors import NvlError, SlurmError
 from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.protocol import JobRequest, Notice
 from slurm_nvl.model.racks import numbered_racks
 from slurm_nvl.model.reports import with_report
 from slurm_nvl.model.roll_call import STOPS_WITHIN
 from slurm_nvl.model.settings import Config, Shape
 from slurm_nvl.model.silence import Silence
 from slurm_nvl.model.snapshot import Job, Snapshot
-from slurm_nvl.model.tags import Request
+from slurm_nvl.policy.job_end import Move, decide, told_to_an_epilog
 from slurm_nvl.slurm.backend import Backend
 from slurm_nvl.slurm.memory import MemoryBackend, MemoryCluster
 
@@ -75,9 +77,9 @@ class Site:
         self.slurm.set_node_comment(node, with_report(self.cluster.nodes[node].comment, fault))
         self.wake()
 
-    def ask(self, job: Job, kind: str, node: str = "") -> None:
+    def ask(self, job: Job, kind: Cause | Notice, node: str = "") -> None:
         """As its watchdog or its owner does."""
-        request = Request(kind, int(self.cluster.now), node)
+        request = JobRequest(job.started, kind, int(self.cluster.now), node)
         self.cluster.change_job(job.id, request=request, own_comment="")
         self._named.add(job.id)
         self.wake()
@@ -149,11 +151,11 @@ class Site:
         return found
 
     def _epilog(self, variables: Mapping[str, str]) -> None:
-        """As where no TaskEpilog has held the job: any of several nodes that has failed."""
-        several = any(mark in variables["SLURM_JOB_NODELIST"] for mark in "[,")
-        if several and variables["SLURM_JOB_EXIT_CODE"] != "0":
+        """As for a job that has run for long, and that no TaskEpilog has held."""
+        end = told_to_an_epilog(variables)._replace(ran_for=3600)
+        if decide(end, self.config.recovery.fault_grace).move is Move.FENCE:
             with contextlib.suppress(NvlError):
-                hold(variables, self.config, self._backend(lambda: None), self.cluster)
+                fence_job(variables, self.config, self._backend(lambda: None), self.cluster)
                 self.wake()
 
     def _backend(self, at_each_write: Callable[[], None]) -> Backend:

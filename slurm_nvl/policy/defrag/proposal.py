@@ -190,7 +190,7 @@ class _RoomSearch(EligibleNodes):
             and not (job.reservation or job.required)
             and job.plainly_constrained
             and marks.moves < settings.moves_per_job
-            and now - max(marks.moved, marks.warned) >= settings.cooldown
+            and now - max(marks.admitted, marks.warned) >= settings.cooldown
             and job.due > now + settings.grace
             and not any(other.competes_with(job) for other in self._held_back)
         )

@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection
 
-from slurm_nvl.model.roll_call import DAEMON_GONE, LEASE, STOPS_WITHIN, Call, Ping, Pong, Present
+from slurm_nvl.model.protocol import Call, Ping, Pong, Present
+from slurm_nvl.model.roll_call import DAEMON_GONE, LEASE, STOPS_WITHIN
 
 _ASKS_AFTER = 2.25  # seconds since its lease began. The daemon renews it when it is 2 s old
 _ASKS_FOR = 0.5  # seconds at least, as a watcher that was held up has given no one time to answer

@@ -61,25 +61,46 @@ def plan_tests(
     _drain_those_that_failed(snapshot, config, history, plan)
     for job in (job for job in jobs if job.queued):
         _follow_waiting(job, snapshot, plan)
-    under_way = [job for job in jobs if not job.ended or job.state == "COMPLETING"]
-    taken = {node for job in under_way for node in (*job.required, subject_of(job))}
-    # Under a wrong tests.user no pass would know its own tests, and each would submit another.
-    named = (job for job in snapshot.jobs.values() if job.name.startswith(TEST_PREFIX))
-    if strangers := {
-        job.user
-        for job in named
-        if job.reservation == SPARES
-        and job.required
-        and not (job.marks.borrow or is_test(job, config))
-    }:
-        plan.alerts["tests.user"] = f"no node is tested: set tests.user to {min(strangers)}"
+    if stranger := _other_tester(snapshot, config):
+        plan.alerts["tests.user"] = f"no node is tested: set tests.user to {stranger}"
         return
-    taken |= {subject_of(job) for job in jobs if _was_called_off(job, snapshot.now)}
-    held = sorted((spares & snapshot.reservations.spare_nodes) - taken - history.flunked.keys())
-    idle = [node for node in map(snapshot.nodes.__getitem__, held) if _is_idle(node)]
+    under_way = [job for job in jobs if not job.ended or job.state == "COMPLETING"]
+    idle = _testable(spares - _taken(jobs, under_way, snapshot.now), snapshot, history)
     due = [node for node in idle if node.name in snapshot.untested]
     if not (due or under_way or plan.incidents):  # one spare at a time, so that few are ever in use
-        due = _spares_due(idle, snapshot, config, history, plan)
+        due = _spares_due(idle, snapshot, config, history)
+    _start_tests(due, idle, snapshot, config, plan)
+
+
+def _other_tester(snapshot: Snapshot, config: Config) -> str | None:
+    """Return the user that our tests run as, if that is not tests.user.
+
+    No pass would then know its own tests, and each would submit another.
+    """
+    users = (
+        job.user
+        for job in snapshot.jobs.values()
+        if job.name.startswith(TEST_PREFIX) and job.reservation == SPARES and job.required
+        if not (job.marks.borrow or is_test(job, config))
+    )
+    return min(users, default=None)
+
+
+def _taken(tests: list[Job], under_way: list[Job], now: float) -> set[str]:
+    """Return the nodes that have a test, or whose last one was only just called off."""
+    taken = {node for test in under_way for node in (*test.required, subject_of(test))}
+    return taken | {subject_of(test) for test in tests if _was_called_off(test, now)}
+
+
+def _testable(spares: frozenset[str], snapshot: Snapshot, history: History) -> list[Node]:
+    names = sorted((spares & snapshot.reservations.spare_nodes) - history.flunked.keys())
+    return [node for node in map(snapshot.nodes.__getitem__, names) if _is_idle(node)]
+
+
+def _start_tests(
+    due: list[Node], idle: list[Node], snapshot: Snapshot, config: Config, plan: Plan
+) -> None:
+    """Start one for each node that has yet to pass, or else for one spare."""
     for node in due:
         if nodes := _with_its_mates(node, idle, snapshot, config):
             idle = [other for other in idle if other.name not in nodes]
@@ -106,7 +127,7 @@ def _follow_waiting(test: Job, snapshot: Snapshot, plan: Plan) -> None:
 
 
 def _spares_due(
-    idle: list[Node], snapshot: Snapshot, config: Config, history: History, plan: Plan
+    idle: list[Node], snapshot: Snapshot, config: Config, history: History
 ) -> list[Node]:
     """The longest untested first. After a failure any will do, to show that the test can pass."""
     interval = config.tests.interval

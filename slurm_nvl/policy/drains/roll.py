@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from slurm_nvl.model.protocol import Call, Present
 from slurm_nvl.model.reports import out_for_silence
-from slurm_nvl.model.roll_call import INTERVAL, LEASE, RACK_LOST, STOPS_WITHIN, Call, Present
+from slurm_nvl.model.roll_call import INTERVAL, LEASE, RACK_LOST, STOPS_WITHIN
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.silence import Silence
 from slurm_nvl.model.snapshot import Node, Snapshot

@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from slurm_nvl.model.actions import Action
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.fence import Fence
-from slurm_nvl.model.incident import Cause, Incident, Phase, incident_id
+from slurm_nvl.model.incident import Incident, Phase, incident_id
 from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Reservations, Snapshot

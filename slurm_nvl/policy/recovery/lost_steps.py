@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from slurm_nvl.model.actions import Action, Drain, DropFence, Plan, Requeue, SetFence
+from slurm_nvl.model.causes import reason_for
 from slurm_nvl.model.fence import PREFIX, Fence, read_fence
 from slurm_nvl.model.history import History, UnsavedDrain, UnsavedFence
 from slurm_nvl.model.hostlist import expand, fold
@@ -18,7 +19,6 @@ from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.policy.recovery.successors import released_by
-from slurm_nvl.policy.requests import reason_for
 
 _SAVED_WITHIN = 10  # seconds
 
@@ -34,13 +34,13 @@ def record(done: Action, plan: Plan, snapshot: Snapshot, history: History) -> bo
     if isinstance(done, Requeue) and (unsaved := history.unsaved.get(done.job.id)):
         history.unsaved[done.job.id] = replace(unsaved, requeued=done.job.started)
         return True
-    if not (isinstance(done, SetFence) and (done.fence.cause or done.fence.asked)):
+    if not (isinstance(done, SetFence) and (done.fence.failed or done.fence.asked)):
         return False
     fence = done.fence
-    blamed = (snapshot.nodes[name] for name in fence.cause if name in snapshot.nodes)
+    blamed = (snapshot.nodes[name] for name in fence.failed if name in snapshot.nodes)
     drains = {node.name: node.reason for node in blamed if node.drained_by_us}
     for step in plan.actions:
-        if isinstance(step, Drain) and step.node.name in fence.cause:
+        if isinstance(step, Drain) and step.node.name in fence.failed:
             drains[step.node.name] = step.reason
     now, earlier = int(snapshot.now), history.unsaved.get(fence.job)
     requeued = earlier.requeued if earlier else 0
@@ -106,7 +106,7 @@ def _may_redo(taken_at: int, snapshot: Snapshot, config: Config) -> bool:
 def _fence_is_lost(ours: Fence, snapshot: Snapshot) -> bool:
     """The Epilog of the same run may have put one in its place, which does not say why."""
     found = snapshot.reservations.fences.get(ours.job)
-    return found is None or (found.origin == ours.origin and not (found.cause or found.asked))
+    return found is None or (found.origin == ours.origin and not (found.failed or found.asked))
 
 
 def _requeue_is_lost(job: Job, unsaved: UnsavedFence) -> bool:
@@ -131,5 +131,5 @@ def _made_again(
     # A drain leads to the requeue by itself. A request went with the job's state.
     has_a_successor = job.state == "FAILED" and released_by(job, snapshot)
     if fence.asked and _requeue_is_lost(job, unsaved) and not has_a_successor:
-        steps.append(Requeue(job, str(reason_for(fence.asked, fold(fence.cause))), code=code))
+        steps.append(Requeue(job, str(reason_for(fence.asked, fold(fence.failed))), code=code))
     return steps

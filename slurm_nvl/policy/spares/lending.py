@@ -36,47 +36,63 @@ def is_borrower(job: Job, config: Config) -> bool:
 
 def plan_lending(snapshot: Snapshot, config: Config, spares: frozenset[str], plan: Plan) -> None:
     """Offer idle spares to waiting borrowers, and end the offers that are used or stale."""
-    reservations, now = snapshot.reservations, snapshot.now
-    lends = config.lending.enabled and not reservations.guard  # a borrower may be after a quota too
-    lends = lends and not snapshot.untested  # Slurm would pick among all the spares
-    idle = {
+    idle = _idle_spares(snapshot, config, spares)
+    for job in _candidates(snapshot, config, len(idle), plan):
+        if not (idle or job.reservation):
+            break
+        _follow_offer(job, idle, snapshot, config, plan)
+
+
+def _idle_spares(snapshot: Snapshot, config: Config, spares: frozenset[str]) -> set[str]:
+    """Return the spares that may be lent now."""
+    # Under the quota guard a borrower may be after a quota too. Beside a node that has yet to pass
+    # its test, Slurm would pick among all the spares.
+    if not config.lending.enabled or snapshot.reservations.guard or snapshot.untested:
+        return set()
+    return {
         node
-        for node in (spares & reservations.spare_nodes if lends else ())
+        for node in spares & snapshot.reservations.spare_nodes
         if node not in snapshot.occupants and not snapshot.nodes[node].completing
     }
+
+
+def _candidates(snapshot: Snapshot, config: Config, idle: int, plan: Plan) -> list[Job]:
+    """Return the jobs that have an offer, so that none is made twice, and then those that wait."""
+    moves = snapshot.reservations.moves
     jobs = [
         job
         for job in snapshot.jobs.values()
         if job.reservation == SPARES or (idle and job.state == "PENDING" and not job.reservation)
-        if job.reservation or (is_borrower(job, config) and job.id not in reservations.moves)
+        if job.reservation or (is_borrower(job, config) and job.id not in moves)
     ]
     evicted = {each.borrower.id for incident in plan.incidents for each in incident.evictions}
     jobs = [job for job in jobs if job.id not in evicted]  # whose marks this plan changes already
     jobs = [job for job in jobs if not job.name.startswith(TEST_PREFIX) or job.marks.borrow]
     # An array's waiting tasks are one job here, and passes are too far apart to take one in each.
     for job in [job for job in jobs if job.later_tasks and not job.reservation]:
-        jobs += [replace(job, array_task=task) for task in job.later_tasks[: len(idle)]]
-    # Jobs that already have an offer come first, so that their nodes are not offered twice.
-    for job in sorted(jobs, key=lambda job: (not job.reservation, job.rank)):
-        has_offer = bool(job.reservation)
-        if not (idle or has_offer):
-            break
-        age = now - job.marks.moved
-        timely = age < _OFFER_SECONDS if has_offer else age > _RETRY_SECONDS
-        plan.run_again_at(
-            job.marks.moved + (_OFFER_SECONDS if has_offer else _RETRY_SECONDS + 1), now
-        )
-        wanting = is_borrower(job, config) and job.waits_for_nodes and job.user != BARRED_USER
-        nodes = _fit(job, idle, snapshot) if timely and wanting else []
-        idle.difference_update(nodes)
-        if nodes and not has_offer:
-            marks = replace(job.marks, moved=int(now))
-            plan.add(Assign(job, SPARES, marks, code=ReasonCode.SPARES_OFFERED))
-        elif has_offer and not nodes and (not job.ended or job.state == "SPECIAL_EXIT"):
-            # A job that let its offer lapse keeps the offer's time, which delays its next one.
-            lapsed = job.state == "PENDING" and not timely
-            marks = job.marks if lapsed else replace(job.marks, moved=0)
-            plan.add(Assign(job, "", marks, code=ReasonCode.OFFER_OVER))
+        jobs += [replace(job, array_task=task) for task in job.later_tasks[:idle]]
+    return sorted(jobs, key=lambda job: (not job.reservation, job.rank))
+
+
+def _follow_offer(job: Job, idle: set[str], snapshot: Snapshot, config: Config, plan: Plan) -> None:
+    """Make, keep or end the job's offer. The nodes that it may use are taken out of `idle`."""
+    now, has_offer = snapshot.now, bool(job.reservation)
+    age = now - job.marks.admitted
+    timely = age < _OFFER_SECONDS if has_offer else age > _RETRY_SECONDS
+    plan.run_again_at(
+        job.marks.admitted + (_OFFER_SECONDS if has_offer else _RETRY_SECONDS + 1), now
+    )
+    wanting = is_borrower(job, config) and job.waits_for_nodes and job.user != BARRED_USER
+    nodes = _fit(job, idle, snapshot) if timely and wanting else []
+    idle.difference_update(nodes)
+    if nodes and not has_offer:
+        marks = replace(job.marks, admitted=int(now))
+        plan.add(Assign(job, SPARES, marks, code=ReasonCode.SPARES_OFFERED))
+    elif has_offer and not nodes and (not job.ended or job.state == "SPECIAL_EXIT"):
+        # A job that let its offer lapse keeps the offer's time, which delays its next one.
+        lapsed = job.state == "PENDING" and not timely
+        marks = job.marks if lapsed else replace(job.marks, admitted=0)
+        plan.add(Assign(job, "", marks, code=ReasonCode.OFFER_OVER))
 
 
 def _fit(job: Job, idle: set[str], snapshot: Snapshot) -> list[str]:

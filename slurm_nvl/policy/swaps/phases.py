@@ -22,8 +22,10 @@ from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Node, Snapshot
 from slurm_nvl.model.swaps import Swaps
-from slurm_nvl.policy.swaps.incidents import can_lose, running_with_standbys
 from slurm_nvl.policy.swaps.lineup import Lineup, lineup_of, record_of
+from slurm_nvl.policy.swaps.swap import can_lose, running_with_standbys
+
+RUNS_ON = "it runs on without"  # begins the note of a swap that is over
 
 _MOST_LEMONS, _MOST_TOLD = 32, 4  # in a job's marks; and jobs in one pass
 
@@ -127,7 +129,7 @@ def close(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action
     kept = dict.fromkeys(sorted(held - going), int(snapshot.now)) | dict(record.kept)
     closed = replace(record, left=record.left + record.leaving, kept=tuple(sorted(kept.items())))
     closed = replace(closed, leaving=(), opened=0, ends=0)
-    note = f"it runs on without {fold(incident.failed)}"
+    note = f"{RUNS_ON} {fold(incident.failed)}"
     marking = _marked(job, closed, note, code=ReasonCode.SWAPPED)
     return steps + marking if snapshot.now <= incident.deadline else marking + steps
 

@@ -25,7 +25,7 @@ if [ "$chained" ]; then
         (
             export PATH=@PATH@
             sleep 0.2 && exec @PYTHON@ -I -c \
-                'from slurm_nvl.supervisor.task_epilog import shield; shield()' "$spool" $noted
+                'from slurm_nvl.job.task_epilog import shield; shield()' "$spool" $noted
         ) </dev/null >/dev/null 2>&1 &
         shield=$!
     fi
@@ -53,6 +53,6 @@ if [ "${SLURM_ARRAY_TASK_ID:-}" ] && [ "${SLURM_RESTART_COUNT:-0}" = 0 ] &&
 fi
 # Slurm gives this no time limit. Every wait inside is bounded, and this bounds a fault of ours.
 timeout -s KILL $((@GRACE@ + 150)) @PYTHON@ -I -c \
-    'from slurm_nvl.supervisor.task_epilog import main; main()' "$spool" $ended $noted \
+    'from slurm_nvl.job.task_epilog import main; main()' "$spool" $ended $noted \
     </dev/null >/dev/null 2>&1
 finish

@@ -41,9 +41,6 @@ class MemoryBackend:
             jobs[job.id] = replace(job, steps=self.steps(job))
         return Snapshot(cluster.now, cluster.racks, nodes, jobs, self.reservations())
 
-    def refreshed(self, old: Snapshot, fences: Collection[Fence]) -> Snapshot:
-        return self.snapshot()
-
     def nodes(self) -> dict[str, Node]:
         return self.cluster.listed_nodes()
 
@@ -171,8 +168,7 @@ class MemoryBackend:
         if least_minutes:
             cluster.change_job(job.id, least_time=60 * least_minutes)
         if comment is not None:
-            cluster.change_job(job.id, exited=False, own_comment=None, supervisor_waits=False)
-            cluster.change_job(job.id, failing=False, request=None)
+            cluster.change_job(job.id, died=None, request=None, own_comment=None)
         if start_at:
             if current.on_nodes:
                 raise JobStarted(f"job {job.id} has started")

@@ -218,7 +218,7 @@ class MemoryCluster:
                 started = int(self.now)
                 self.change_job(job.id, state="RUNNING", nodes=chosen, started=started)
                 # A tag in its Comment is about an earlier run.
-                self.change_job(job.id, reason="None", request=None, failing=False)
+                self.change_job(job.id, reason="None", request=None, died=None)
                 if job.marks.standby:
                     self.change_job(job.id, batch_host=min(chosen))
             else:

@@ -17,10 +17,8 @@ end
 
 local function warn_of_misspelled_variables()
   for name in ("\0" .. (contents("/proc/self/environ") or "")):gmatch("[^%w%p ]+(NVL_[%w_]*)=") do
-    if os.getenv(name) and not (VARIABLES[name] or WATCH_FLAGS[name:sub(5):lower()]) then
-      say(quoted(name) .. " is not a hint, and is ignored: use NVL_TP, NVL_CP, NVL_EP, NVL_ETP, "
-        .. "NVL_FULL_RACK, NVL_STANDBY, NVL_BORROW, NVL_MOVABLE, NVL_SIGNAL, NVL_STALL, "
-        .. "NVL_PROGRESS, NVL_HEARTBEAT, NVL_STARTUP or NVL_OFF")
+    if os.getenv(name) and not VARIABLES[name] then
+      say(quoted(name) .. " is not a hint, and is ignored: use " .. every_hint("", "variable"))
     end
   end
 end

@@ -2,15 +2,18 @@
 -- does the same in Python. Each reader fills in a table, and returns a message if the user has
 -- made a mistake.
 
-local IS_NUMBER = { tp = true, cp = true, ep = true, etp = true,
-  ["full-rack"] = false, borrow = false, movable = false, off = false }
 local TRUTH = { ["1"] = 1, yes = 1, ["true"] = 1, on = 1, ["0"] = 0, no = 0, ["false"] = 0, off = 0 }
-local MAX_GPUS, MAX_STANDBY = 4096, 4095
--- The hint "signal" is one number: the signal's own, plus TO_SCRIPT if it is for the batch script.
-local SIGNALS = { none = 0, hup = 1, int = 2, usr1 = 10, usr2 = 12, term = 15, cont = 18, urg = 23 }
-local TO_SCRIPT = 100
-local VARIABLES = { NVL_SIGNAL = "signal", NVL_STANDBY = "standby" }
-for name in pairs(IS_NUMBER) do VARIABLES["NVL_" .. name:upper():gsub("-", "_")] = name end
+local MAX_GPUS, TO_SCRIPT = settings.max_gpus, settings.to_script
+-- From the table in model/hints.py: each hint's kind by its name, and its name by its variable.
+local KINDS, VARIABLES = {}, {}
+for _, hint in ipairs(settings.hints) do KINDS[hint.name], VARIABLES[hint.variable] = hint.kind, hint.name end
+
+-- Every hint's name or variable, each after this prefix, as "a, b or c".
+local function every_hint(prefix, field)
+  local words = {}
+  for index, hint in ipairs(settings.hints) do words[index] = prefix .. hint[field] end
+  return table.concat(words, ", ", 1, #words - 1) .. " or " .. words[#words]
+end
 
 local function items(list)
   return string.gmatch(list or "", "[^,]+")
@@ -21,50 +24,50 @@ local function quoted(text)
 end
 
 local function signal_number(name, to_script)
-  local number = SIGNALS[name:lower():gsub("^sig", "")]
+  local number = settings.signals[name:lower():gsub("^sig", "")]
   return number and number > 0 and to_script and number + TO_SCRIPT or number
 end
 
+-- For each kind: the value that a text stands for, if any, and what to give instead.
+local READERS = {
+  GPUS = function(text)
+    local count = text:find("^%d+$") and tonumber(text)
+    return count and count >= 1 and count <= MAX_GPUS and count,
+      string.format("give a number of GPUs from 1 to %d", MAX_GPUS)
+  end,
+  NODES = function(text)
+    local count = #text < 9 and text:find("^%d+$") and tonumber(text)
+    return count and count <= settings.max_standby and count, "give a number of nodes, such as 1"
+  end,
+  SWITCH = function(text) return TRUTH[text], "use 1 or 0" end,
+  SIGNAL = function(text)
+    return signal_number(text:gsub("^b:", ""), text:find("^b:")),
+      "give a signal such as USR2 or B:USR1, or none"
+  end,
+}
+
 local function set_hint(hints, name, text, spelled)
   text = text:sub(1, 40):lower():match("^%s*(.-)%s*$")
-  if name == "signal" then
-    hints.signal = signal_number(text:gsub("^b:", ""), text:find("^b:"))
-    return not hints.signal and string.format(
-      "%s is %s: give a signal such as USR2 or B:USR1, or none", spelled, quoted(text)) or nil
-  end
-  if name == "standby" then
-    hints.standby = #text < 9 and text:find("^%d+$") and tonumber(text) or nil
-    return not (hints.standby and hints.standby <= MAX_STANDBY) and string.format(
-      "%s is %s: give a number of nodes, such as 1", spelled, quoted(text)) or nil
-  end
-  local value = TRUTH[text]
-  if IS_NUMBER[name] then
-    value = text:find("^%d+$") and tonumber(text)
-    if not value or value < 1 or value > MAX_GPUS then
-      return string.format("%s is %s: give a number of GPUs from 1 to %d", spelled, quoted(text), MAX_GPUS)
-    end
-  end
+  local value, fix = READERS[KINDS[name]](text)
+  if not value then return string.format("%s is %s: %s", spelled, quoted(text), fix) end
   hints[name] = value
-  return not value and string.format("%s is %s: use 1 or 0", spelled, quoted(text)) or nil
 end
 
 local function read_variables(hints, lookup)
   for variable, name in pairs(VARIABLES) do
-    local text = lookup(variable)
+    local text = KINDS[name] ~= "TEXT" and lookup(variable)
     local mistake = text and text ~= "" and set_hint(hints, name, text, variable)
     if mistake then return mistake end
   end
 end
 
--- The flags of model/watch.py are read on the script's node, and only passed over here.
-local WATCH_FLAGS = { stall = true, startup = true, progress = true, heartbeat = true }
-
-local function without_watch_flags(text)
+-- Hints that are text are read on the script's node, and only passed over here.
+local function without_text_hints(text)
   local kept, at = {}, 1
   while true do
-    local first, last, name = text:find("%-%-nvl%-(%a+)", at)
+    local first, last, name = text:find("%-%-nvl%-([%a-]+)", at)
     if not first or text:sub(at, first):find("#", 1, true) then break end
-    local value = WATCH_FLAGS[name] and (text:match("^=()", last + 1) or text:match("^%s+()", last + 1))
+    local value = KINDS[name] == "TEXT" and (text:match("^=()", last + 1) or text:match("^%s+()", last + 1))
     local after = value and (text:match('^"[^"]*"()', value) or text:match("^'[^']*'()", value)
       or text:match("^[^%s#]+()", value))
     kept[#kept + 1] = after and text:sub(at, first - 1) .. " " or text:sub(at, last)
@@ -74,18 +77,15 @@ local function without_watch_flags(text)
 end
 
 local function read_line(hints, text)
-  text = without_watch_flags(text)
+  text = without_text_hints(text)
   local following = text:match("^[^#]*"):gsub("[\"']", ""):gmatch("%S+")
   for word in following do
     local flag, equals, value = word:match("^([^=]*)(=?)(.*)")
     local name = flag:match("^%-%-nvl%-(.*)")
-    if WATCH_FLAGS[name or ""] then return flag .. " needs a value" end
-    if IS_NUMBER[name or ""] == nil and name ~= "signal" and name ~= "standby" then
-      return quoted(flag) .. " is not a hint: use --nvl-tp, --nvl-cp, --nvl-ep, --nvl-etp, "
-        .. "--nvl-full-rack, --nvl-standby, --nvl-borrow, --nvl-movable, --nvl-signal, --nvl-stall, "
-        .. "--nvl-progress, --nvl-heartbeat, --nvl-startup or --nvl-off"
-    end
-    if equals == "" then value = IS_NUMBER[name] ~= false and (following() or "") or "1" end
+    local kind = KINDS[name or ""]
+    if kind == "TEXT" then return flag .. " needs a value" end
+    if not kind then return quoted(flag) .. " is not a hint: use " .. every_hint("--nvl-", "name") end
+    if equals == "" then value = kind == "SWITCH" and "1" or following() or "" end
     local mistake = set_hint(hints, name, value, flag)
     if mistake then return mistake end
   end
@@ -145,10 +145,9 @@ end
 
 -- Copies the valid hints of a handover into `hints`.
 local function take_handed_over(hints, handover)
-  for name, is_number in pairs(IS_NUMBER) do
-    local value = handover[name]
-    if value and value <= MAX_GPUS and (value > 0 or not is_number) then hints[name] = value end
+  for name, kind in pairs(KINDS) do
+    local value = kind ~= "TEXT" and handover[name]
+    if value and (kind ~= "GPUS" or (value > 0 and value <= MAX_GPUS)) then hints[name] = value end
   end
-  hints.signal = handover.signal or hints.signal or handover.warns
-  hints.standby = handover.standby or hints.standby
+  hints.signal = hints.signal or handover.warns
 end

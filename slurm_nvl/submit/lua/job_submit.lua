@@ -166,8 +166,8 @@ local function admin_comment(desc, result, hints, partitions)
   end
   if group then kept[#kept + 1] = string.format("group=%.0f", group) end
   if result.full_rack then kept[#kept + 1] = "full-rack" end
-  for _, name in ipairs({ "borrow", "movable", "off" }) do
-    if hints[name] == 1 then kept[#kept + 1] = name end
+  for _, hint in ipairs(settings.hints) do
+    if hint.marked and hints[hint.name] == 1 then kept[#kept + 1] = hint.name end
   end
   local signal = hints.signal or 0
   if signal % TO_SCRIPT > 0 then
@@ -230,7 +230,7 @@ local function submit(desc, partitions, uid)
   if extra then desc.extra = extra end
   if on_spares then desc.reservation = "" end
   if hints.borrow == 1 then desc.requeue = 1 end
-  -- For health/stopper.py. It is always set, as a job that this one submits would inherit it.
+  -- For agent/stopper.py. It is always set, as a job that this one submits would inherit it.
   if script then desc.environment.SLURM_NVL_REQUEUE = desc.requeue == 0 and "0" or "1" end
   if comment then desc.admin_comment = comment end
   if result.notice and not handover.told then tell(result.notice) end

@@ -18,6 +18,7 @@ def test_completion_in_bash(tmp_path):
 def test_man_pages_are_current():
     written = {path.name: path.read_text() for path in (ROOT / "man").iterdir()}
     assert written == man.pages(), "run scripts/man"
+    assert man.HINTS_PAGE.read_text() == man.hints_page(), "run scripts/man"
     assert {"slurm-nvl-lab-up.1", "slurm-nvl-why.1", "nvl-sbatch.1", "nvl.yaml.5"} <= set(written)
 
 

@@ -6,8 +6,9 @@ import itertools
 import pytest
 
 from harness.memory import Killed, Site
-from slurm_nvl.model import tags
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.protocol import Notice
 from slurm_nvl.model.reports import accused_at
 from slurm_nvl.model.settings import Config, StallSettings
 from stories import Supervised, after, assert_recovered, count_reads, kill_at, with_spares
@@ -26,7 +27,7 @@ def drained(site):
     return [name for name, node in site.cluster.nodes.items() if not node.in_service]
 
 
-@pytest.mark.parametrize("kind", tags.RESTARTS)
+@pytest.mark.parametrize("kind", [Cause.STALL, Cause.OWNER])
 def test_the_named_node_is_left_and_marked_whenever_the_daemon_is_killed(tmp_path, kind):
     for point in itertools.count(1):
         (tmp_path / str(point)).mkdir()
@@ -50,7 +51,7 @@ def test_the_named_node_is_left_and_marked_whenever_the_daemon_is_killed(tmp_pat
 
 def test_a_wake_up_that_names_the_job_brings_the_pass_forward(site):
     job = site.start(4)
-    asked = after(site, 13, lambda: site.ask(job, tags.OWNER))
+    asked = after(site, 13, lambda: site.ask(job, Cause.OWNER))
     site.run_for(30)
     (requeue,) = [step for step in site.steps() if step.kind == "Requeue"]
     assert requeue.at - asked <= 0.5 and site.job(job.id).nodes == job.nodes
@@ -58,7 +59,7 @@ def test_a_wake_up_that_names_the_job_brings_the_pass_forward(site):
 
 def test_restarts_are_spaced_out_and_gain_the_job_no_time(site):
     job = site.start(4, time_limit=3600)
-    site.at_each_sleep = lambda: site.job(job.id).request or site.ask(job, tags.STALL)
+    site.at_each_sleep = lambda: site.job(job.id).request or site.ask(job, Cause.STALL)
     site.run_for(300)
     now = site.job(job.id)
     assert now.marks.restarts == 5 and now.due <= job.due + 30  # each restart takes 3 s
@@ -71,7 +72,7 @@ def test_no_borrower_is_evicted_unless_the_site_allows_it(tmp_path, evicts):
     borrowers = [site.cluster.submit(1, marks=Marks(borrow=True)) for _ in range(6)]
     site.run_for(40)
     assert all(site.job(each).on_nodes for each in borrowers)
-    site.ask(job, tags.OWNER, min(job.nodes))
+    site.ask(job, Cause.OWNER, min(job.nodes))
     site.run_for(30)
     now = site.job(job.id)
     assert (now.marks.restarts, min(job.nodes) in now.nodes) == (1, not evicts)
@@ -81,7 +82,7 @@ def test_no_borrower_is_evicted_unless_the_site_allows_it(tmp_path, evicts):
 
 def test_another_jobs_node_cannot_be_named(site):
     job, other = site.start(4), site.start(4)
-    site.ask(job, tags.STALL, min(other.nodes))
+    site.ask(job, Cause.STALL, min(other.nodes))
     site.run_for(30)
     assert (site.job(job.id).nodes, site.job(other.id)) == (job.nodes, other)
     assert "Accuse" not in kinds(site)
@@ -94,7 +95,7 @@ def test_named_nodes_swap_no_other_job_and_raise_no_incident(site, caplog):
     assert run.after(60).swaps.left == () and "incident" not in caplog.text
 
 
-@pytest.mark.parametrize(("kind", "signals"), [(tags.STALL, 0), (tags.OWNER, 1)])
+@pytest.mark.parametrize(("kind", "signals"), [(Cause.STALL, 0), (Cause.OWNER, 1)])
 @pytest.mark.parametrize("standby", [0, 1])
 def test_only_a_job_that_still_works_gets_its_checkpoint_signal(site, kind, signals, standby):
     job = Supervised(site, signal=12).job if standby else site.start(8, marks=Marks(4, signal=12))
@@ -108,8 +109,8 @@ def test_only_a_job_that_still_works_gets_its_checkpoint_signal(site, kind, sign
 
 def test_a_job_that_may_not_be_requeued_and_a_quiet_one_are_only_told(site):
     fixed, quiet = site.start(4, requeue=False), site.start(4)
-    site.ask(fixed, tags.STALL, min(fixed.nodes))
-    site.ask(quiet, tags.QUIET)
+    site.ask(fixed, Cause.STALL, min(fixed.nodes))
+    site.ask(quiet, Notice.QUIET)
     site.run_for(30)
     assert "it stalled; slurm-nvl does not restart" in site.job(fixed.id).marks.note
     assert "may have hung" in site.job(quiet.id).marks.note
@@ -118,23 +119,14 @@ def test_a_job_that_may_not_be_requeued_and_a_quiet_one_are_only_told(site):
 
 def test_a_user_who_keeps_asking_to_be_told_brings_no_pass_forward(site):
     job, reads = site.start(4), count_reads(site)
-    site.at_each_sleep = lambda: site.ask(job, tags.QUIET)
+    site.at_each_sleep = lambda: site.ask(job, Notice.QUIET)
     site.run_for(115)
     assert reads["snapshot"] == 10
 
 
 def test_a_request_from_before_a_long_pause_is_dropped(site):
     job = site.start(4)
-    site.ask(job, tags.STALL)
+    site.ask(job, Cause.STALL)
     site.cluster.sleep(1000)
     site.run_for(30)
     assert (site.job(job.id).marks.restarts, site.job(job.id).request) == (0, None)
-
-
-@pytest.mark.parametrize(
-    "tag", ["nvl-restart=6:stall:7:", "nvl-restart=5:drain:7:a", "nvl-restart=5"]
-)
-def test_a_tag_of_another_run_or_form_asks_for_nothing(tag):
-    request = tags.Request(tags.STALL, 7, "a-1.b")
-    assert tags.request_in(request.tag(5), 5) == request
-    assert tags.request_in(tag, 5) is None

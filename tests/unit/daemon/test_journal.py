@@ -6,11 +6,11 @@ import pytest
 
 from released import STORED_V1
 from slurm_nvl.daemon import journal, journal_v1
-from slurm_nvl.daemon.executor import execute
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.model import actions
 from slurm_nvl.model.actions import Requeue
 from slurm_nvl.model.errors import JournalError
+from slurm_nvl.slurm.executor import execute
 from snapshots import fence, job, nodes, snapshot
 
 

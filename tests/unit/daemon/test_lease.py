@@ -9,10 +9,10 @@ import pytest
 
 from harness.memory import Killed, Site
 from slurm_nvl.daemon.lease import Lease, Superseded
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.errors import NoAnswer
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.settings import Config, GuardrailSettings
-from slurm_nvl.model.tags import OWNER
 from stories import assert_recovered, hit, kill_at
 
 
@@ -165,7 +165,7 @@ def restart_and_forget(site):
     """Slurm forgets the owner's request, and the requeue that has ended the job's processes."""
     job, rival = site.start(8), site.start(8)
     forget = with_slurms_state_of_now(site)
-    site.ask(job, OWNER)
+    site.ask(job, Cause.OWNER)
     site.daemon(on(site, "primary")).one_pass()
     forget()
     site.cluster.now += 100

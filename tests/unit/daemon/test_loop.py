@@ -10,7 +10,6 @@ from click.testing import CliRunner
 
 from harness.memory import Killed, Site
 from slurm_nvl.cli.main import cli
-from slurm_nvl.daemon import fast_path
 from slurm_nvl.model.errors import NoAnswer
 from slurm_nvl.model.history import REFUSALS_KEPT
 from slurm_nvl.model.marks import Marks
@@ -253,13 +252,6 @@ def test_the_daemon_wakes_when_a_planner_asks_however_slow_its_poll(tmp_path):
     site.report("r01n01", "fabric status of GPU 0 is bad")  # which settles for 5 s
     site.run_for(30)
     assert [round(step.at - began) for step in site.steps() if step.kind == "Drain"] == [5]
-
-
-def test_where_reading_is_slow_a_job_starts_within_one_pass(site, monkeypatch):
-    job, _, victim = hit(site)
-    monkeypatch.setattr(fast_path, "SLOW_READ", -1)
-    site.daemon().one_pass()
-    assert (site.job(job.id).state, job.nodes - site.job(job.id).nodes) == ("RUNNING", {victim})
 
 
 def test_keys_of_a_later_release_outlast_a_recovery(site):

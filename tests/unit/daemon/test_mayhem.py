@@ -13,10 +13,13 @@ from dataclasses import replace
 import pytest
 
 from harness.memory import WRITES, Killed, Site
+from harness.memory_nodes import Nodes
 from slurm_nvl.daemon.state import read_state
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.history import LONGEST_RETRY
 from slurm_nvl.model.incident import Phase
 from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.protocol import SUPERVISED, Notice
 from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.reports import with_report
 from slurm_nvl.model.rules import RETIRING
@@ -27,8 +30,7 @@ from slurm_nvl.model.settings import (
     GuardrailSettings,
     RecoverySettings,
 )
-from slurm_nvl.model.swaps import SUPERVISED
-from slurm_nvl.model.tags import QUIET as TOLD_OF_QUIET, RESTARTS
+from slurm_nvl.policy.job_end import EXTENSION
 from slurm_nvl.policy.plan import make_plan
 from slurm_nvl.policy.swaps.lineup import lineup_of
 
@@ -51,8 +53,8 @@ LONGEST_INCIDENT = (
 
 
 class Mayhem:
-    def __init__(self, seed, folder):
-        self.random, self.site = random.Random(seed), Site(folder, CONFIG)
+    def __init__(self, seed, folder, config=CONFIG):
+        self.random, self.site = random.Random(seed), Site(folder, config)
         self.cluster = self.site.cluster
         self.calm_at = self.cluster.now + STORM
         # These stay refused to the end, while others come and go.
@@ -230,7 +232,7 @@ class MayhemWithRequests(MayhemWithStandbys):
         super().something_happens()
         job = self.random.choice(list(self.cluster.jobs.values()))
         if job.state == "RUNNING" and self.random.random() < 0.5:
-            kind = self.random.choice([*RESTARTS, *RESTARTS, TOLD_OF_QUIET])
+            kind = self.random.choice([Cause.STALL, Cause.OWNER] * 2 + [Notice.QUIET])
             self.site.ask(job, kind, self.random.choice(["", *sorted(job.nodes)]))
 
     def check_the_end(self):
@@ -239,24 +241,116 @@ class MayhemWithRequests(MayhemWithStandbys):
             assert [job for job in self.cluster.jobs.values() if job.on_nodes and job.request] == []
 
 
-def test_every_incident_ends_within_its_deadline(tmp_path, pytestconfig):
-    phases, codes = Counter(), set()
+class MayhemOnTheNodes(Mayhem):
+    """Jobs die of bugs, of GPUs that only a probe finds broken, and of nodes that are cut off.
+
+    The daemon is still killed at random. Slurm refuses nothing, so no job may be lost to a fault.
+    """
+
+    def __init__(self, seed, folder):
+        super().__init__(seed, folder, replace(CONFIG, defrag=DefragSettings()))
+        self.for_good = []
+        self.site.refusing.clear()
+        self.nodes, self.seen = Nodes(self.site), Counter()
+        self.deaths = {}  # by job: the start of its run, when its work died, and of what
+
+    def submit(self):
+        size, standby = self.random.choice([(1, 0), (2, 0), (4, 0), (3, 1), (5, 1)])
+        may_resize = self.random.random() < 0.5
+        self.cluster.submit(size, marks=Marks(size, standby=standby), may_resize=may_resize)
+
+    def between_passes(self):
+        self.nodes.catch_up()
+        super().between_passes()
+
+    def something_happens(self):
+        chance, nodes = self.random, self.nodes
+        working = [
+            self.site.job(number)
+            for number, run in sorted(nodes.runs.items())
+            if run.step_lives and run.host not in nodes.cut and run.started < nodes.now - 1
+        ]
+        what = chance.choices(["bug", "gpu", "cut", "mend", "submit"], [2, 1, 1, 0.3, 2])[0]
+        if what == "submit" or not working:
+            return self.submit()
+        job = chance.choice(working)
+        run = nodes.runs[job.id]
+        node = chance.choice(sorted(run.step))
+        if what == "mend" and nodes.cut:
+            nodes.reconnect(min(nodes.cut))
+        # A rack's roll call needs most of its nodes.
+        elif what == "cut" and all(name[:3] != node[:3] for name in nodes.cut):
+            nodes.cut.add(node)
+            if node != run.host and chance.random() < 0.5:
+                nodes.kill_the_work(job)
+        elif what in ("bug", "gpu"):
+            nodes.broken.update([node] if what == "gpu" else [])
+            nodes.kill_the_work(job)
+            faulty = not job.nodes.isdisjoint(nodes.cut | nodes.broken)
+            self.deaths[job.id] = job.started, nodes.now, "fault" if faulty else "bug", what
+        return None
+
+    def check(self):
+        assert self.nodes.overlaps == []
+        now = self.site.time()
+        for number, (started, at, why, what) in list(self.deaths.items()):
+            job, run = self.site.job(number), self.nodes.runs.get(number)
+            if job.on_nodes and run and run.started == started and not run.step_lives:
+                waits = 2 if job.has_standbys else 1  # nvl-srun's, and then the hold
+                extension = EXTENSION if why == "fault" or job.nodes & self.nodes.cut else 0
+                self.deaths[number] = started, at, "fault" if extension else why, what
+                assert now <= at + waits * (RECOVERY.fault_grace + extension + LATE), job
+            elif job.state != "COMPLETING":
+                del self.deaths[number]
+                went_on = "swapped" if run and run.started == started else "requeued"
+                outcome = "failed" if job.state == "FAILED" else went_on
+                assert outcome != "failed" or what != "gpu", job
+                assert outcome == "failed" or why == "fault" or self.lost_a_node(number), job
+                self.seen[what, outcome] += 1
+
+    def lost_a_node(self, number):
+        """Whether we have named one of the job's nodes as failed, and it really was."""
+        steps = [step for step in self.site.steps() if step.job == number and step.node]
+        named = {step.node for step in steps if step.kind in ("Requeue", "Mark")}
+        return bool(named & (self.nodes.cut | self.nodes.broken))
+
+    def check_the_end(self):
+        assert self.deaths == {}
+        assert self.site.slurm.reservations().fences == {}
+        self.seen.update(step.kind for step in self.site.steps())
+        for number, run in self.nodes.runs.items():
+            assert run.step_lives and run.step.isdisjoint(self.nodes.cut), self.site.job(number)
+
+
+def play(kind, seed, folder):
+    mayhem = kind(seed, folder / f"{kind.__name__}-{seed}")
+    try:
+        mayhem.run()
+        mayhem.check_the_end()
+    except AssertionError as error:
+        trail = [f"{s.at:.1f} {s.what} [{s.outcome}]" for s in mayhem.site.steps()[-40:]]
+        heading = f"{kind.__name__}, seed {seed}, at {mayhem.site.time():.1f}: {error}"
+        pytest.fail("\n".join([heading, *trail]))
+    return mayhem
+
+
+def seeds(pytestconfig):
     usual = 20 if pytestconfig.getoption("--every-release") else 10
-    count = int(os.environ.get("MAYHEM_SEEDS", usual))
+    return int(os.environ.get("MAYHEM_SEEDS", usual))
+
+
+def test_a_fault_fails_no_job_and_a_bug_restarts_none(tmp_path, pytestconfig):
+    runs = (play(MayhemOnTheNodes, seed, tmp_path) for seed in range(seeds(pytestconfig)))
+    seen = sum((mayhem.seen for mayhem in runs), Counter())
+    assert seen.keys() >= {("bug", "failed"), ("gpu", "requeued"), ("gpu", "swapped"), "SetDown"}
+
+
+def test_every_incident_ends_within_its_deadline(tmp_path, pytestconfig):
+    phases, codes, count = Counter(), set(), seeds(pytestconfig)
     runs = [(Mayhem, seed) for seed in sorted({*range(count), *FOUND_FAULTS})]
     runs += [(MayhemWithStandbys, seed) for seed in (*range(count // 2), 24, 75)]
     for kind, seed in runs + [(MayhemWithRequests, seed) for seed in range(count // 2)]:
-        mayhem = kind(seed, tmp_path / f"{kind.__name__}-{seed}")
-        try:
-            mayhem.run()
-            mayhem.check_the_end()
-        except AssertionError as error:
-            trail = [f"{s.at:.1f} {s.what} [{s.outcome}]" for s in mayhem.site.steps()[-40:]]
-            pytest.fail(
-                "\n".join(
-                    [f"{kind.__name__}, seed {seed}, at {mayhem.site.time():.1f}: {error}", *trail]
-                )
-            )
+        mayhem = play(kind, seed, tmp_path)
         phases += mayhem.phases
         codes |= {step.code for step in mayhem.site.steps() if step.outcome == "done"}
     # In memory a launch takes no time, and the others are over within one pass.

@@ -12,10 +12,12 @@ from harness.memory import Site
 from slurm_nvl.daemon.records import read_records
 from slurm_nvl.daemon.roll_call import RollCall
 from slurm_nvl.daemon.state import HistoryFile
+from slurm_nvl.files.datagrams import decode, encode
 from slurm_nvl.files.knock import knock
 from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.protocol import Died, Ping, Present
 from slurm_nvl.model.reports import CLEAN, ONLY_CUT_OFF, with_report
-from slurm_nvl.model.roll_call import STOPS_WITHIN, Ping, Present, decode, encode
+from slurm_nvl.model.roll_call import STOPS_WITHIN
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.silence import Address, Silence
 from slurm_nvl.policy.drains.roll import Standing, standings
@@ -38,7 +40,7 @@ def test_a_dead_nodes_job_is_recovered_at_once_only_if_its_work_has_failed(site,
 
     def die():
         site.silent[victim] = site.time(), True
-        site.cluster.change_job(job.id, failing=failing)
+        site.cluster.change_job(job.id, died=Died.WORK if failing else None)
         site.wake()
 
     began = after(site, 5, die)
@@ -96,7 +98,7 @@ def test_a_crowd_is_an_alert_and_no_fault(site, caplog):
 def test_without_proof_or_a_restart_to_make_a_silent_node_is_left_to_slurm(site, fields, proof):
     job = site.start(4, **fields)
     site.silent = {min(job.nodes): (site.time(), proof)}
-    site.cluster.change_job(job.id, failing=True)
+    site.cluster.change_job(job.id, died=Died.WORK)
     site.run_for(120)
     assert kinds_of_steps(site) == set()
 
@@ -128,7 +130,7 @@ def test_nor_is_it_drained_without_proof_if_its_job_is_restarted_for_another_rea
 def test_a_job_that_fails_beside_a_node_that_its_rack_reaches_blames_no_node(site):
     job = site.start(4)
     site.cluster.change_node(min(job.nodes), add={"not_responding"})
-    site.cluster.change_job(job.id, exited=True, failing=True)
+    site.cluster.change_job(job.id, died=Died.SCRIPT)
     site.silences = lambda: {min(job.nodes): Silence(0, may_work=True)}
     site.run_for(60)
     assert kinds_of_steps(site) == set()

@@ -35,6 +35,6 @@ def test_partition_shapes_inherit_from_the_rack(tmp_path):
 
 
 def test_documented_config_is_the_default(tmp_path):
-    page = (ROOT / "docs" / "configuration.md").read_text()
+    page = (ROOT / "docs/reference/configuration.md").read_text()
     (tmp_path / "nvl.yaml").write_text(page.split("```yaml\n")[1].split("```")[0])
     assert load_config(tmp_path / "nvl.yaml") == Config()

@@ -13,10 +13,11 @@ from pathlib import Path
 
 import pytest
 
+from slurm_nvl.agent import checker
+from slurm_nvl.agent.checker import Checked, Checker
 from slurm_nvl.files import programs
 from slurm_nvl.files.programs import Result
-from slurm_nvl.health import checker, links, probes
-from slurm_nvl.health.checker import Checked, Checker
+from slurm_nvl.health import links, probes
 from slurm_nvl.health.dcgm import read_dcgm
 from slurm_nvl.health.gpus import read_gpus
 from slurm_nvl.health.kernel_log import KernelLog
@@ -550,6 +551,25 @@ def node(tmp_path, monkeypatch):
 
 def test_events_from_before_the_first_check_drain_nothing(node):
     assert node(xid(79)) == ("suspect", "ours [nvl suspect: Xid 79]")
+
+
+def test_a_routine_check_asks_slurm_only_at_first_when_reminded_and_about_a_fault(node, tmp_path):
+    def asks():
+        calls.clear()
+        node.checker.check_routinely()
+        return bool(calls)
+
+    calls, answer = [], node.slurm.node
+    node.slurm.node = lambda name: calls.append(name) or answer(name)
+    (tmp_path / "log").touch()
+    assert [asks(), asks()] == [True, False]
+    node.slurm.set(states=frozenset({"drain"}), reason="nvl: lost")
+    node.checker.remind()
+    assert [asks(), asks(), node.slurm.state.comment] == [True, True, "ours [nvl clean: 2]"]
+    node.slurm.set(states=frozenset({"idle"}), reason="")
+    assert [asks(), asks(), node.slurm.state.comment] == [True, False, "ours"]
+    (tmp_path / "log").write_text(xid(79))
+    assert [asks(), node.slurm.state.comment] == [True, "ours [nvl failed: Xid 79]"]
 
 
 def test_a_report_that_a_controller_died_with_is_made_again(node):

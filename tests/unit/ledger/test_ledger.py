@@ -1,7 +1,9 @@
 """The report, from a daemon's real journal on the cluster in memory and from synthetic runs."""
 
+import contextlib
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -10,13 +12,13 @@ import pytest
 
 from drills.report_cost import write_year
 from harness.memory import Site
-from slurm_nvl.daemon.journal import Step, reading
+from slurm_nvl.daemon.journal import Step, read_incidents, reading
 from slurm_nvl.daemon.records import Fault, read_records
 from slurm_nvl.ledger.costs import Assumed, Costs
-from slurm_nvl.ledger.incidents import from_journal
 from slurm_nvl.ledger.page import page
+from slurm_nvl.ledger.past_incidents import from_journal
 from slurm_nvl.ledger.report import Report
-from slurm_nvl.model import tags
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.settings import Config, DaemonSettings
 from slurm_nvl.model.silence import Silence
 from slurm_nvl.slurm import accounting
@@ -32,9 +34,9 @@ def site(tmp_path):
 
 
 def report_of(site, runs=None):
-    records = read_records(Path(site.config.daemon.state_dir, "journal.sqlite"))
-    costs = Costs(site.config, ASSUMED, site.time())
-    incidents = from_journal(site.steps(), records.faults, site.time())
+    path = Path(site.config.daemon.state_dir, "journal.sqlite")
+    records, costs = read_records(path), Costs(site.config, ASSUMED, site.time())
+    incidents = from_journal(site.steps(), read_incidents(path), records.faults, site.time())
     costs.add_without_accounting(incidents) if runs is None else costs.add(runs, incidents)
     racks = site.cluster.racks
     return Report(
@@ -44,6 +46,17 @@ def report_of(site, runs=None):
 
 def run(start, end, state="COMPLETED", nodes="r01n[01-04]", comment="", job="1", size=4):
     return Run(job, "ada", "gpu", start, end, state, size, nodes, comment)
+
+
+def test_the_cause_and_outcome_are_those_that_the_journal_has_stored(site):
+    site.ask(site.start(4), Cause.STALL)
+    site.run_for(20)
+    path = Path(site.config.daemon.state_dir, "journal.sqlite")
+    assert list(read_incidents(path).values()) == [("stall", "restarted")]
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE incidents SET cause = 'of-a-later-release', outcome = 'held'")
+    (incident,) = report_of(site)["incidents"]
+    assert (incident["kind"], incident["outcome"]) == ("of-a-later-release", "held")
 
 
 def test_a_recovery_is_timed_and_the_jobs_times_add_up(site):
@@ -77,7 +90,7 @@ def test_each_kind_of_incident_has_its_outcome_with_no_accounting(site):
     stalled, fixed = site.start(2), site.start(2, requeue=False)
     site.report(swapped.first[1])
     site.report(min(fixed.nodes), "Xid 48")
-    site.ask(stalled, tags.STALL)
+    site.ask(stalled, Cause.STALL)
     site.run_for(60)
     found = {each["job"]: (each["cause"], each["outcome"]) for each in report_of(site)["incidents"]}
     assert found == {
@@ -123,7 +136,7 @@ def test_a_fence_that_comes_after_the_requeue_opens_no_second_incident(faults_at
         Step(4, 104, "DropFence", "", "done", "7", "", "7-102", "running"),
     ]
     faults = [Fault("a1", "a", at, None, "Xid 79", False, "7:1", True) for at in faults_at]
-    assert [(each.began, each.ended) for each in from_journal(steps, faults, 200)] == times
+    assert [(each.began, each.ended) for each in from_journal(steps, {}, faults, 200)] == times
 
 
 def test_a_requeue_that_a_controller_lost_opens_no_second_incident():
@@ -132,7 +145,7 @@ def test_a_requeue_that_a_controller_lost_opens_no_second_incident():
         Step(2, 105.5, "Requeue", "", "done", "7", "a1", "7-105", "node-failed"),
     ]
     faults = [Fault("a1", "a", 100, None, "Xid 79", False, "7:1", True)]
-    assert [each.began for each in from_journal(steps, faults, 200)] == [100]
+    assert [each.began for each in from_journal(steps, {}, faults, 200)] == [100]
 
 
 def test_a_fence_that_is_made_anew_while_the_job_stops_opens_no_second_incident():
@@ -143,7 +156,9 @@ def test_a_fence_that_is_made_anew_while_the_job_stops_opens_no_second_incident(
         Step(4, 128, "DropFence", "", "done", "7", "", "7-124", "running"),
     ]
     faults = [Fault("a1", "a", 100, None, "Xid 79", False, "7:1", True)]
-    assert [(each.began, each.ended) for each in from_journal(steps, faults, 200)] == [(100, 128)]
+    assert [(each.began, each.ended) for each in from_journal(steps, {}, faults, 200)] == [
+        (100, 128)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +178,7 @@ def test_a_swap_that_gives_way_to_a_requeue_is_one_incident_with_it(codes, expec
         Step(3, 131, "DropFence", "", "done", "7", "", "7-128", "running"),
     ]
     faults = [Fault("a1", "a", 100, None, "not responding", False, "7:2", True)]
-    assert [(each.outcome, each.ended) for each in from_journal(steps, faults, 200)] == expected
+    assert [(each.outcome, each.ended) for each in from_journal(steps, {}, faults, 200)] == expected
 
 
 @pytest.mark.parametrize("resized_at", [398, 401])
@@ -175,7 +190,7 @@ def test_a_node_that_slurm_takes_from_a_job_starts_no_new_run(resized_at):
     ]
     faults = [Fault("a1", "a", 100, None, "lost by Slurm", False, "1:4", True)]
     runs = [run(0, resized_at, "RESIZING"), run(resized_at, 402, "REQUEUED", size=3), run(403, 999)]
-    (costs := Costs(Config(), ASSUMED, 999)).add(runs, from_journal(steps, faults, 999))
+    (costs := Costs(Config(), ASSUMED, 999)).add(runs, from_journal(steps, {}, faults, 999))
     assert [(each.began, each.ended) for each in costs.incidents] == [(100, 403.5)]
     assert costs.jobs[0].lost_by_class["work_redone"] == 100
 
@@ -192,7 +207,7 @@ def test_a_standby_that_died_unnoticed_costs_its_job_time_only_from_the_swap_to_
         Fault("a1", "a", 112, None, "Xid 79", False, "1:2", True),
     ]
     runs = [run(0, 129, "REQUEUED"), run(130, 999)]
-    (costs := Costs(Config(), ASSUMED, 999)).add(runs, from_journal(steps, faults, 999))
+    (costs := Costs(Config(), ASSUMED, 999)).add(runs, from_journal(steps, {}, faults, 999))
     assert [(each.began, each.ended) for each in costs.incidents] == [(112, 114), (114, 130.5)]
 
 
@@ -211,7 +226,7 @@ def test_a_run_that_began_in_the_second_of_the_notice_is_told_by_its_end(runs, b
         Step(2, 113.3, "DropFence", "", "done", "1", "", "1-111", "running"),
     ]
     faults = [Fault("a1", "a", 109.5, None, "Xid 79", False, "1:4", True)]
-    (costs := Costs(Config(), ASSUMED, 999)).add(runs, from_journal(steps, faults, 999))
+    (costs := Costs(Config(), ASSUMED, 999)).add(runs, from_journal(steps, {}, faults, 999))
     assert [(each.began, each.ended) for each in costs.incidents] == [(began, ended)]
 
 

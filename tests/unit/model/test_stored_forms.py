@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from slurm_nvl.daemon.executor import execute
 from slurm_nvl.files.state import StateFile
 from slurm_nvl.model.actions import Drain
 from slurm_nvl.model.errors import FileError, Outdated
@@ -14,6 +13,7 @@ from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.reports import report_in, with_report, without_report
 from slurm_nvl.model.snapshot import Node
 from slurm_nvl.slurm import output
+from slurm_nvl.slurm.executor import execute
 from snapshots import fence, snapshot
 
 
@@ -24,7 +24,7 @@ def test_marks_keep_their_stored_form_and_the_sites_text():
         16,
         borrow=True,
         restarts=2,
-        moved=99,
+        admitted=99,
         home="a,b",
         priority=5,
         note="hi, x",

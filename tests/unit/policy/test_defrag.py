@@ -65,7 +65,7 @@ def test_a_second_job_is_moved_to_make_room_for_the_first():
         {"constraint": "big"},
         {"constraint": "[x*1&y*1]"},
         {"marks": {"movable": True, "moves": 3}},
-        {"marks": {"movable": True, "moved": NOW - 60}},
+        {"marks": {"movable": True, "admitted": NOW - 60}},
         {"marks": {"movable": True, "warned": NOW - 60}},
     ],
 )
@@ -209,7 +209,7 @@ def test_a_job_that_does_not_start_in_its_room_gets_no_more():
 def carried_out(state, proposal):
     jobs = dict(state.jobs)
     for each, to in [(proposal.job, proposal.nodes), *((m.job, m.to) for m in proposal.moves)]:
-        marks = replace(each.marks, moved=state.now, movable=True)
+        marks = replace(each.marks, admitted=state.now, movable=True)
         jobs[each.id] = replace(each, state="RUNNING", nodes=to, marks=marks, started=state.now)
     return replace(state, jobs=jobs, now=state.now + 60)
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from pages import ROOT
-from slurm_nvl.model.incident import Cause, Phase
+from slurm_nvl.model.causes import Cause
+from slurm_nvl.model.incident import Phase
 from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.reports import fault_in, with_report
 from slurm_nvl.model.rules import Signal, worst_outcome

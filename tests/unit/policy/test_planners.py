@@ -9,7 +9,7 @@ from slurm_nvl.model.actions import Drain, Requeue, SetFence, SetSpares
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.settings import Config, GuardrailSettings, LendingSettings, Shape
 from slurm_nvl.model.snapshot import Reservation
-from slurm_nvl.policy.plan import make_plan, plan_starts
+from slurm_nvl.policy.plan import make_plan
 from slurm_nvl.slurm.output import by_id
 from snapshots import (
     DRAINED,
@@ -197,7 +197,7 @@ def test_higher_priority_takes_a_spare_from_a_job_not_yet_let_in():
         ({"size": 1, "marks": {}, "qos": "scavenge"}, True),
         ({"size": 1, "requeue": False}, False),
         ({"size": 1, "reason": "Dependency"}, False),
-        ({"size": 1, "marks": BORROWER | {"moved": NOW - 20}}, False),
+        ({"size": 1, "marks": BORROWER | {"admitted": NOW - 20}}, False),
     ],
 )
 def test_who_is_offered_spares(fields, lent):
@@ -266,17 +266,3 @@ def test_plans_keep_the_promises(state):
 def test_of_busy_nodes_the_one_that_is_free_soonest_becomes_the_spare():
     state = snapshot(job(1, "a[02-17]"), job(2, "a01", time_limit=60), spares="a18")
     assert steps(state) == ["hold a[01,18],b[17-18],c[17-18] as spares"]
-
-
-def test_a_partial_look_only_ever_starts_a_job():
-    def starts(state, changed=None, **fields):
-        fences = [fence(1, "a[02-17],b[01-16]", cause="a01")]
-        jobs = [job(1, "a[01-16],b[01-16]" * (state == "RUNNING"), state, size=32)]
-        changed = {"a01": DRAINED, **(changed or {})}
-        found = snapshot(*jobs, changed=changed, fences=fences, spares="a18,b[17-18]", **fields)
-        return (taken := plan_starts(found, Config())) and list(map(str, taken))
-
-    assert starts("PENDING") == ["start job 1 in nvl-fence-1"]
-    assert starts("COMPLETING") == []
-    assert starts("RUNNING") is starts("CANCELLED") is None
-    assert starts("PENDING", {"b03": REPORT}) is starts("PENDING", {"a17": DRAINED}) is None

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from harness.memory import Site
-from slurm_nvl.model import tags
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.settings import Config, GuardrailSettings, RecoverySettings
 from slurm_nvl.model.spans import HOUR
 from stories import survives_a_fault, with_spares
@@ -39,7 +39,7 @@ def guarded_seconds(site):
     return seconds
 
 
-@pytest.mark.parametrize("kind", tags.RESTARTS)
+@pytest.mark.parametrize("kind", [Cause.STALL, Cause.OWNER])
 @pytest.mark.parametrize("names_a_node", [False, True])
 def test_no_guard_stands_for_a_restart_that_a_job_asks_for(site, kind, names_a_node):
     job, seconds = site.start(4), guarded_seconds(site)
@@ -61,7 +61,7 @@ def test_the_guard_stands_for_no_longer_than_its_share_of_an_hour(site):
 
 def test_a_job_that_asks_for_a_restart_and_grows_is_not_put_ahead_of_the_queue(site):
     job = site.start(4)
-    site.ask(job, tags.OWNER)
+    site.ask(job, Cause.OWNER)
     site.at_each_sleep = lambda: (
         site.job(job.id).state == "COMPLETING" and site.cluster.change_job(job.id, size=16)
     )
@@ -73,7 +73,7 @@ def test_a_restart_in_the_last_minute_wins_no_more_time_in_the_fence(site):
     job = site.start(12, time_limit=120)
     other = site.start(12, user="bob")
     site.run_for(80)
-    site.ask(job, tags.OWNER)
+    site.ask(job, Cause.OWNER)
     site.cluster.change_job(other.id, priority=2)
     site.run_for(20)
     assert (site.job(job.id).state, site.job(other.id).state) == ("PENDING", "RUNNING")

@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 
 from harness.memory import Site
-from slurm_nvl.daemon import fast_path
-from slurm_nvl.model import tags
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.settings import Config, GuardrailSettings, RecoverySettings
 from stories import survives_a_fault, with_spares
@@ -51,7 +50,7 @@ def test_short_runs_meet_a_wider_limit_which_a_lasting_run_clears(tmp_path):
 
 def test_a_job_that_keeps_asking_for_restarts_meets_the_limit(site):
     job = site.start(4)
-    site.at_each_sleep = lambda: site.job(job.id).request or site.ask(job, tags.STALL)
+    site.at_each_sleep = lambda: site.job(job.id).request or site.ask(job, Cause.STALL)
     site.run_for(800)
     assert site.job(job.id).marks.restarts == 10
 
@@ -102,10 +101,7 @@ def lose_without_proof(site, job):
     return victim
 
 
-@pytest.mark.parametrize("slow_reads", [False, True])
-def test_no_second_run_starts_while_the_first_may_work(site, slow_reads, monkeypatch):
-    if slow_reads:
-        monkeypatch.setattr(fast_path, "SLOW_READ", -1)
+def test_no_second_run_starts_while_the_first_may_work(site):
     job = site.start(8)
     victim = lose_without_proof(site, job)
     site.run_for(60)

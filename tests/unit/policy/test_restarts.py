@@ -6,9 +6,9 @@ import pytest
 
 from harness.memory import Killed, Site
 from slurm_nvl.model.marks import Marks
-from slurm_nvl.model.settings import Config, DaemonSettings, RecoverySettings
+from slurm_nvl.model.protocol import Died
+from slurm_nvl.model.settings import Config, RecoverySettings
 from slurm_nvl.model.snapshot import Reservation
-from slurm_nvl.policy.hold import allowance
 from slurm_nvl.policy.recovery.successors import released_by
 from slurm_nvl.policy.time_left import restart_limit
 from snapshots import DRAINED, NOW, REPORT, fence, job, nodes, snapshot, steps
@@ -163,34 +163,10 @@ def test_what_counts_as_a_successor_of_a_job_that_has_reached_failed(other, coun
     assert (released_by(failed, snapshot(failed, other)) == other) is counts
 
 
-@pytest.mark.parametrize(
-    ("fields", "ran_for", "recent", "seconds"),
-    [
-        ({}, 60, 50, 10),
-        ({}, 0.1, 2, 5),
-        ({}, 0.1, 3, 0),
-        ({}, 3, 3, 3),
-        ({"array_task": "1_4"}, 2, 0, 5),
-        ({"array_task": "1_4"}, 2, 1, 2),
-        ({"troubled": True}, 0.1, 50, 10),
-        ({"requeue": False}, 60, 0, 0),
-        ({"preempted": True}, 60, 0, 0),
-        ({"marks": {"early": 10}}, 60, 0, 0),
-        ({"marks": {"restarts": 10}}, 60, 0, 10),
-    ],
-)
-def test_a_failed_jobs_hold_is_budgeted(fields, ran_for, recent, seconds):
-    assert allowance(job(1, **fields), ran_for, recent, Config()) == seconds
-
-
-def test_no_job_is_held_on_a_site_that_only_observes():
-    assert allowance(job(1), 60, 0, Config(daemon=DaemonSettings(observe_only=True))) == 0
-
-
 @pytest.mark.parametrize("exited", [False, True])
 def test_a_silent_node_is_blamed_only_once_its_job_has_exited(exited):
     silent = {"states": frozenset({"allocated", "not_responding"})}
-    taken = steps(snapshot(job(1, exited=exited), changed={"a05": silent}))
+    taken = steps(snapshot(job(1, died=Died.SCRIPT if exited else None), changed={"a05": silent}))
     assert ("requeue job 1: a05 failed" in taken) is exited
 
 

@@ -6,14 +6,15 @@ from dataclasses import replace
 import pytest
 
 from harness.memory import Site
-from slurm_nvl.daemon.executor import execute
-from slurm_nvl.daemon.self_drain import drain_self
+from slurm_nvl.agent.self_drain import drain_self
 from slurm_nvl.model.errors import Outdated
 from slurm_nvl.model.history import History
+from slurm_nvl.model.protocol import Died
 from slurm_nvl.model.reports import report_in, with_report
 from slurm_nvl.model.settings import Config, GuardrailSettings, ReturnSettings
-from slurm_nvl.policy import hold
+from slurm_nvl.policy.node_trouble import in_trouble, is_blamed_only_for_a_death
 from slurm_nvl.policy.plan import make_plan
+from slurm_nvl.slurm.executor import execute
 from slurm_nvl.views.overview import retiring_nodes, survey
 from slurm_nvl.views.why import explain
 from snapshots import DRAINED, NOW, REPORT, job, snapshot, steps
@@ -103,15 +104,16 @@ def test_a_job_that_was_ended_on_purpose_stays_ended(tmp_path, end):
 
 @pytest.mark.parametrize("state", [ASKS, RETIRING])
 def test_a_held_job_waits_and_says_that_it_has_died_and_is_then_requeued(state):
-    cluster = snapshot(job(1, exited=True), changed={"a01": state})
-    nodes = cluster.nodes.values()
-    assert (hold.in_trouble(nodes, Config()), hold.must_say_it_has_exited(nodes)) == (True, True)
-    assert not hold.must_say_it_has_exited(snapshot().nodes.values())
+    cluster = snapshot(job(1, died=Died.SCRIPT), changed={"a01": state})
+    assert [name for name, node in cluster.nodes.items() if in_trouble(node, Config())] == ["a01"]
+    assert [node.name for node in filter(is_blamed_only_for_a_death, cluster.nodes.values())] == [
+        "a01"
+    ]
     assert starting("requeue", cluster) == ["requeue job 1: a01 failed"]
     assert starting("fence", cluster) == ["fence a[02-17],b[01-16] for job 1"]
 
 
-@pytest.mark.parametrize("death", [{"exited": True}, {"state": "FAILED", "started": NOW - 2}])
+@pytest.mark.parametrize("death", [{"died": Died.SCRIPT}, {"state": "FAILED", "started": NOW - 2}])
 def test_of_two_jobs_on_the_node_only_the_one_that_died_is_restarted(death):
     jobs = job(1, "a01", marks={}, **death), job(2, "a01", marks={})
     state = snapshot(*jobs, changed={"a01": RETIRING})

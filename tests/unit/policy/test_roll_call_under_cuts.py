@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from slurm_nvl.model.roll_call import STOPS_WITHIN, Present
+from slurm_nvl.model.protocol import Present
+from slurm_nvl.model.roll_call import STOPS_WITHIN
 from slurm_nvl.policy.drains.contact import Contact
 from slurm_nvl.policy.drains.roll import Roll, Standing
 

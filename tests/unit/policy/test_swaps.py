@@ -6,13 +6,14 @@ import random
 import pytest
 
 from harness.memory import Killed, Site
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.marks import Marks
+from slurm_nvl.model.protocol import Died
 from slurm_nvl.model.racks import numbered_racks
 from slurm_nvl.model.reports import with_report
 from slurm_nvl.model.rules import RETIRING, SUSPECT
 from slurm_nvl.model.settings import Config, GuardrailSettings
 from slurm_nvl.model.swaps import Swaps
-from slurm_nvl.model.tags import OWNER
 from slurm_nvl.simulator.faults import Outage
 from slurm_nvl.simulator.jobs import Work
 from slurm_nvl.simulator.policies import ALL_POLICIES
@@ -129,7 +130,7 @@ def test_a_script_that_fails_during_a_swap_is_requeued(site):
     run.is_alive = False
     site.report("r01n02")
     assert run.after(5).swaps.leaving == ("r01n02",)
-    site.cluster.change_job(run.id, exited=True)
+    site.cluster.change_job(run.id, died=Died.SCRIPT)
     assert run.after().marks.restarts == 1
 
 
@@ -262,7 +263,7 @@ def test_a_node_that_slurm_has_taken_is_replaced_only_once_it_has_stopped(site):
 
 def test_a_node_that_is_in_service_is_not_given_back(site):
     run = Supervised(site)
-    site.ask(run.job, OWNER, "r01n02")
+    site.ask(run.job, Cause.OWNER, "r01n02")
     job = run.after(60)
     assert (run.steps[-1][1], job.swaps.left, len(job.nodes)) == ("r01n05", ("r01n02",), 10)
 

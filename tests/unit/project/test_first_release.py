@@ -7,13 +7,13 @@ import sqlite3
 import pytest
 
 from released import STORED_V1, recorded, surface
+from slurm_nvl.agent.checker import Record
 from slurm_nvl.cli.main import cli
 from slurm_nvl.config import load_config
 from slurm_nvl.daemon.alerts import Alerter
 from slurm_nvl.daemon.journal import Journal, node_events
 from slurm_nvl.daemon.metrics import Exporter
 from slurm_nvl.files.state import StateFile
-from slurm_nvl.health.checker import Record
 from slurm_nvl.model.history import History
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.marks import Marks
@@ -80,7 +80,7 @@ def test_annotations_in_slurm_are_read_and_written_as_they_were():
     assert report_in((STORED_V1 / "node-comment.txt").read_text()) == "Xid 79"
     listed = (STORED_V1 / "reservations.txt").read_text()
     held = output.reservations(listed)
-    assert held.fences["5"].cause == set(expand("r03n[01-03]"))
+    assert held.fences["5"].failed == set(expand("r03n[01-03]"))
     assert f" Comment={held.fences['5'].comment}\n" in listed
     assert (len(held.spare_nodes), held.pause) == (5, "paused by root: upgrade")
 

@@ -9,20 +9,22 @@ from types import SimpleNamespace
 import pytest
 
 from released import STORED_V2
+from slurm_nvl.agent.checker import Record
 from slurm_nvl.config import load_config
 from slurm_nvl.daemon.alerts import Alerter
-from slurm_nvl.daemon.journal import Journal
+from slurm_nvl.daemon.journal import Journal, read_incidents, read_steps
 from slurm_nvl.daemon.lease import Lease
 from slurm_nvl.daemon.metrics import Exporter
 from slurm_nvl.daemon.records import read_records
 from slurm_nvl.files.state import StateFile
-from slurm_nvl.health.checker import Record
+from slurm_nvl.ledger.past_incidents import from_journal
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.history import History
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.progress_record import ProgressRecord
+from slurm_nvl.model.protocol import JobRequest, read_comment
 from slurm_nvl.model.reports import report_in
-from slurm_nvl.model.settings import AlertSettings
-from slurm_nvl.model.tags import OWNER, Request, request_in
+from slurm_nvl.model.settings import AlertSettings, DaemonSettings
 from slurm_nvl.slurm import output
 from snapshots import nodes, snapshot
 
@@ -88,8 +90,9 @@ def test_a_lease_still_names_its_holder(stored):
 def test_a_jobs_marks_and_tag_are_read_and_written_as_they_were():
     marks = Marks.parse(comment := text_of("admin-comment.txt"))
     assert (marks.standby, marks.swaps.left, str(marks)) == (1, ("r02n02",), comment)
-    request = request_in(tag := text_of("job-comment.txt"), marks.swaps.began)
-    assert (request, request.tag(marks.swaps.began)) == (Request(OWNER, 1798874154, "r02n03"), tag)
+    request, _ = read_comment(tag := text_of("job-comment.txt"))
+    assert request == JobRequest(marks.swaps.began, Cause.OWNER, 1798874154, "r02n03")
+    assert str(request) == tag
     assert report_in(text_of("node-comment.txt")) == "Xid 79"
 
 
@@ -97,7 +100,7 @@ def test_so_are_the_reservations():
     listed = (STORED_V2 / "reservations.txt").read_text()
     held = output.reservations(listed)
     fence, closure = held.fences["3"], held.closed["r03"]
-    assert (fence.cause, fence.limit, held.guard.jobs) == ({"r02n08"}, 43200, {"3"})
+    assert (fence.failed, fence.limit, held.guard.jobs) == ({"r02n08"}, 43200, {"3"})
     assert (closure.why, closure.nodes) == ("by root: firmware 1.2", nodes("r03n[01-18]"))
     assert all(f" Comment={each.comment}\n" in listed for each in (fence, closure, held.guard))
 
@@ -106,3 +109,19 @@ def test_the_config_opens():
     config = load_config(STORED_V2 / "nvl.yaml")
     assert sorted(config.partitions) == ["batch", "interactive", "preemptible"]
     assert (config.alerts.command, config.metrics.file) == ("/bin/true", "/tmp/nvl.prom")
+
+
+def test_so_does_one_with_a_setting_that_has_gone(tmp_path):
+    (tmp_path / "nvl.yaml").write_text("daemon: {start_from_hook: false, wake_port: 7}")
+    assert load_config(tmp_path / "nvl.yaml").daemon == DaemonSettings(wake_port=7)
+
+
+def test_the_report_infers_the_causes_and_outcomes_that_the_journal_lacks(stored):
+    path = stored / "journal.sqlite"
+    steps, faults = read_steps(path), read_records(path).faults
+    found = from_journal(steps, read_incidents(path), faults, steps[-1].at)
+    assert [(each.kind, each.nodes, each.outcome) for each in found] == [
+        ("node-fault", ["r02n02"], "swapped"),
+        ("stall", [], "restarted"),
+        ("node-fault", ["r02n08"], "under-way"),
+    ]

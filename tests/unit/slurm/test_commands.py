@@ -7,26 +7,20 @@ import pytest
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.slurm import output
 from slurm_nvl.slurm.commands import CommandBackend
-from snapshots import fence, job, snapshot
+
+
+@pytest.mark.parametrize("tag", ["nvl-restart=5:stall:7:", "nvl-exited=5"])
+def test_a_tag_counts_only_for_the_run_that_it_names(tag):
+    row = dict.fromkeys(output.JOB_FIELDS, "") | {"JobID": "1", "PriorityLong": "1"}
+    runs = [output.job(row | {"Comment": f"{tag} mine", "StartTime": at}) for at in "56"]
+    said = [(bool(job.request or job.died), job.own_comment) for job in runs]
+    assert said == [(True, "mine"), (False, "mine")]
 
 
 def test_a_node_list_that_cannot_be_read_costs_only_its_own_job():
     row = dict.fromkeys(output.JOB_FIELDS, "") | {"JobID": "1", "PriorityLong": "1"}
     found = output.job(row | {"ExcNodes": "block{a}", "ReqNodes": "n1*2"})
     assert (bool(found.required), found.plainly_constrained) == (True, False)
-
-
-@pytest.mark.parametrize(("sharers", "reads"), [(2, 3), (200, 1)])
-def test_a_look_at_one_fence_takes_few_calls_however_many_share_its_nodes(
-    monkeypatch, sharers, reads
-):
-    state = snapshot(job(1), *(job(n, "a01") for n in range(2, 2 + sharers)))
-    asked = []
-    monkeypatch.setattr(CommandBackend, "nodes", lambda *_: {})
-    monkeypatch.setattr(CommandBackend, "reservations", lambda _: state.reservations)
-    monkeypatch.setattr(CommandBackend, "jobs", lambda _, *options: asked.append(options) or {})
-    assert CommandBackend().refreshed(state, [fence(1)]).jobs == {}
-    assert len(asked) == reads
 
 
 @pytest.mark.parametrize(

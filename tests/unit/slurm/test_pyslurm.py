@@ -225,5 +225,5 @@ def test_a_change_goes_to_scontrol_only_if_pyslurm_cannot_make_it(site):
 
 
 def test_the_commands_back_end_loads_none_of_this():
-    script = "import sys, slurm_nvl.daemon.hook, slurm_nvl.cli.health; print(*sys.modules)"
+    script = "import sys, slurm_nvl.agent.fence, slurm_nvl.cli.health; print(*sys.modules)"
     assert "pyslurm" not in subprocess.check_output([sys.executable, "-c", script], text=True)

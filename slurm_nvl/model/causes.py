@@ -1,0 +1,98 @@
+"""The causes of incidents, and the one table of what follows from each.
+
+A new cause takes a member of `Cause` and its row in `traits_of`. The type checker names a member
+that has no row, and a row that lacks a column.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+from functools import cache
+from typing import NamedTuple
+
+from slurm_nvl.model.exhaustive import unreachable
+from slurm_nvl.model.reasons import Reason, ReasonCode
+
+
+class Cause(Enum):
+    """The values are stored in Slurm and in the journal, so none may ever change."""
+
+    NODE_FAULT = "node-fault"
+    JOB_FAILURE = "job-failure"  # the job ended badly, and no node is to blame so far
+    FRAGMENTATION = "fragmentation"  # it is moved for a waiting job, or it is that job
+    STALL = "stall"  # its watchdog has seen no progress
+    OWNER = "owner"  # 'slurm-nvl restart'
+
+
+class Traits(NamedTuple):
+    code: ReasonCode  # of the sentence that says why the job restarts
+    code_with_nodes: ReasonCode  # likewise, where the job is to leave some of its nodes
+    # The job or its owner may ask for it. The job then gets no more than it had: the time that it
+    # has left, and no place ahead of the queue.
+    requested: bool
+    checkpoints: bool  # the job still works, so it first gets its signal to checkpoint
+    keeps_quota: bool  # the quota guard may hold other jobs back for it, so no user can cause it
+    reported: bool  # 'slurm-nvl report' counts what it costs
+
+
+@cache
+def traits_of(cause: Cause) -> Traits:
+    match cause:
+        case Cause.NODE_FAULT:
+            return Traits(
+                ReasonCode.NODE_FAILED,
+                ReasonCode.NODE_FAILED,
+                requested=False,
+                checkpoints=True,
+                keeps_quota=True,
+                reported=True,
+            )
+        case Cause.JOB_FAILURE:
+            return Traits(
+                ReasonCode.JOB_FAILED,
+                ReasonCode.JOB_FAILED,
+                requested=False,
+                checkpoints=True,
+                keeps_quota=False,
+                reported=False,
+            )
+        case Cause.FRAGMENTATION:
+            return Traits(
+                ReasonCode.MAKING_ROOM,
+                ReasonCode.MAKING_ROOM,
+                requested=False,
+                checkpoints=True,
+                keeps_quota=False,
+                reported=False,
+            )
+        case Cause.STALL:
+            return Traits(
+                ReasonCode.STALLED,
+                ReasonCode.STALLED_ON,
+                requested=True,
+                checkpoints=False,
+                keeps_quota=False,
+                reported=True,
+            )
+        case Cause.OWNER:
+            return Traits(
+                ReasonCode.ASKED,
+                ReasonCode.ASKED_WITHOUT,
+                requested=True,
+                checkpoints=True,
+                keeps_quota=False,
+                reported=True,
+            )
+        case _:
+            return unreachable(cause)
+
+
+def reason_for(cause: Cause, nodes: str = "") -> Reason:
+    """Return why a job restarts. `nodes` is a node list of those that it is to leave."""
+    traits = traits_of(cause)
+    return Reason(traits.code_with_nodes, nodes) if nodes else Reason(traits.code)
+
+
+def requested_cause(name: str) -> Cause | None:
+    """Return the cause of this name, if it is one that a job may ask for."""
+    return next((each for each in Cause if each.value == name and traits_of(each).requested), None)

@@ -1,0 +1,450 @@
+"""Where each recovery stands, and which nodes its fence should hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from slurm_nvl.model.causes import Cause, reason_for, traits_of
+from slurm_nvl.model.fence import PREFIX, Fence
+from slurm_nvl.model.history import History
+from slurm_nvl.model.hostlist import fold
+from slurm_nvl.model.incident import Eviction, Incident, Phase, incident_id
+from slurm_nvl.model.reasons import Reason, ReasonCode
+from slurm_nvl.model.settings import Config
+from slurm_nvl.model.snapshot import QUEUED, Job, Snapshot
+from slurm_nvl.policy.job_end import Exit, JobEnd, Move, Stage, Verdict, decide
+from slurm_nvl.policy.loops import is_counted
+from slurm_nvl.policy.recovery import refusals
+from slurm_nvl.policy.recovery.placement import Pool, kept_to_the_end
+from slurm_nvl.policy.recovery.relaunches import needs_a_relaunch
+from slurm_nvl.policy.recovery.successors import released_by
+from slurm_nvl.policy.requests import granted
+from slurm_nvl.policy.restart import keep, old_run_may_work, restart_obstacle, shows_trouble
+from slurm_nvl.policy.spares.lending import is_borrower, is_test
+from slurm_nvl.policy.swaps.swap import Swap, running_with_standbys
+from slurm_nvl.policy.time_left import restart_limit, time_left, with_run_of
+
+_FAILED = ("FAILED", "NODE_FAIL")
+_NOT_YET_REQUEUED = ("RUNNING", *_FAILED)
+_LIMIT_SETTLES = 5  # seconds after a requeue by which Slurm's reason for the job is a fresh one
+
+
+def find_recoveries(
+    snapshot: Snapshot, config: Config, failed: set[str], history: History
+) -> list[Incident]:
+    """In the order in which their steps are to be taken."""
+    fences = snapshot.reservations.fences
+    orphans = [_orphan(fence) for fence in fences.values() if fence.job not in snapshot.jobs]
+    groups = _affected_jobs(snapshot, config, failed)
+    if not groups:
+        return orphans
+    pool = Pool(snapshot, config, failed)
+    # The most deserving job has the first choice of replacements.
+    found = [
+        _Recovery(jobs, snapshot, config, failed, pool, history).incident()
+        for jobs in sorted(groups, key=lambda jobs: jobs[0].rank)
+    ]
+
+    def gives_nodes_up(incident: Incident) -> bool:
+        kept = {node for fence in incident.fences for node in fence.nodes}
+        return any(fences[job.id].nodes - kept for job in incident.jobs if job.id in fences)
+
+    # Fences cannot overlap, so the one that gives a node up goes before the one that takes it.
+    return orphans + sorted(found, key=gives_nodes_up, reverse=True)
+
+
+def _orphan(fence: Fence) -> Incident:
+    return Incident(
+        incident_id(fence.job, fence.opened or fence.since),
+        fence.asked or (Cause.NODE_FAULT if fence.failed else Cause.JOB_FAILURE),
+        Phase.CLOSING,
+        fence.until,
+        Reason(ReasonCode.JOB_UNKNOWN),
+        fence.job,
+        failed=fence.failed,
+    )
+
+
+def _affected_jobs(snapshot: Snapshot, config: Config, failed: set[str]) -> list[list[Job]]:
+    """Each is one job, or all the components of a heterogeneous one, which restart together."""
+    jobs, fences = snapshot.jobs.values(), snapshot.reservations.fences
+    hit = [job for node in failed for job in snapshot.occupants.get(node, ())]
+    hit += [job for job in jobs if job.lost_its_script and job.batch_host in snapshot.rack_of]
+    for job in jobs:
+        died = (job.exited and job.on_nodes) or _is_revivable(job, snapshot, config)
+        if died and (not job.nodes.isdisjoint(failed) or _retiring(job.nodes, snapshot)):
+            hit.append(job)
+    hit += [job for job in jobs if job.request and granted(job, snapshot, config)]
+    hit += [job for job in jobs if needs_a_relaunch(job, snapshot, config)]
+    hit = [job for job in hit if config.manages(job.partitions) and not job.has_standbys]
+    hit = [job for job in hit if not is_test(job, config)]
+    for job in running_with_standbys(snapshot, config):
+        if Swap(job, snapshot, config, failed).needs_a_requeue:
+            hit.append(job)
+    hit += [job for job in jobs if job.id in fences or _still_changed(job, snapshot)]
+    groups: dict[str, list[Job]] = {job.het_leader or job.id: [] for job in hit}
+    for job in jobs if groups else ():
+        if (leader := job.het_leader or job.id) in groups:
+            groups[leader].append(job)
+    return [sorted(group, key=lambda job: int(job.id)) for group in groups.values()]
+
+
+def _retiring(names: Iterable[str], snapshot: Snapshot) -> set[str]:
+    """They are to blame for a job that has died, even while another job still works on them."""
+    return {name for name in names if name in snapshot.rack_of and snapshot.nodes[name].retiring}
+
+
+def _is_revivable(job: Job, snapshot: Snapshot, config: Config) -> bool:
+    """Return whether a job with no fence is to be requeued from FAILED, if a node is at fault."""
+    if job.state != "FAILED":
+        return False
+    end = JobEnd(Stage.ENDED, Exit.FAILED, snapshot.now - job.started, verdict=Verdict.IN_TROUBLE)
+    return decide(end, config.recovery.fault_grace).move is Move.REQUEUE
+
+
+def _still_changed(job: Job, snapshot: Snapshot) -> bool:
+    """It must get back its site reservation and its time limit, even if its fence has expired."""
+    changed = job.marks.home or (job.marks.limit and job.id not in snapshot.reservations.moves)
+    return bool(changed) and not job.ended
+
+
+class _Recovery:
+    def __init__(
+        self,
+        jobs: list[Job],
+        snapshot: Snapshot,
+        config: Config,
+        failed: set[str],
+        pool: Pool,
+        history: History,
+    ) -> None:
+        self.jobs, self.lead, self.pool = jobs, jobs[0], pool
+        self.snapshot, self.config, self.now = snapshot, config, int(snapshot.now)
+        self.held = snapshot.reservations
+        self.fences = {j.id: self.held.fences[j.id] for j in jobs if j.id in self.held.fences}
+        completing = any(job.state == "COMPLETING" for job in jobs)
+        self.state = "COMPLETING" if completing else self.lead.state
+        self.asked, self.named = self._request()
+        self.blamed = self._blamed(failed)
+        # A fault comes before a request, as the job then has a right to a replacement.
+        if self.blamed - (self.named - failed):
+            self.asked = None
+        self.blamed |= self.named
+        if self._is_its_own_doing(failed):
+            self.asked, self.named = Cause.OWNER, self.blamed
+        self.let_in = self.state in QUEUED and self.lead.reservation == PREFIX + self.lead.id
+        self.relaunched = (self.let_in and is_counted(self.lead)) or any(
+            needs_a_relaunch(job, snapshot, config) for job in jobs
+        )
+        self.is_due = bool(self.blamed or self.asked or self.relaunched)
+        self.refused = refusals.of_this_run(self.lead, history, config)
+
+        fences, settings = self.fences.values(), config.recovery
+        self.since = min((fence.since for fence in fences), default=self.now)
+        opened = (fence.opened or fence.since for fence in fences)
+        self.opened = min(opened, default=self.refused.since or self.now)
+        # The clock for giving up must not run out before the job has been requeued.
+        late = self.now - self.since > settings.give_up_after / 2
+        if late and self.is_due and self.state in _NOT_YET_REQUEUED:
+            self.since = self.now
+        self.grace_ends = self.since + settings.fault_grace
+        self.gives_up_at = self.since + settings.give_up_after
+
+    def incident(self) -> Incident:
+        if self.state == "CONFIGURING":
+            return self._fenced(Phase.LAUNCHING, math.inf)
+        if outcome := self._outcome():
+            return self._closing(outcome)
+        now, ending = self.snapshot.now, self.state == "COMPLETING"
+        # The nodes' epilogs wait to see the fence, so it stays while they may be looking.
+        epilogs_wait = ending and now < self.grace_ends
+        if obstacle := self._obstacle():
+            if epilogs_wait:
+                return self._fenced(Phase.STOPPING, self.grace_ends)
+            return self._closing(obstacle)
+        if not self.is_due:
+            return self._with_no_node_to_blame()
+        if ending and (now > self.gives_up_at or self._gets_no_fence()):
+            if epilogs_wait:
+                return self._fenced(Phase.STOPPING, self.grace_ends)
+            return self._fenced_failed_nodes_only()
+        if now > self.gives_up_at:
+            limit = self.config.recovery.give_up_after
+            return self._closing(Reason(ReasonCode.RESTART_TIMED_OUT, limit), skip_delay=True)
+        if self._blocked_by_limit():
+            return self._closing(Reason(ReasonCode.LIMIT_REACHED, self.lead.reason))
+        if reason := self._asks_too_much():
+            return self._closing(reason, skip_delay=True)
+        return self._restarting()
+
+    def _request(self) -> tuple[Cause | None, frozenset[str]]:
+        """Return the cause of the request that this is for, if any, and the node that it names."""
+        for job in self.jobs:
+            if request := granted(job, self.snapshot, self.config):
+                return request.cause, frozenset({request.node} - {""})
+        for fence in self.fences.values() if self.state in ("COMPLETING", *QUEUED) else ():
+            if fence.asked:
+                return fence.asked, fence.failed
+        return None, frozenset()
+
+    def _is_its_own_doing(self, failed: set[str]) -> bool:
+        """A job with standbys can shrink itself, or end in a swap that it has asked for.
+
+        With no node in trouble that is a request, or it would win the job a whole new time limit.
+        """
+        job = self.lead
+        if self.asked or not (self.blamed and job.has_standbys) or job.lost_its_script:
+            return False
+        if any(fence.failed and not fence.asked for fence in self.fences.values()):
+            return False
+        return not any(node in failed or shows_trouble(node, self.snapshot) for node in self.blamed)
+
+    def _blocked_by_limit(self) -> bool:
+        """Its nodes would idle for as long as another job has its share, which may be for days."""
+        settled = self.now > self.lead.submitted + _LIMIT_SETTLES
+        return self.let_in and settled and self.lead.waits_on_limit
+
+    def _asks_too_much(self) -> Reason | None:
+        """A fence puts its job ahead of the queue, so a request gets only what the job had."""
+        if not (self.asked and self.state in QUEUED) or self._old_run_may_work():
+            return None
+        for job in self.jobs:
+            if fence := self.fences.get(job.id):
+                if job.size > len(fence.origin):
+                    return Reason(ReasonCode.JOB_GREW)
+                if not self.let_in and time_left(fence, self.now) < 60:
+                    return Reason(ReasonCode.TIME_USED)
+        return None
+
+    def _outcome(self) -> Reason | None:
+        """Why there is nothing left to recover, if that is so."""
+        if self.lead.on_nodes and not (self.is_due and self.state == "RUNNING"):
+            return Reason(ReasonCode.RUNNING)
+        if self.state not in ("COMPLETING", *QUEUED, *_NOT_YET_REQUEUED):
+            return Reason(ReasonCode.JOB_STATE, self.state)
+        held = (job.held_on_purpose and not job.at_requeue_limit for job in self.jobs)
+        if self.state in QUEUED and any(held):
+            return Reason(ReasonCode.HELD)
+        return None
+
+    def _obstacle(self) -> Reason | None:
+        if self.refused.requeue_given_up and self.state in _NOT_YET_REQUEUED and self.is_due:
+            return Reason(ReasonCode.REQUEUE_REFUSED)
+        ended = self.state in _FAILED and self.blamed
+        if ended and (successor := released_by(self.lead, self.snapshot)):
+            return Reason(ReasonCode.SUCCESSOR_RELEASED, successor.handle)
+        return restart_obstacle(self.lead, self.config)
+
+    def _with_no_node_to_blame(self) -> Incident:
+        deadline = self.gives_up_at if self.state == "COMPLETING" else self.grace_ends
+        evicted = self.state in QUEUED and is_borrower(self.lead, self.config)
+        if not self.fences or self.snapshot.now >= deadline or evicted:
+            return self._closing(Reason(ReasonCode.NO_FAULT))
+        if self.snapshot.now < self.grace_ends:
+            return self._fenced(Phase.AWAITING_VERDICT, self.grace_ends)
+        ending = {node for job in self.jobs for node in job.nodes}
+        if any(shows_trouble(node, self.snapshot) for node in ending):
+            return self._fenced(Phase.AWAITING_VERDICT, deadline)
+        # A task that ignores SIGTERM must not keep the job's other nodes from the next job.
+        fences = (replace(f, nodes=f.nodes & ending or f.nodes) for f in self.fences.values())
+        return self._in(Phase.AWAITING_VERDICT, deadline, fences=tuple(fences))
+
+    def _restarting(self) -> Incident:
+        if self.state in _NOT_YET_REQUEUED and self.refused.fence_given_up:
+            unfenced = self._fenced(Phase.REQUEUEING_UNFENCED, self._requeue_deadline())
+            return replace(unfenced, reason=Reason(ReasonCode.FENCE_REFUSED, fold(self.blamed)))
+        fences, short = self._place()
+        if self.state in _NOT_YET_REQUEUED:
+            phase, deadline = self._before_requeue(fences)
+        elif self.state == "COMPLETING":
+            phase, deadline = Phase.STOPPING, self.gives_up_at
+            if not fences:
+                return self._fenced(phase, deadline)
+        elif not fences:
+            if self._old_run_may_work():
+                return self._fenced(Phase.AWAITING_NODES, self.gives_up_at)
+            return self._closing(Reason(ReasonCode.NOTHING_TO_KEEP), skip_delay=True)
+        else:
+            phase, deadline = Phase.AWAITING_NODES, self.gives_up_at
+        evictions = self._evictions(fences)
+        if phase is Phase.AWAITING_NODES and not evictions and self._may_start(fences, short):
+            phase = Phase.STARTING
+        short = short and bool(fences)
+        return self._in(phase, deadline, fences=fences, evictions=evictions, short=short)
+
+    def _before_requeue(self, fences: tuple[Fence, ...]) -> tuple[Phase, float]:
+        """A job that checkpoints on a signal gets it first, and a bounded time to answer."""
+        job, wait = self.lead, self.config.recovery.checkpoint_wait
+        has_script = job.state == "RUNNING" and not job.lost_its_script
+        # No checkpoint can be finished by a job that hangs, or that has a dead node.
+        can_checkpoint = traits_of(self.asked or Cause.NODE_FAULT).checkpoints
+        works = has_script and can_checkpoint and self.blamed.isdisjoint(self.snapshot.silences)
+        if job.marks.signal and wait and works and fences and fences[0].job == job.id:
+            signalled = fences[0].signalled
+            if not signalled and self.now < self.since + wait:
+                return Phase.SIGNALLING, self.since + wait
+            if self.now < signalled + wait:
+                return Phase.CHECKPOINTING, signalled + wait
+        return Phase.REQUEUEING, self._requeue_deadline()
+
+    def _requeue_deadline(self) -> float:
+        return self.refused.deadline or self.gives_up_at
+
+    def _place(self) -> tuple[tuple[Fence, ...], bool]:
+        """Claim nodes from the pool. Gives the fences, and whether they are too few."""
+        if self._gets_no_fence():
+            return (), False
+        fences, short = [], False
+        for job in self.jobs:
+            origin, old = self._origin(job), self.fences.get(job.id)
+            if not origin <= self.snapshot.rack_of.keys():
+                continue  # a component that ran outside the racks
+            limit = restart_limit(job, self._fence(job, origin), self.snapshot)
+            as_restarted = replace(job, time_limit=limit)
+            placed = self._nodes_for(as_restarted, origin, old.nodes if old else frozenset())
+            short = short or placed is None
+            nodes = placed or self.pool.survivors(as_restarted, origin)
+            self.pool.claim(job.id, nodes)
+            if nodes:
+                fences.append(self._fence(job, nodes))
+        return tuple(fences), short
+
+    def _nodes_for(
+        self, job: Job, origin: frozenset[str], held: frozenset[str]
+    ) -> frozenset[str] | None:
+        """A request restarts no one else's job. If that leaves no replacement, it needs none."""
+        barred = job.excluded
+        if self.asked and not self.config.stalls.evict_borrowers:
+            taken = self.snapshot.occupants.items()
+            barred |= {n for n, jobs in taken if not is_test(jobs[0], self.config)} - origin
+        placed = self.pool.place(replace(job, excluded=barred | self.blamed), origin, held)
+        if placed is None and self.named:
+            return self.pool.place(replace(job, excluded=barred), origin, held)
+        return placed
+
+    def _fence(self, job: Job, nodes: frozenset[str]) -> Fence:
+        overlap = bool(self.held.home_of(job) or self.held.partly_reserved)
+        new = Fence(job.id, job.user, nodes, nodes, since=0, until=0, overlap=overlap)
+        old, origin = self.fences.get(job.id, new), self._origin(job)
+        return replace(
+            with_run_of(job, old) if job.on_nodes else old,
+            nodes=nodes,
+            origin=origin,
+            since=self.since,
+            failed=self.blamed,
+            asked=self.asked,
+            opened=self.opened if self.opened < self.since else 0,
+            signalled=old.signalled if old.origin == origin else 0,
+        )
+
+    def _evictions(self, fences: tuple[Fence, ...]) -> tuple[Eviction, ...]:
+        found: dict[str, Eviction] = {}
+        for fence in fences:
+            job = self.snapshot.jobs[fence.job]
+            for borrower in self.pool.borrowers_on(
+                fence.nodes - kept_to_the_end(job, fence.origin), job
+            ):
+                found[borrower.id] = Eviction(borrower, job)
+        return tuple(found.values())
+
+    def _may_start(self, fences: tuple[Fence, ...], short: bool) -> bool:
+        """Whether Slurm's best choice, with the job let into its fence, is to start it there.
+
+        A job that lacks nodes is let in too, so that it is first in line for any that come free.
+        One whose fence overlaps the site's reservations is not, as that would open all of them.
+        Nor is one that has asked for its restart, as no user may put a job ahead of the queue.
+        """
+        if self._old_run_may_work() or (short and self.asked):
+            return False
+        if any(keep(fence, self.fences.get(fence.job), self.now, self.config) for fence in fences):
+            return False  # the fence is written first
+        nodes = {node for fence in fences for node in fence.nodes}
+        return not (
+            any(self.snapshot.nodes[node].passed_over for node in nodes)
+            or nodes & (self.held.spare_nodes | self.held.guarded_nodes)
+            or (short and any(fence.overlap for fence in fences))
+            or (short and any(map(self.held.home_of, self.jobs)))
+        )
+
+    def _old_run_may_work(self) -> bool:
+        return any(old_run_may_work(fence, self.snapshot) for fence in self.fences.values())
+
+    def _origin(self, job: Job) -> frozenset[str]:
+        """The nodes of the run that this recovery is about."""
+        fence = self.fences.get(job.id)
+        if job.on_nodes:
+            return job.ran_on
+        if not fence and _is_revivable(job, self.snapshot, self.config):
+            return job.ran_on
+        ran_since = fence and job.state in _FAILED and not job.nodes <= fence.origin
+        return fence.origin if fence and not ran_since else frozenset()
+
+    def _blamed(self, failed: set[str]) -> frozenset[str]:
+        origin = {node for job in self.jobs for node in self._origin(job)}
+        origin &= self.snapshot.rack_of.keys()
+        # An earlier swap has dealt with these, unless the script has since died on one.
+        dead_host = self.lead.batch_host if self.lead.lost_its_script else ""
+        origin -= set(self.lead.swaps.left) - {dead_host}
+        # Slurm takes a job's batch host away only when that is down, even if it is back by now.
+        blamed = origin & (failed | {job.batch_host for job in self.jobs if job.lost_its_script})
+        if self.lead.has_standbys:
+            blamed |= origin & Swap(self.lead, self.snapshot, self.config, failed).nodes
+        if not self.lead.on_nodes or any(job.exited for job in self.jobs):
+            blamed |= _retiring(origin, self.snapshot)
+        if not self.lead.on_nodes:
+            blamed |= {node for node in origin if self.snapshot.nodes[node].failed_to_launch}
+        if self.state in ("COMPLETING", *QUEUED):  # a quick repair does not undo the requeue
+            blamed = blamed.union(*(fence.failed for fence in self.fences.values()))
+            blamed |= origin.intersection(self.lead.marks.swaps.leaving)  # it has requeued itself
+        return frozenset(blamed)
+
+    def _gets_no_fence(self) -> bool:
+        """True for a borrower, inside a maintenance window, or if -w names the failed node."""
+        if any(job.required & self.blamed for job in self.jobs):
+            return True
+        names = (name for job in self.jobs for name in self.held.home_of(job).split(","))
+        homes = map(self.held.foreign.get, names)
+        return is_borrower(self.lead, self.config) or any(h and h.maintenance for h in homes)
+
+    def _fenced(self, phase: Phase, deadline: float) -> Incident:
+        return self._in(phase, deadline, fences=tuple(self.fences.values()))
+
+    def _fenced_failed_nodes_only(self) -> Incident:
+        """The job may yet turn out FAILED, and then only its fence remembers why."""
+        fences = tuple(
+            replace(fence, nodes=fence.origin & self.blamed or fence.nodes, failed=self.blamed)
+            for fence in self.fences.values()
+        )
+        return self._in(Phase.STOPPING, math.inf, fences=fences)
+
+    def _closing(self, reason: Reason, skip_delay: bool = False) -> Incident:
+        """If Slurm refuses the steps, the fence is no longer renewed and ends by itself."""
+        expiry = max((fence.until for fence in self.fences.values()), default=self.now)
+        return replace(self._in(Phase.CLOSING, expiry, skip_delay=skip_delay), reason=reason)
+
+    def _in(self, phase: Phase, deadline: float, **fields: Any) -> Incident:
+        cause, reason = Cause.JOB_FAILURE, Reason(ReasonCode.JOB_FAILED)
+        if self.asked:
+            cause, reason = self.asked, reason_for(self.asked, fold(self.named))
+        elif self.blamed:
+            cause, reason = Cause.NODE_FAULT, Reason(ReasonCode.NODE_FAILED, fold(self.blamed))
+        elif self.relaunched:
+            reason = Reason(ReasonCode.LAUNCH_FAILED)
+        elif done := [fence.asked for fence in self.fences.values() if fence.asked]:
+            cause = done[0]
+        elif any(fence.failed for fence in self.fences.values()):
+            cause = Cause.NODE_FAULT  # it has left that node behind
+        return Incident(
+            incident_id(self.lead.id, self.opened),
+            cause,
+            phase,
+            deadline,
+            reason,
+            self.lead.id,
+            tuple(self.jobs),
+            self.blamed,
+            **fields,
+        )
