@@ -1,6 +1,6 @@
 """Rack-sized segments, spares and in-place recovery for NVL72 racks on unpatched Slurm.
 
-The public API is `__all__`, and docs/api.md describes it. It is imported on first use, because the
+The public API is `__all__`; see docs/reference/api.md. It is imported on first use, because the
 wrappers and the hooks import this package at every submission and at the end of every failed job.
 """
 

@@ -79,7 +79,7 @@ _PARTS = {
 @click.option("--log", type=click.File("w"), help="For twin: save the labs' logs here.")
 @click.pass_context
 def main(context: click.Context, /, parts: tuple[str, ...], **given: Any) -> None:
-    """Reproduce docs/measurements.md, or the named parts of it."""
+    """Reproduce docs/internals/measurements.md, or the named parts of it."""
     for name in parts or _PARTS:
         click.echo(f"== {name}")
         taken = {parameter.name for parameter in _PARTS[name].params}

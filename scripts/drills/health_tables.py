@@ -1,4 +1,4 @@
-"""scripts/health-tables: writes the tables of docs/health.md from the rules."""
+"""scripts/health-tables: writes the tables of docs/reference/health-rules.md from the rules."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 from slurm_nvl.model.rules import PROBE_RULES, RECOVERY_ACTIONS
 from slurm_nvl.model.xids import GROUPS
 
-PAGE = Path(__file__).parents[2] / "docs" / "health.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/health-rules.md"
 
 _TABLE = re.compile(r"(<!-- scripts/health-tables writes: (\w+) -->\n)(?:\|.*\n)*")
 

@@ -234,7 +234,7 @@ def _print(release: str, jobs: Sequence[Job], findings: Sequence[Finding]) -> No
 def main(releases: tuple[str, ...], seed: int, only: tuple[str, ...], log: TextIO | None) -> None:
     """List every way in which a job fares worse than on stock Slurm, with cuts and no fault.
 
-    It exits with 1 if one is not of the four kinds that docs/measurements.md owns up to.
+    It exits with 1 if one is not of the four kinds that docs/internals/measurements.md owns up to.
     """
     waves = {
         name: jobs for name, jobs in twin_workload.waves(seed).items() if name in (only or WAVES)

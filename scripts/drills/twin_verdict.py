@@ -18,7 +18,7 @@ _EXIT_NOISE = 0.1  # one look at the queue
 _START_NOISE = 3  # the scheduler's ticks
 _PAUSE_NOISE = 2
 
-_LONGEST_HOLD = 90  # seconds: docs/recovery.md allows 75 beyond fault_grace
+_LONGEST_HOLD = 90  # seconds: a hold may last 75 beyond fault_grace
 _RESUMES_WITHIN = 5  # seconds of a cut's end
 
 

@@ -19,7 +19,7 @@ from slurm_nvl.policy.lemons import Score, score_nodes
 
 Record = dict[str, Any]
 
-# What stock Slurm takes by default, in seconds. The first and last are from docs/measurements.md.
+# What stock Slurm takes by default, in seconds. The first and last are measured.
 STOCK_RESTART, STOCK_DEAD_NODE, OUR_RESTART = 130, 300, 3
 _MISSED_EARLY = "not responding"  # starts the cause of a node that we missed before Slurm would
 _ONE_RACK_FAULT = 120  # seconds within which a rack's nodes report the fault that they share

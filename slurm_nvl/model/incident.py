@@ -20,7 +20,7 @@ RESTARTED, SWAPPED = "restarted", "swapped"  # outcomes, which the journal store
 
 
 class Phase(Enum):
-    """docs/recovery.md has a table of these. policy/phases.py has the handler of each."""
+    """docs/internals/incidents.md has a table of these, and policy/phases.py their handlers."""
 
     AWAITING_VERDICT = "awaiting-verdict"
     REQUEUEING = "requeueing"

@@ -50,7 +50,7 @@ RECOVERY_ACTIONS = RESET, DRAIN_AND_RESET, DRAIN_P2P, RECOVER_IMEX, NO_ACTION = 
 class Rule(NamedTuple):
     pattern: str
     outcome: str
-    meaning: str  # for docs/health.md, whose tables are made from these
+    meaning: str  # for docs/reference/health-rules.md, whose tables are made from these
 
 
 # For every signal but the Xids and the recovery actions.

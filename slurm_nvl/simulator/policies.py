@@ -100,7 +100,7 @@ class Mishaps:
         )
 
 
-# docs/planning.md says which of these are measured, and which assumed.
+# docs/admin/planning.md says which of these are measured, and which assumed.
 USUAL_MISHAPS = Mishaps(
     crash_share=0.2, hangs_per_fault=1 / 9, failing_share=0.1, prolog_and_epilog=1
 )

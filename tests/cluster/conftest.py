@@ -1,9 +1,14 @@
-"""Every test here gets a real cluster of its own, once for each Slurm release."""
+"""Every test here gets a real cluster, once for each Slurm release.
+
+One that breaks a node or changes a setting has its own. Those that only run jobs share one.
+"""
+
+import contextlib
 
 import pytest
 
 import harness.cluster
-from harness.cluster import IMPATIENT_TIMEOUT, cluster as lab_of
+from harness.cluster import IMPATIENT_TIMEOUT, cluster as lab_of, wait
 from harness.releases import cluster_of, unpack
 from slurm_nvl.lab.layout import Spec
 
@@ -38,6 +43,25 @@ def boot(request, release, tmp_path):
 @pytest.fixture
 def cluster(boot):
     yield from boot(3)
+
+
+@pytest.fixture(scope="module")
+def labs_of_the_file():
+    with contextlib.ExitStack() as stack:
+        yield {}, stack
+
+
+@pytest.fixture
+def shared(labs_of_the_file, boot, release):
+    """Like `cluster`, and it goes on to the file's next test once its queue is empty again."""
+    labs, stack = labs_of_the_file
+    lab = labs.pop(release, None) or stack.enter_context(contextlib.contextmanager(boot)(3))
+    yield lab
+    print(lab.logs())
+    lab.run("scancel", "--me")
+    wait("an empty queue", lambda: not lab.run("squeue", "-h") and len(lab.spares()) == 6)
+    lab.run("find", "-mindepth", "1", "-delete")  # in the user's home
+    labs[release] = lab
 
 
 @pytest.fixture

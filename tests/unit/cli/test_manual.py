@@ -11,7 +11,7 @@ from slurm_nvl.cli.main import cli
 
 def test_completion_in_bash(tmp_path):
     ask = "COMP_WORDS=(slurm-nvl topology d); COMP_CWORD=2; _slurm_nvl_completion slurm-nvl"
-    script = f'{blocks("monitoring.md")[-1]}{ask}; echo "${{COMPREPLY[*]}}"'
+    script = f'{blocks("admin/monitoring.md")[-1]}{ask}; echo "${{COMPREPLY[*]}}"'
     assert run_here(script, tmp_path).split() == ["diff", "discover"]
 
 
@@ -24,7 +24,7 @@ def test_man_pages_are_current():
 
 def test_every_command_and_option_that_the_docs_name_exists():
     seen = 0
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*/*.md")]:
         for line in re.findall(r"(?:^|`)slurm-nvl ([a-z][^`\n#|;>]*)", page.read_text(), re.M):
             command, words = (
                 cli,

@@ -221,7 +221,7 @@ def test_counts_outlast_a_run_and_promtool_accepts_it_all(tmp_path):
     rules = yaml.safe_load((FILES / "prometheus-rules.yml").read_text())["groups"][0]["rules"]
     used = re.findall(r"nvl_\w+", " ".join([*queries, *(rule["expr"] for rule in rules)]))
     assert set(used) <= set(re.findall(r"^nvl_\w+", text, re.M))
-    runbook = (ROOT / "docs" / "administration.md").read_text()
+    runbook = (ROOT / "docs/admin/runbook.md").read_text()
     assert [rule["alert"] for rule in rules if rule["alert"] not in runbook] == []
 
     recorded = [{"record": f"q{n}", "expr": query} for n, query in enumerate(queries)]

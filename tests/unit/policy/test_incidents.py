@@ -62,7 +62,7 @@ def test_an_incident_keeps_its_id_when_its_clock_is_set_back():
 
 def test_every_phase_has_a_handler_and_the_manual_lists_phases_and_codes():
     assert set(HANDLERS) == set(Phase)
-    for page, kind in (("recovery.md standbys.md", Phase), ("monitoring.md", ReasonCode)):
+    for page, kind in (("internals/incidents.md", Phase), ("reference/journal.md", ReasonCode)):
         text = "".join((ROOT / "docs" / name).read_text() for name in page.split())
         named = re.findall(r"`([a-z-]+)`", text)
         assert [each.value for each in kind if each.value not in named] == []

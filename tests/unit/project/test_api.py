@@ -11,7 +11,7 @@ import slurm_nvl
 from pages import ROOT
 from slurm_nvl import _api
 
-PAGE = (ROOT / "docs" / "api.md").read_text()
+PAGE = (ROOT / "docs/reference/api.md").read_text()
 CALLS = re.findall(r"^\| `(\w+)\(([^()]+)\)` \|", PAGE, re.M)
 
 

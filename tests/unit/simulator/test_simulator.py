@@ -201,7 +201,7 @@ def test_the_page_tells_every_policy_apart(tmp_path):
 
 
 def test_the_pages_commands_and_every_output(tmp_path):
-    script = blocks("planning.md")[0].rstrip() + " --report r.html --csv r.csv --json >r.json"
+    script = blocks("admin/planning.md")[0].rstrip() + " --report r.html --csv r.csv --json >r.json"
     assert "Use slices of 16" in run_here(script, tmp_path)
     found = json.loads((tmp_path / "r.json").read_text())["policies"]
     rows = list(csv.DictReader((tmp_path / "r.csv").read_text().splitlines()))

@@ -4,22 +4,9 @@ import time
 
 import pytest
 
-from harness.cluster import by_rack, wait
+from harness.cluster import wait
 from harness.story import Story
-
-OURS = ("StartTime=now", "Duration=3-0", "Users=researcher")
-
-
-def wait_for_reason(site, job, words):
-    wait(f"job {job} to wait for {words}", lambda: words in site.job(job).reason)
-
-
-def assert_restarts_in_place(site, job):
-    before = site.wait_for_tasks(job).nodes
-    site.lab.fail(min(before))
-    after = site.wait_running(job, restarts=1, limit=30).nodes
-    assert (before - after, by_rack(after)) == ({min(before)}, by_rack(before))
-    site.wait_no_fence()
+from restarts import OURS, assert_restarts_in_place, wait_for_reason
 
 
 @pytest.mark.parametrize(("qos", "user"), [("capped", "bob"), ("per-user", "researcher")])

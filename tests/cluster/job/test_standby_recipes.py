@@ -1,4 +1,4 @@
-"""The recipes of docs/standbys.md, with real PyTorch on the CPU."""
+"""The recipes of docs/users/standbys.md, with real PyTorch on the CPU."""
 
 import re
 import shutil
@@ -9,7 +9,9 @@ from harness import pytorch
 from harness.cluster import wait
 from pages import ROOT
 
-RECIPES = re.findall(r"^```bash\n(.*?)^```", (ROOT / "docs/standbys.md").read_text(), re.S | re.M)
+RECIPES = re.findall(
+    r"^```bash\n(.*?)^```", (ROOT / "docs/users/standbys.md").read_text(), re.S | re.M
+)
 
 
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="PyTorch comes from conda-forge")

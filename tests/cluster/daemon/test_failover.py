@@ -4,8 +4,8 @@ import json
 import time
 
 import pytest
-from test_administration import findings
 
+from administrator import findings
 from harness.cluster import wait
 from harness.story import Story
 from slurm_nvl.lab.layout import USER

@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 
 from harness.cluster import wait
+from pages import ROOT
 from slurm_nvl.lab import host, roots, site_build
 from slurm_nvl.lab.process import Process
 
 PROGRAM = [sys.executable, "-m", "slurm_nvl"]
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture

@@ -117,13 +117,13 @@ def test_a_job_of_one_whole_rack_starts_on_the_spares(small):
         assert "too few spares" in small.attempt(program, "-N18", "--wrap=true").stderr
 
 
-def test_explain_and_slurm_reject_the_same_requests(cluster, release):
+def test_explain_and_slurm_reject_the_same_requests(shared, release):
     script = """set -f; while read -r options; do
         nvl-sbatch --nvl-explain $options --wrap=true >&2; explained=$?
         nvl-sbatch --begin=now+1day $options --wrap=true >&2; echo $explained $?
     done"""
     requests = "".join(f"{options}\n" for options, _ in REQUESTS)
-    statuses = cluster.run("sh", "-c", script, stdin=requests).splitlines()
+    statuses = shared.run("sh", "-c", script, stdin=requests).splitlines()
     wrong = []
     for (options, rejected_by), line in zip(REQUESTS, statuses, strict=True):
         explained, submitted = (status != "0" for status in line.split())
@@ -131,11 +131,11 @@ def test_explain_and_slurm_reject_the_same_requests(cluster, release):
         if not explained == submitted == expected:
             wrong.append(f"{options}: {line}")
     assert not wrong, "\n".join(wrong)
-    job = cluster.submit("-N16-48", using="nvl-sbatch")
-    assert len(cluster.wait_running(job).nodes) == 48
+    job = shared.submit("-N16-48", using="nvl-sbatch")
+    assert len(shared.wait_running(job).nodes) == 48
 
 
-def test_every_way_of_counting_gpus_runs_in_segments(cluster):
+def test_every_way_of_counting_gpus_runs_in_segments(shared):
     script = "#!/bin/sh\nsrun sh -c 'echo \"$SLURMD_NODENAME $CUDA_VISIBLE_DEVICES\"'"
     for options, tasks, gpus_each in [
         ("--gpus=128 -n32", 32, 4),
@@ -147,33 +147,33 @@ def test_every_way_of_counting_gpus_runs_in_segments(cluster):
         ("-N32 --gpus-per-task=1", 32, 1),
         ("-n128 --ntasks-per-gpu=1", 128, 1),
     ]:
-        job = cluster.submit(*options.split(), script=script)
-        cluster.wait_state(job, "COMPLETED")
-        assert list(by_rack(cluster.job(job).nodes).values()) == [16, 16], options
-        lines = [line.split() for line in cluster.run("cat", f"slurm-{job}.out").splitlines()]
+        job = shared.submit(*options.split(), script=script)
+        shared.wait_state(job, "COMPLETED")
+        assert list(by_rack(shared.job(job).nodes).values()) == [16, 16], options
+        lines = [line.split() for line in shared.run("cat", f"slurm-{job}.out").splitlines()]
         seen = [(line[0], gpu) for line in lines for gpu in line[-1].split(",")]
         assert (len(lines), len(seen)) == (tasks, tasks * gpus_each), (options, lines[:3])
 
 
 @pytest.mark.both_releases
-def test_hints_on_standard_input_are_honoured_or_refused(cluster, release):
+def test_hints_on_standard_input_are_honoured_or_refused(shared, release):
     script = "#!/bin/sh\n#SBATCH -N24\n#NVL --nvl-tp=8\ntrue\n"
-    plain = cluster.attempt("sbatch", "--parsable", "-H", stdin=script)
+    plain = shared.attempt("sbatch", "--parsable", "-H", stdin=script)
     if release < "25.11":
         assert (plain.returncode, "submit it with nvl-sbatch" in plain.stderr) == (1, True)
     else:
-        assert "segment=12" in cluster.job(plain.stdout.strip()).comment
-    job = cluster.submit(script=script, using="nvl-sbatch")
-    cluster.wait_state(job, "COMPLETED")
-    assert list(by_rack(cluster.job(job).nodes).values()) == [12, 12]
+        assert "segment=12" in shared.job(plain.stdout.strip()).comment
+    job = shared.submit(script=script, using="nvl-sbatch")
+    shared.wait_state(job, "COMPLETED")
+    assert list(by_rack(shared.job(job).nodes).values()) == [12, 12]
 
 
 @pytest.mark.parametrize("program", ["sbatch", "nvl-sbatch"])
-def test_misspelled_hints_are_never_silent(cluster, program):
-    cluster.write("/tmp/job.sh", "#!/bin/sh\n#NVL --nvl-pe=32\ntrue\n")
-    line = cluster.attempt(program, "-N24", "/tmp/job.sh")
+def test_misspelled_hints_are_never_silent(shared, program):
+    shared.write("/tmp/job.sh", "#!/bin/sh\n#NVL --nvl-pe=32\ntrue\n")
+    line = shared.attempt(program, "-N24", "/tmp/job.sh")
     assert (line.returncode != 0, "'--nvl-pe' is not a hint" in line.stderr) == (True, True)
-    variable = cluster.attempt("env", "NVL_PE=32", program, "-N24", "--wrap=true")
+    variable = shared.attempt("env", "NVL_PE=32", program, "-N24", "--wrap=true")
     assert (variable.returncode, variable.stderr.count("'NVL_PE' is not a hint")) == (0, 1)
 
 
@@ -194,9 +194,9 @@ def test_each_component_gets_its_own_segments(cluster, program):
     assert re.findall("Extra=(.*?) *$", cluster.admin("show", "job", job), re.M) == ["mine"] * 4
 
 
-def test_allocations_are_segmented_and_their_steps_are_not(cluster):
+def test_allocations_are_segmented_and_their_steps_are_not(shared):
     def split(*command):
-        return sorted(by_rack(cluster.run(*command, "hostname").split()).values())
+        return sorted(by_rack(shared.run(*command, "hostname").split()).values())
 
     assert split("srun", "-N24") in ([8, 16], [8, 8, 8])
     assert split("env", "NVL_TP=8", "srun", "-N24") == [12, 12]
@@ -221,22 +221,22 @@ def test_job_that_bypasses_the_filter(cluster, release):
     assert (done.returncode, *reported) == (0, *[release < "25.11"] * 3)
 
 
-def test_size_update_is_guarded(cluster):
+def test_size_update_is_guarded(shared):
     def resize(job, nodes):
-        return cluster.attempt("scontrol", "update", f"JobId={job}", f"NumNodes={nodes}")
+        return shared.attempt("scontrol", "update", f"JobId={job}", f"NumNodes={nodes}")
 
-    job = cluster.submit("-H", "-N32")
+    job = shared.submit("-H", "-N32")
     assert "do not suit" in resize(job, 24).stderr
-    assert resize(cluster.submit("-H", "-N1"), 32).returncode
+    assert resize(shared.submit("-H", "-N1"), 32).returncode
     assert resize(job, 48).returncode == 0
-    cluster.run("scontrol", "release", job)
-    nodes = sorted(cluster.wait_for_tasks(job).nodes)
+    shared.run("scontrol", "release", job)
+    nodes = sorted(shared.wait_for_tasks(job).nodes)
     assert list(by_rack(nodes).values()) == [16, 16, 16]
     assert resize(job, 20).returncode
-    assert cluster.attempt(
+    assert shared.attempt(
         "scontrol", "update", f"JobId={job}", f"NodeList={','.join(nodes[:20])}"
     ).returncode
-    assert len(cluster.job(job).nodes) == 48
+    assert len(shared.job(job).nodes) == 48
 
 
 @pytest.mark.parametrize("program", ["sbatch", "nvl-sbatch"])
@@ -257,15 +257,13 @@ def test_modes_by_partition(cluster, program):
     assert (advised.returncode, "this job would be refused" in advised.stderr) == (0, True)
 
 
-def test_users_cannot_help_themselves_to_the_spares(cluster):
-    job = cluster.submit("-H", "-N2")
-    assert cluster.attempt(
-        "scontrol", "update", f"JobId={job}", "Reservation=nvl-spares"
-    ).returncode
-    assert cluster.attempt("srun", "--reservation=nvl-spares", "true").returncode
-    asked = cluster.submit("-H", "--reservation=nvl-spares")
-    assert (cluster.job(asked).reservation, cluster.job(asked).comment) == ("", "nvl:borrow")
-    assert cluster.attempt("scontrol", "update", f"JobId={asked}", "Requeue=0").returncode
+def test_users_cannot_help_themselves_to_the_spares(shared):
+    job = shared.submit("-H", "-N2")
+    assert shared.attempt("scontrol", "update", f"JobId={job}", "Reservation=nvl-spares").returncode
+    assert shared.attempt("srun", "--reservation=nvl-spares", "true").returncode
+    asked = shared.submit("-H", "--reservation=nvl-spares")
+    assert (shared.job(asked).reservation, shared.job(asked).comment) == ("", "nvl:borrow")
+    assert shared.attempt("scontrol", "update", f"JobId={asked}", "Requeue=0").returncode
 
 
 def test_site_with_its_own_plugin_and_partitions(cluster):

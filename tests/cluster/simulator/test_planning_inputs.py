@@ -4,10 +4,10 @@ import base64
 import math
 
 import pytest
-from test_moves import PATIENT
 
 from harness.cluster import wait
 from pages import blocks, run_here
+from restarts import PATIENT
 from slurm_nvl.model.racks import numbered_racks
 from slurm_nvl.model.settings import Config
 from slurm_nvl.simulator.faults import Outage
@@ -106,7 +106,7 @@ def put_healthy_nodes_away(cluster):
 
 
 def test_a_real_slurmdbds_history_is_replayed(accounted, tmp_path):
-    cluster, saving, *using = accounted, *blocks("planning.md")[1:]
+    cluster, saving, *using = accounted, *blocks("admin/planning.md")[1:]
     sacctmgr = "sacctmgr -i add qos low; sacctmgr -i add account a; "
     cluster.run(
         "sh",

@@ -6,8 +6,8 @@ import shlex
 import subprocess
 
 import pytest
-from test_administration import STATE, findings, follow
 
+from administrator import STATE, findings, follow
 from harness.cluster import wait
 from harness.story import Story
 from pages import blocks
@@ -40,7 +40,7 @@ def doctors_word_on_nodes(cluster):
 
 def test_the_guide_on_a_configless_site_whose_slurm_conf_is_elsewhere(configless):
     lab, folder = configless, str(CONFIGLESS_DIR)
-    pages = [block.replace("/etc/slurm", folder) for block in blocks("administration.md")]
+    pages = [block.replace("/etc/slurm", folder) for block in blocks("admin/install.md")]
     init, start, _, act, drill, remove = pages
 
     def runs_a_job_unharmed():

@@ -3,16 +3,11 @@
 import json
 
 import pytest
-from test_crashes import run_until_killed, without_daemon
 
 from harness.cluster import by_rack, wait
+from restarts import PATIENT, run_until_killed, without_daemon
 
 # The script and its tasks each say that they got the signal, and carry on.
-PATIENT = """#!/bin/bash
-trap 'echo script signalled' USR1
-srun bash -c 'trap "echo task signalled" USR1; sleep infinity & while :; do wait; done' &
-while :; do wait; done
-"""
 OBLIVIOUS = "#!/bin/bash\nsrun sleep infinity\n"
 QUITTER = "#!/bin/bash\ntrap 'exit 0' USR1\nsrun sleep infinity &\nwait\n"
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness.cluster import by_rack, cluster as boot, names, wait
+from pages import ROOT
 from slurm_nvl.lab.layout import Spec
 
 SPELLINGS = {
@@ -160,10 +161,10 @@ def test_submitit(cluster, wrapped):
     assert cluster.job(job).comment == "nvl:segment=16,signal=12"
 
 
-def test_verify(cluster):
+def test_verify(shared):
     def verify(*options, inside=(), tasks="--ntasks-per-node=4"):
         job = ("nvl-salloc", "-Q", "-N24", "--nvl-tp=8", "--gpus-per-node=4", *tasks.split())
-        return cluster.attempt(*job, *inside, "slurm-nvl", "verify", *options)
+        return shared.attempt(*job, *inside, "slurm-nvl", "verify", *options)
 
     layout = json.loads(verify("--json").stdout)
     assert (layout["ok"], layout["group"]) == (True, 8)
@@ -174,24 +175,24 @@ def test_verify(cluster):
     assert verify(tasks="--ntasks-per-node=4 -m cyclic").returncode == 1
     exports = verify("--export", inside=["srun"], tasks="").stdout.splitlines()
     assert exports.count("export SLURM_NVL_SEGMENT=1") == 12
-    outside = cluster.attempt("slurm-nvl", "verify")
+    outside = shared.attempt("slurm-nvl", "verify")
     assert (outside.returncode, "not inside a running job" in outside.stderr) == (2, True)
 
 
-GUIDE = (Path(__file__).parents[2] / "docs" / "guide.md").read_text()
+GUIDE = (ROOT / "docs/users/guide.md").read_text()
 # Stands in for each program that the recipes launch.
 PROGRAM = '#!/bin/sh\necho "$SLURMD_NODENAME $*" >>~/launched\nexec sleep infinity\n'
 
 
-def test_guides_command_lines(cluster):
+def test_guides_command_lines(shared):
     recipes = re.findall(r"^((?:nvl-)?sbatch .*?) +# ([\d +]+)$", GUIDE, re.M)
     assert len(recipes) == len(re.findall(r"^(?:nvl-)?sbatch (?!--nvl-explain)", GUIDE, re.M)) >= 4
     for line, split in recipes:
         *command, script = shlex.split(line)
-        cluster.write(f"/home/researcher/{script}", "#!/bin/sh\ntrue\n")
-        job = cluster.run(*command, script).split()[-1]
-        cluster.wait_state(job, "COMPLETED")
-        counts = sorted(by_rack(cluster.job(job).nodes).values(), reverse=True)
+        shared.write(f"/home/researcher/{script}", "#!/bin/sh\ntrue\n")
+        job = shared.run(*command, script).split()[-1]
+        shared.wait_state(job, "COMPLETED")
+        counts = sorted(by_rack(shared.job(job).nodes).values(), reverse=True)
         assert counts == [int(count) for count in split.split("+")], line
 
 

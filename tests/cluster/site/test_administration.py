@@ -1,9 +1,9 @@
 """A new administrator's way, from the guide's own commands."""
 
-import itertools
 import json
 import re
 
+from administrator import findings, follow
 from harness.cluster import wait
 from harness.story import Story
 from pages import blocks
@@ -12,28 +12,6 @@ SITE_PLUGIN = """
 function slurm_job_submit(job) job.comment = "the site's" return slurm.SUCCESS end
 function slurm_job_modify() return slurm.SUCCESS end
 """
-STATE = "/var/lib/slurm-nvl"
-VERBS = {"enable": "start", "restart": "restart", "disable": "stop"}
-
-
-def follow(cluster, block):
-    """With the lab's stand-ins for systemctl, and a pause wherever a person would take one."""
-    said = ""
-    lines = block.splitlines()
-    for kind, group in itertools.groupby(
-        lines, lambda x: re.match("systemctl|scontrol rec|", x)[0]
-    ):
-        if kind == "systemctl":
-            for line in group:
-                verb, watcher = VERBS[line.split()[1]], "watch" in line
-                cluster.lab.service("watcher" if watcher else "daemon", verb)
-            if verb != "stop":
-                wait("a pass", lambda: "heartbeat" in cluster.run("ls", STATE, root=True))
-        elif kind:
-            cluster.add_to_slurm_conf()
-        else:
-            said += cluster.run("timeout", "90", "bash", "-ec", "\n".join(group), root=True)
-    return said
 
 
 def as_it_is(cluster):
@@ -49,7 +27,7 @@ def test_install_recover_and_uninstall_by_the_guide(stock):
     stock.write("/etc/slurm/topology.conf", "BlockName=r01 Nodes=r01n[01-18]\n")
     stock.add_to_slurm_conf("JobSubmitPlugins=lua", "SchedulerParameters=bf_continue # ours")
     before = as_it_is(stock)
-    init, start, watch, act, drill, remove = blocks("administration.md")
+    init, start, watch, act, drill, remove = blocks("admin/install.md")
 
     follow(stock, init.splitlines()[0])
     assert as_it_is(stock) == before
@@ -79,14 +57,6 @@ def test_install_recover_and_uninstall_by_the_guide(stock):
     follow(stock, "".join(remove.partition("scontrol")[1:]))
     assert as_it_is(stock) == before
     assert (stock.job(job).state, stock.drained()) == ("RUNNING", {victim})
-
-
-def findings(cluster):
-    done = cluster.attempt("slurm-nvl", "doctor", "--json", root=True)
-    checks = json.loads(done.stdout)["checks"]
-    assert done.returncode == any(check["status"] == "failure" for check in checks)
-    assert all(bool(check["fix"]) == (check["status"] != "ok") for check in checks)
-    return {check["name"] for check in checks if check["status"] != "ok"}
 
 
 def test_doctor_finds_each_thing_that_is_broken(small):

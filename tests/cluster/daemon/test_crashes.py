@@ -2,33 +2,19 @@
 
 import itertools
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from harness.cluster import by_rack, wait
 from harness.story import Story
+from restarts import run_until_killed, without_daemon
 
 JOURNAL = "/var/lib/slurm-nvl/journal.sqlite"
-
-
-def run_until_killed(cluster, point):
-    """The kind of step at which the daemon died, or nothing if it finished first."""
-    script = Path(__file__).with_name("killed_daemon.py").read_text()
-    done = cluster.attempt("python3", "-", str(point), root=True, stdin=script)
-    assert bool(done.returncode) == bool(done.stdout), done.stderr
-    return done.stdout.strip()
 
 
 def report_fault(cluster, node):
     cluster.lab.fail(node)
     wait("the report", lambda: cluster.reported(node))
-
-
-def without_daemon(cluster, config=""):
-    if config:
-        cluster.configure(config)
-    cluster.lab.service("daemon", "stop")
 
 
 def test_kill_at_every_journalled_step(cluster):

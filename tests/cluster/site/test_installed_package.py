@@ -36,7 +36,7 @@ def test_an_installed_package_runs_the_tutorial(form, tmp_path):
     run_here(f"{sys.executable} -m venv --without-pip {venv} && {install}", tmp_path, PYTHONPATH="")
     shutil.rmtree(source)
 
-    lab, script = Lab(f"test-{os.urandom(4).hex()}"), "".join(blocks("tutorial.md"))
+    lab, script = Lab(f"test-{os.urandom(4).hex()}"), "".join(blocks("admin/tutorial.md"))
     if form == "git":
         script = script.replace("lab up", "lab up --slurm 26.05")
     where = "python -c 'import slurm_nvl; print(slurm_nvl.__file__)'\n"

@@ -1,9 +1,9 @@
 """A restart takes nothing from other users, gains its job nothing, and leaves no job held."""
 
 import pytest
-from test_keeping import OURS, assert_restarts_in_place, wait_for_reason
 
 from harness.cluster import wait
+from restarts import OURS, assert_restarts_in_place, wait_for_reason
 
 RESTARTS_ITSELF = """#!/bin/bash
 trap "" TERM

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from test_administration import findings
 
+from administrator import findings
 from harness.cluster import wait
 from harness.standby import StandbyJob
 

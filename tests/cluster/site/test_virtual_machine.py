@@ -18,7 +18,7 @@ from slurm_nvl.lab.layout import Spec
 
 LIMIT = 900
 CLONE = "/root/slurm-nvl"
-GUIDE = (ROOT / "docs/administration.md").read_text()
+GUIDE = (ROOT / "docs/admin/install.md").read_text()
 
 
 def block_with(words):
@@ -27,7 +27,7 @@ def block_with(words):
 
 
 def carry_clone_in(vm, folder):
-    """With the wheels that pip would fetch, as docs/lab.md says."""
+    """With the wheels that pip would fetch, as docs/admin/lab.md says."""
     for name in ("slurm_nvl", "man"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
@@ -116,7 +116,7 @@ def vm(release):
 
 @pytest.mark.virtual_machine
 def test_the_guide_leads_to_a_recovered_job(vm, tmp_path, pytestconfig):
-    init, start, watch, act, _, remove = blocks("administration.md")
+    init, start, watch, act, _, remove = blocks("admin/install.md")
     assert vm.run("ls", "/sys/class/net") == "lo\n"
     carry_clone_in(vm, tmp_path)
     follow(vm, block_with("pip install ."))
