@@ -29,7 +29,7 @@ def named_path(path: Path | None = None) -> Path | None:
 
 
 def load_config(path: Path | None = None) -> Config:
-    """The site's settings. A named file must exist; without the default one, defaults apply."""
+    """Read the site's settings. A named file must exist; with no file at all, defaults apply."""
     found = named_path(path) or found_config()
     if found is None:
         return Config()

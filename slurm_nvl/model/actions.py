@@ -347,7 +347,7 @@ Action = (
 
 
 def unknown_action(action: NoReturn) -> NoReturn:
-    """For the last case of a match. mypy then names any kind of action that has no case."""
+    """Raise, in the last case of a match, so that mypy names any action that has no case."""
     raise TypeError(f"{action!r} is not an action that slurm-nvl knows")
 
 
@@ -398,7 +398,7 @@ def subject_of(action: Action) -> Subject:
 
 
 def _about_job(name: str, nodes: frozenset[str], incident: Incident | None) -> Subject:
-    """`name` is the job's handle, or its id where the action knows no more."""
+    """Return the subject of an action on job `name`: a handle, or an id if no more is known."""
     if incident is None:
         return Subject(name, nodes)
     handle = incident.handle if name == incident.job_id else name
@@ -425,7 +425,7 @@ class Plan:
     next_run: float = math.inf
 
     def run_again_at(self, time: float, now: float) -> None:
-        """A time that has already come asks for nothing: this plan has dealt with it."""
+        """Ask for a pass at `time`, unless that has come already: this plan has dealt with it."""
         if now < time < self.next_run:
             self.next_run = time
 
@@ -438,7 +438,7 @@ class Plan:
             self.sequences.append(actions)
 
     def changes(self, job: Job) -> bool:
-        """Each step writes all of a job's marks, so two in one plan would undo each other."""
+        """Whether a step is about the job. A second would undo it, as each writes all marks."""
         return any(subject_of(action).job == job.handle for action in self.actions)
 
     @property

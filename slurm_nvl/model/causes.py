@@ -25,13 +25,13 @@ class Cause(Enum):
 
 
 class Traits(NamedTuple):
-    code: ReasonCode  # of the sentence that says why the job restarts
+    code: ReasonCode  # picks the sentence that says why the job restarts
     code_with_nodes: ReasonCode  # likewise, where the job is to leave some of its nodes
     # The job or its owner may ask for it. The job then gets no more than it had: the time that it
     # has left, and no place ahead of the queue.
     requested: bool
     checkpoints: bool  # the job still works, so it first gets its signal to checkpoint
-    keeps_quota: bool  # the quota guard may hold other jobs back for it, so no user can cause it
+    keeps_quota: bool  # the quota guard may delay other jobs for it, so no user may cause it
     reported: bool  # 'slurm-nvl report' counts what it costs
 
 
@@ -88,7 +88,7 @@ def traits_of(cause: Cause) -> Traits:
 
 
 def reason_for(cause: Cause, nodes: str = "") -> Reason:
-    """Return why a job restarts. `nodes` is a node list of those that it is to leave."""
+    """Return why a job restarts. `nodes` lists, in Slurm's syntax, the nodes it is to leave."""
     traits = traits_of(cause)
     return Reason(traits.code_with_nodes, nodes) if nodes else Reason(traits.code)
 

@@ -13,4 +13,4 @@ class Clock(Protocol):
         """Seconds that never go backwards, for intervals."""
 
     def sleep(self, seconds: float, /) -> None:
-        """Return after so long."""
+        """Return after `seconds`."""

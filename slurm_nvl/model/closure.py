@@ -15,7 +15,7 @@ class Closure:
     rack: str
     nodes: frozenset[str]
     why: str
-    by_daemon: bool = False  # for a fault of the rack. The daemon opens no other
+    by_daemon: bool = False  # for a fault of the rack. The daemon reopens only these
 
     @property
     def name(self) -> str:
@@ -28,7 +28,7 @@ class Closure:
 
 
 def read_closure(name: str, nodes: frozenset[str], comment: str) -> Closure | None:
-    """The closure that a reservation is, or None if it is someone else's."""
+    """Return the closure that a reservation records, or None if it is not one of ours."""
     record = dict(parse_qsl(comment))
     if not name.startswith(PREFIX) or "by" not in record:
         return None

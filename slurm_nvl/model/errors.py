@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class NvlError(Exception):
-    """The root of the family."""
+    """The base class of all our errors."""
 
     exit_status = 1
 

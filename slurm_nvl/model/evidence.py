@@ -18,21 +18,21 @@ class Task(NamedTuple):
     spins: bool = False  # it was running at every look
     stopped: bool = False
     stuck_in: str = ""  # the kernel function, if a thread could not be interrupted at any look
-    waits_in: str = ""  # that in which its main thread slept at most looks
+    waits_in: str = ""  # the kernel function in which its main thread was most often asleep
 
 
 @dataclass
 class Evidence:
     tasks: dict[str, list[Task]] = field(default_factory=dict)  # by each node that answered
     names: dict[str, list[str]] = field(default_factory=dict)  # its host name and addresses
-    unanswered: list[str] = field(default_factory=list)  # nodes that kept the look waiting
+    unanswered: list[str] = field(default_factory=list)  # nodes on which job/look.py did not finish
     suspects: dict[str, str] = field(default_factory=dict)  # by node: what its probes report
     ras: str = ""  # NCCL's own report
-    errors: str = ""  # of the step that looked
+    errors: str = ""  # the standard error of the step that ran job/look.py
 
     @property
     def youngest_step(self) -> float | None:
-        """Its age in seconds."""
+        """The age in seconds of the youngest step, or None if no task was seen."""
         ages: dict[str, float] = {}
         for task in (task for tasks in self.tasks.values() for task in tasks):
             ages[task.step] = max(task.age, ages.get(task.step, 0))

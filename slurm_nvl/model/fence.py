@@ -35,7 +35,7 @@ class Fence:
     # The start and the time limit in seconds of the run on `origin`, if that had a limit.
     ran: int = 0
     limit: int = 0
-    asked: Cause | None = None  # of the request that it is for. `failed` is the node that it names
+    asked: Cause | None = None  # if a JobRequest led to it. `failed` is then the node it named
 
     @property
     def name(self) -> str:
@@ -64,7 +64,7 @@ class Fence:
 def read_fence(
     name: str, user: str, nodes: frozenset[str], until: int, overlap: bool, comment: str
 ) -> Fence | None:
-    """The fence that a reservation is, or None if it is someone else's."""
+    """Return the fence that a reservation records, or None if it is not one of ours."""
     job = name.removeprefix(PREFIX)
     if job == name or not job.isdigit():
         return None

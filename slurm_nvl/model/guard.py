@@ -1,8 +1,8 @@
 """The quota guard: a reservation that keeps rivals from starting while a job restarts.
 
 A requeued job gives up its share of every limit, and its array's slot, at once. Slurm has no way to
-hold those, and delaying a rival would cost it its age in the queue. So for those moments the guard
-holds the nodes that a rival could start on. No job is changed, and the guard ends by itself.
+keep those, and delaying a rival would cost it its age in the queue. So for those moments the guard
+reserves the nodes that a rival could start on. No job is changed, and the guard ends by itself.
 """
 
 from __future__ import annotations

@@ -40,14 +40,14 @@ class UnsavedDrain:
 
 @dataclass
 class History:
-    """Times are in seconds since the epoch."""
+    """What the daemon remembers between passes. Times are in seconds since the epoch."""
 
     # By node:
     drains: dict[str, list[int]] = field(default_factory=dict)
-    out: dict[str, int] = field(default_factory=dict)  # drained by us, since then
+    out: dict[str, int] = field(default_factory=dict)  # when we drained it, while it is out
     repaired: list[str] = field(default_factory=list)  # of those: the repair command has run
-    returned: dict[str, int] = field(default_factory=dict)  # on probation, since then
-    complaining: dict[str, int] = field(default_factory=dict)  # of a fault that may be shared
+    returned: dict[str, int] = field(default_factory=dict)  # when its probation began
+    complaining: dict[str, int] = field(default_factory=dict)  # when it first had a shared fault
 
     counted_from: int = 0  # the hourly cap leaves out the drains before the breaker last tripped
     moves: dict[str, int] = field(default_factory=dict)  # of the last hour, by job and its count
@@ -116,7 +116,7 @@ class History:
                 del refusals[job]
 
     def _follow_guard(self, guard: Guard | None, now: int) -> None:
-        """Record until when the guard stands, which holds even if no daemon sees it again."""
+        """Record when the guard stands, up to its expiry, in case no daemon sees it again."""
         until = max(guard.until, now) if guard else now
         if self.guarded and self.guarded[-1][1] > now:
             self.guarded[-1][1] = until
@@ -148,7 +148,7 @@ class History:
 
 
 def add_refusal(refusals: Refusals, job: Job, now: int) -> None:
-    """The count starts again for a new run of the job, or after a gap with no try."""
+    """Record a refusal. The count restarts for a new run, or after a gap with no try."""
     first, last = refusals.get(job.id, (now, now))
     unbroken = first >= job.started and now - last <= 2 * LONGEST_RETRY
     refusals[job.id] = [first if unbroken else now, now]

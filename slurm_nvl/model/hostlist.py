@@ -39,7 +39,7 @@ def expand(text: str) -> tuple[str, ...]:
 
 @lru_cache(maxsize=16_384)
 def _expand(text: str) -> tuple[str, ...]:
-    """Not by NodeSet, which sorts ranges, refuses n[01-100], and takes groups and wildcards."""
+    """Expand a list. NodeSet sorts ranges, refuses n[01-100], and takes groups and wildcards."""
     items = [re.sub(r"\s", "", item) for item in _SPLIT.findall(text)]
     for item in items:
         if len(item) > 200_000 or item.startswith("-") or not _ITEM.fullmatch(item):

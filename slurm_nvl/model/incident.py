@@ -20,7 +20,7 @@ RESTARTED, SWAPPED = "restarted", "swapped"  # outcomes, which the journal store
 
 
 class Phase(Enum):
-    """docs/internals/incidents.md has a table of these, and policy/phases.py their handlers."""
+    """Where an incident stands. See docs/internals/incidents.md, and policy/phases.py."""
 
     AWAITING_VERDICT = "awaiting-verdict"
     REQUEUEING = "requeueing"
@@ -90,5 +90,5 @@ class Incident:
 
 
 def incident_id(job_id: str, opened: int) -> str:
-    """Such as 1234-1798274588. All the jobs of one move share the id of the job that it serves."""
+    """Return an id such as 1234-1798274588. A move's jobs share that of the job it serves."""
     return f"{job_id}-{opened}"

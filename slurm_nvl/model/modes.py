@@ -1,3 +1,3 @@
-"""How strictly the segment rule is applied. Apart from the settings, which are slow to import."""
+"""How strictly the segment rule is applied. It is not in settings.py, which is slow to import."""
 
 MODES = ("enforce", "advise", "off")  # strictest first

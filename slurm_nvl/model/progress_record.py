@@ -17,7 +17,7 @@ class Stall:
 
 @dataclass
 class ProgressRecord:
-    """Lengths of time are in seconds, and 0 where they are not known."""
+    """A job's rhythm and stalls. Lengths of time are in seconds, and 0 if unknown."""
 
     run: int = 0  # how often the job had been restarted
     written: int = 0
@@ -25,7 +25,7 @@ class ProgressRecord:
     usual_pace: float = 0  # from one sign of progress to the next
     recent_pace: float = 0
     longest_pause: float = 0
-    restarts_after: float = 0  # so long without progress
+    restarts_after: float = 0  # without progress
     warns_after: float = 0
     unwatched: str = ""  # why the watchdog has given up
     stalls: list[Stall] = field(default_factory=list)

@@ -44,15 +44,16 @@ class Topology:
 
 
 def numbered_racks(count: int, size: int) -> tuple[Rack, ...]:
-    """r01 with r01n01 and so on, for the lab and the simulator."""
+    """Return racks r01, r02... with nodes r01n01..., for the lab and the simulator."""
     names = [f"r{rack:02}" for rack in range(1, count + 1)]
     return tuple(Rack(r, tuple(f"{r}n{n:02}" for n in range(1, size + 1))) for r in names)
 
 
 def domain_of(uuid: str, clique: str) -> str | None:
-    """A clique id repeats across racks, and a zero UUID means that there is no fabric."""
+    """Return an NVLink domain's name, or None if there is no fabric, as a zero UUID shows."""
     uuid = uuid.lower()
     if _UUID.fullmatch(uuid) and uuid.strip("0-") and re.fullmatch("[0-9]{1,10}", clique):
+        # A clique id repeats across racks, so the name has the UUID too.
         return f"{uuid}.{int(clique)}"
     return None
 
@@ -63,7 +64,7 @@ def homes(racks: Iterable[Rack]) -> dict[str, str]:
 
 
 def cut_to(racks: Iterable[Rack], nodes: Collection[str]) -> tuple[Rack, ...]:
-    """The racks with only these nodes, each in the first that has it, and no empty rack."""
+    """Return the racks with only `nodes`, each in its first rack, and drop the empty racks."""
     seen: set[str] = set()
     result = []
     for rack in racks:
@@ -86,7 +87,7 @@ def match_racks(groups: Mapping[str, Collection[str]], home: Mapping[str, str]) 
 
 
 def block_sizes(words: Iterable[str]) -> tuple[int, ...]:
-    """Sizes as Slurm takes them. Anything else is a ValueError that says what it does take."""
+    """Parse block sizes. Raise a ValueError that says what Slurm takes if it would refuse them."""
     listed = [word.strip() for word in ",".join(words).split(",") if word.strip()]
     if all(word.isascii() and word.isdigit() and len(word) < 10 for word in listed):
         sizes = sorted(set(map(int, listed)))

@@ -56,23 +56,23 @@ def asks_for_a_drain(comment: str) -> bool:
 
 
 def is_suspect(comment: str) -> bool:
-    """On its own account, and not for its rack's IMEX domain."""
+    """Whether the node is suspect on its own account, and not for its rack's IMEX domain."""
     return report_in(comment, SUSPECT) not in (None, "", IMEX_NEEDS_RECOVERY)
 
 
 def accusation(job: str, at: int) -> str:
-    """The text of a suspect that no probe has found, and that only a job has named."""
+    """Return the report's text for a node that a job has named and no probe has faulted."""
     return f"named by job {job} at {at}"
 
 
 def accused_at(comment: str) -> int:
-    """0 unless the node's report is such a text."""
+    """Return the time in the node's report if that is an `accusation`, and else 0."""
     found = re.fullmatch(r"named by job \w+ at ([0-9]{1,12})", report_in(comment, SUSPECT) or "")
     return int(found[1]) if found else 0
 
 
 def found_suspect(comment: str) -> bool:
-    """By its own checks. A user's word must change nothing for anyone else's job."""
+    """Whether its own checks find the node suspect. No user's word may affect others' jobs."""
     return is_suspect(comment) and not accused_at(comment)
 
 

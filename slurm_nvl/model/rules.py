@@ -122,12 +122,12 @@ class Signal(NamedTuple):
 
     @property
     def shared(self) -> bool:
-        """It blames a node only if no other in the rack has such a signal."""
+        """Whether the rack may share it. It then blames a node only if no rack-mate has one."""
         return self.name.startswith("fabric-") or self.name in ("xid-74-fatal", *_OF_THE_RACK)
 
     @property
     def cause(self) -> str:
-        """Its text as a report holds it: with the tag, however the text is worded."""
+        """Its text for a report. A shared signal's starts with SHARED_TAG, however worded."""
         if self.name in _OF_THE_RACK:
             return IMEX_NEEDS_RECOVERY
         return SHARED_TAG + self.text.removeprefix(SHARED_TAG) if self.shared else self.text
@@ -144,7 +144,7 @@ class Signal(NamedTuple):
 
 
 def worst_outcome(signals: Iterable[Signal], site_rules: Mapping[str, str]) -> tuple[str, str]:
-    """With its cause. A cause that the whole rack may share comes last."""
+    """Return the worst outcome and its cause, preferring the node's own to a shared one."""
 
     def weight(signal: Signal) -> tuple[int, bool]:
         return OUTCOMES.index(signal.outcome(site_rules)), not signal.shared
@@ -155,7 +155,7 @@ def worst_outcome(signals: Iterable[Signal], site_rules: Mapping[str, str]) -> t
 
 
 def reconciled(signals: list[Signal]) -> list[Signal]:
-    """One node's signals from all sources, with one outcome for one memory error.
+    """Return one node's signals, with memory errors renamed if the driver has contained them.
 
     The counters of uncorrectable errors include those that the driver has contained. One that it
     has not contained fails the node by its own Xid and recovery action.
@@ -169,5 +169,5 @@ def reconciled(signals: list[Signal]) -> list[Signal]:
 
 
 def may_be_shared(cause: str) -> bool:
-    """Whether a report's cause has the tag."""
+    """Whether a report's cause says that the whole rack may have the fault."""
     return cause.startswith(SHARED_TAG)

@@ -223,7 +223,7 @@ class Config:
         return self.partitions.get(partition or self.default_partition or "")
 
     def manages(self, partitions: Collection[str]) -> bool:
-        """Any of them. It is asked of every node and job at every pass."""
+        """Whether any of these is managed. It is asked of every node and job at every pass."""
         return any(map(self.shape_of, partitions)) if self.partitions else bool(partitions)
 
     def shapes_of(self, partitions: Iterable[str | None]) -> set[Shape]:

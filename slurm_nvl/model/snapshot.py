@@ -52,7 +52,7 @@ _PLAIN_CONSTRAINT = re.compile(r"[\w.&,-]*|[\w.|-]*")
 
 
 def pause_comment(why: str) -> str:
-    """As much of the text as a reservation's comment safely holds."""
+    """Return as much of `why` as is safe in a reservation's comment."""
     return re.sub(r"[^\w .,:;()/-]", " ", why)[:200]
 
 
@@ -72,7 +72,7 @@ class Node:
 
     @property
     def retiring(self) -> bool:
-        """We have drained it, and leave its jobs to finish."""
+        """Whether we have drained it, and leave its jobs to finish."""
         return "drain" in self.states and self.reason.startswith(RETIRING_PREFIX)
 
     @property
@@ -84,33 +84,33 @@ class Node:
 
     @property
     def busy(self) -> bool:
-        """It has a job, even if Slurm does not show us which."""
+        """Whether it has a job, even if Slurm does not show us which."""
         return not self.states.isdisjoint(("allocated", "mixed"))
 
     @property
     def reserved(self) -> bool:
-        """It is in an active reservation, even if Slurm does not show us which."""
+        """Whether it is in an active reservation, even if Slurm does not show us which."""
         return not self.states.isdisjoint(("reserved", "maintenance"))
 
     @property
     def asleep(self) -> bool:
-        """Power saving has switched it off, so a job there would wait for it to boot."""
+        """Whether power saving has switched it off, so that a job would wait for it to boot."""
         return not self.states.isdisjoint(("powered_down", "powering_down"))
 
     @property
     def lost(self) -> bool:
-        """Slurm set it down for not answering. It may be answering again by now."""
+        """Whether Slurm set it down for not answering. It may be answering again by now."""
         return self.reason == _LOST
 
     @property
     def failed_to_launch(self) -> bool:
-        """Slurm drained it because it could not start a job."""
+        """Whether Slurm drained it because it could not start a job."""
         # Slurm 24.11 leaves the reason on a busy node that is resumed.
         return not self.in_service and self.reason.startswith(_LAUNCH_FAULTS)
 
     @property
     def refused_a_second_run(self) -> bool:
-        """Slurm drained it because it said that it already had the job that it was to start."""
+        """Whether Slurm drained it for saying that it already had the job it was to start."""
         return "drain" in self.states and "down" not in self.states and self.reason == _SECOND_RUN
 
     @property
@@ -119,7 +119,7 @@ class Node:
 
     @property
     def unheard(self) -> bool:
-        """The controller has just started, and has yet to hear from it. This is not a fault."""
+        """Whether a controller that has just started has yet to hear from it: not a fault."""
         return "unknown" in self.states
 
     @property
@@ -132,7 +132,7 @@ class Node:
 
     @property
     def healthy(self) -> bool:
-        """In service, and Slurm knows of nothing that would keep it from starting a job."""
+        """Whether it is in service, and Slurm knows of nothing to keep it from starting a job."""
         return self.states.isdisjoint(_UNHEALTHY)
 
     @property
@@ -141,12 +141,12 @@ class Node:
 
     @property
     def has_lost_its_jobs(self) -> bool:
-        """Slurm has ended all of them, whether the node knows that or not."""
+        """Whether Slurm has ended all of its jobs, even if the node does not know that."""
         return "down" in self.states or (self.completing and not self.busy)
 
     @property
     def passed_over(self) -> bool:
-        """Slurm gives it no job just now, and would start one that is fenced on it elsewhere."""
+        """Whether Slurm gives it no job just now, and would start a job fenced on it elsewhere."""
         return self.completing or self.unheard
 
 
@@ -197,17 +197,17 @@ class Job:
 
     @property
     def exited(self) -> bool:
-        """It says that its script has ended, or the step that its nvl-srun waits to start again."""
+        """Whether it says that its script has ended, or a step that its nvl-srun would rerun."""
         return self.died in (Died.SCRIPT, Died.STEP)
 
     @property
     def failing(self) -> bool:
-        """It has exited, or says that its work has only just failed."""
+        """Whether it has exited, or says that its work has only just failed."""
         return self.died is not None
 
     @property
     def lost_its_script(self) -> bool:
-        """Slurm leaves a --no-kill job RUNNING when the node that ran its script is down."""
+        """Whether its script's node is down. Slurm leaves a --no-kill job RUNNING then."""
         running = self.state == "RUNNING" and self.batch
         return running and bool(self.batch_host) and self.batch_host not in self.nodes
 
@@ -219,12 +219,12 @@ class Job:
 
     @property
     def has_standbys(self) -> bool:
-        """It runs, and it started with some."""
+        """Whether it is running, and started with standbys."""
         return self.state == "RUNNING" and 0 < self.marks.standby < self.marks.segment
 
     @property
     def swaps(self) -> Swaps:
-        """Those of its present run."""
+        """The swaps of its present run."""
         return self.marks.swaps if self.marks.swaps.began == self.started else Swaps()
 
     @property
@@ -234,13 +234,13 @@ class Job:
 
     @property
     def lost_nodes(self) -> frozenset[str]:
-        """Those that Slurm has taken from its present run, and that no swap has yet closed over."""
+        """The nodes that Slurm has taken from its present run, less those of finished swaps."""
         if self.has_standbys or self.lost_its_script:
             return self.ran_on.difference(self.nodes, self.swaps.left)
         return frozenset()
 
     def needs_steps(self, nodes: Mapping[str, Node]) -> bool:
-        """Whether a swap may be due. Otherwise the call that reads its steps is saved."""
+        """Whether a swap may be due. Only then are its steps worth the call that reads them."""
         if not self.has_standbys:
             return False
         own = filter(None, map(nodes.get, self.nodes.difference(self.swaps.left)))
@@ -263,30 +263,30 @@ class Job:
 
     @property
     def ended(self) -> bool:
-        """Or is ending. Slurm takes no reservation or start time for such a job."""
+        """Whether it has ended or is ending. Slurm then takes no reservation or start time."""
         return not (self.on_nodes or self.queued)
 
     @property
     def held_on_purpose(self) -> bool:
-        """By its owner or an administrator, and not by Slurm after a failed launch or run."""
+        """Whether a person put it on hold, and not Slurm after a failed launch or run."""
         reason = self.reason.replace("_", " ")
         by_slurm = reason == _LAUNCH_HOLD or (self.marks.expedite and reason == _REQUEUE_HOLD)
         return self.priority == 0 and not by_slurm
 
     @property
     def at_requeue_limit(self) -> bool:
-        """Slurm holds it, as more of its launches have failed than MaxBatchRequeue allows."""
+        """Whether Slurm holds it because more launches have failed than MaxBatchRequeue allows."""
         return self.priority == 0 and self.reason.replace("_", " ").startswith(_REQUEUE_LIMIT)
 
     @property
     def held_for_its_launch(self) -> bool:
-        """Slurm has requeued it and holds it, as a node could not start it."""
+        """Whether Slurm has requeued it and holds it, because a node could not start it."""
         failed_once = self.priority == 0 and self.reason.replace("_", " ") == _LAUNCH_HOLD
         return self.queued and (failed_once or self.at_requeue_limit)
 
     @property
     def in_prolog(self) -> bool:
-        """Slurm calls it RUNNING, and its script has not begun."""
+        """Whether its script has yet to begin, though Slurm calls it RUNNING."""
         return self.reason == "Prolog"
 
     @property
@@ -319,13 +319,13 @@ class Job:
 
     @property
     def waits_for_nodes(self) -> bool:
-        """Pending for want of room, not for a hold, a dependency, a start time or a limit."""
+        """Whether it waits for room, and not for a hold, dependency, start time or limit."""
         wanting = self.reason.startswith(_WAITING_FOR_NODES)
         return self.state == "PENDING" and self.priority > 0 and wanting
 
     @property
     def rank(self) -> tuple[int, int]:
-        """Sorts the most deserving job first."""
+        """A sort key that puts the highest priority first, and then the lowest id."""
         return -self.priority, int(self.id)
 
     @property
@@ -335,11 +335,11 @@ class Job:
 
     @property
     def requeueable(self) -> bool:
-        """By itself, which a component of a heterogeneous job is not."""
+        """Whether it can be requeued alone, which a heterogeneous job's component cannot."""
         return self.batch and self.requeue and not self.het_leader
 
     def named_by(self, partitions: Collection[str], qos: Collection[str]) -> bool:
-        """Is its QOS among these, or every partition that it may run in?"""
+        """Whether its QOS is in `qos`, or every partition it may run in is in `partitions`."""
         return self.qos in qos or (bool(partitions) and set(self.partitions) <= set(partitions))
 
     @property
@@ -349,7 +349,7 @@ class Job:
         return bool(plain) and UNREADABLE not in self.excluded
 
     def suits(self, node: Node) -> bool:
-        """May it run there, going by its partitions, --exclude and a plain --constraint?"""
+        """Whether it may run on the node, by its partitions, --exclude and plain --constraint."""
         if node.partitions.isdisjoint(self.partitions) or node.name in self.excluded:
             return False
         if not (self.constraint and self.plainly_constrained):
@@ -370,7 +370,7 @@ class Reservation:
 
 @dataclass(frozen=True)
 class Reservations:
-    """Ours and the site's, told apart."""
+    """Slurm's reservations, sorted into our several kinds and the site's."""
 
     spares: Reservation | None = None
     fences: Mapping[str, Fence] = field(default_factory=dict)  # by job id
@@ -399,8 +399,8 @@ class Reservations:
         return ",".join(name for name in names if name in self.foreign)
 
     def site_nodes(self, start: float, end: float, but: str = "") -> set[str]:
-        """Whole nodes that the site has reserved at some time in this span. `but` is a list."""
-        left_out = but.split(",")
+        """Return the whole nodes that the site has reserved at some time in this span."""
+        left_out = but.split(",")  # names of reservations
         return {
             node
             for other in self.foreign.values()

@@ -36,7 +36,7 @@ def span(seconds: float) -> str:
 
 
 def read_span(text: str) -> float:
-    """Seconds. Anything but a number with a unit is a ValueError that says what to write."""
+    """Parse a number and a unit into seconds, or raise a ValueError that says what to write."""
     found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) *(ms|[a-z]+?)s?", text.strip().lower())
     if not found or found[2] not in _UNITS:
         raise ValueError(f"{text[:40]!r} is not a length of time: write 90s, 30m, 20h or 490d")
@@ -44,7 +44,7 @@ def read_span(text: str) -> float:
 
 
 def read_clock(text: str) -> int | None:
-    """Seconds, if the text is [hours:]minutes:seconds or days-hours[:minutes[:seconds]]."""
+    """Parse [hours:]minutes:seconds or days-hours[:minutes[:seconds]] into seconds, or None."""
     found = _WITH_DAYS.fullmatch(text) or _WITHOUT_DAYS.fullmatch(text)
     if not found:
         return None

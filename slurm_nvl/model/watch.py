@@ -64,7 +64,7 @@ def from_variables(environment: Mapping[str, str]) -> Flags:
 
 
 def take_from_line(text: str) -> tuple[Flags, str]:
-    """Those on a #NVL line, where quotes hold a value together, and the rest of the line."""
+    """Return the text hints on a #NVL line, whose values may be quoted, and the line's rest."""
     flags: Flags = {}
 
     def take(found: re.Match[str]) -> str:
