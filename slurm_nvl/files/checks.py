@@ -14,7 +14,7 @@ from slurm_nvl.files.places import CHECKS_FOLDER
 from slurm_nvl.model.protocol import ProbeAnswer, ProbeRequest
 
 _RECENT = 60  # seconds
-_MOST_FILES = 200  # that are read at a time, and that are kept
+_MOST_FILES = 200  # requests that are read at a time, and answers that are kept
 
 
 class ChecksFolder:
@@ -26,14 +26,14 @@ class ChecksFolder:
 
     @property
     def has_a_watcher(self) -> bool:
-        """Whether one has run since the node booted. A job's container may hide that."""
+        """Whether a watcher has run since the node booted. A job's container may hide that."""
         return os.path.isdir(self.asked)
 
     def path_of(self, request: ProbeRequest) -> str:
         return os.path.join(self.asked, str(request))
 
     def ask(self, request: ProbeRequest) -> None:
-        """Leave the request. Anyone may write there, so no file that exists is opened."""
+        """Leave the request. Anyone may write to the folder, so no existing file is opened."""
         with contextlib.suppress(OSError):
             os.close(os.open(self.path_of(request), os.O_CREAT | os.O_EXCL, 0o600))
 
@@ -48,7 +48,7 @@ class ChecksFolder:
         return ProbeAnswer(failed=found.st_size > 0, at=found.st_mtime)
 
     def recent_failures(self) -> int:
-        """Return for how many failed jobs this node has been probed within a minute."""
+        """Return the number of failed jobs for which this node was probed in the last minute."""
         return sum(time.time() - at < _RECENT for at, _ in self._answers())
 
     # For the watcher, and for the Epilog of a node that has none
@@ -71,7 +71,7 @@ class ChecksFolder:
         return requests
 
     def answer(self, requests: set[ProbeRequest], failed: bool) -> None:
-        """Write an answer for each, which is empty unless the node has failed."""
+        """Answer each request with a file, which is empty unless the node has failed."""
         os.makedirs(self._checked, exist_ok=True)
         for request in requests:
             # Renamed into place, so that a failed node's answer is never seen empty.

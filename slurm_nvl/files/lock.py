@@ -12,7 +12,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def locked_folder(folder: Path, keep_waiting: Callable[[], bool]) -> Iterator[bool]:
-    """Lock the folder itself, which outlasts its files. Yields whether we got it."""
+    """Lock the folder itself, which outlasts its files, and yield whether that succeeded."""
     # filelock cannot lock a folder, and a lock on a file would not keep out a process of an
     # earlier release that is still running during an upgrade.
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)

@@ -1,4 +1,4 @@
-"""Logs with one event a line, whatever text the event holds."""
+"""Logs with one event a line, whatever text the event contains."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def printable(text: str) -> str:
 
 
 def start_logging(form: str, handler: logging.Handler | None = None) -> None:
-    """To standard error, unless a handler is given."""
+    """Send the log to `handler`, or else to standard error, as "text" or "json"."""
     handler = handler or logging.StreamHandler()
     handler.setFormatter(_Json() if form == "json" else _Text())
     logging.basicConfig(level=logging.INFO, handlers=[handler])

@@ -15,12 +15,12 @@ STOPPED = "stopped"  # in there: the processes that the watcher has stopped whil
 
 
 def failed_step_mark(job: str, restarts: str) -> str:
-    """On the script's node. It tells the script's TaskEpilog that nvl-srun has not succeeded."""
+    """Return the file that tells the script's TaskEpilog that nvl-srun has not succeeded."""
     return f"/tmp/slurm-nvl-{job}.{restarts}.step-failed"
 
 
 def last_step_note(job: str, restarts: str) -> str:
-    """On the script's node, where Slurm has no accounting: a step's number, and 1 if it failed."""
+    """Return the file that stands in for accounting: a step's number, and 1 if it failed."""
     return f"/tmp/slurm-nvl-{job}.{restarts}.last-step"
 
 

@@ -27,7 +27,7 @@ _RETRIES = urllib3.Retry(
 
 
 def _connections(url: str) -> urllib3.PoolManager:
-    """Through the proxy in https_proxy or http_proxy, which urllib3 does not look at itself."""
+    """Return a pool that uses https_proxy or http_proxy, which urllib3 itself ignores."""
     target = urllib3.util.parse_url(url)
     proxy = getproxies().get(target.scheme or "")
     if not proxy or proxy_bypass(target.netloc or ""):

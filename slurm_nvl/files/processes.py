@@ -12,7 +12,7 @@ def stat_of(pid: int | str) -> list[str]:
 
 
 def read(pid: int | str, name: str) -> bytes:
-    """Nothing if the process has ended, or is another user's."""
+    """Return /proc/PID/NAME, or nothing if the process has ended or is another user's."""
     try:
         with open(f"/proc/{pid}/{name}", "rb") as file:
             return file.read()
@@ -26,7 +26,7 @@ def environment_of(pid: int | str) -> dict[str, str]:
 
 
 def birth_of(pid: int) -> str:
-    """Its start in clock ticks, which tells it from a later one of that id. Empty once it ends."""
+    """Return a process's start in clock ticks, to detect a reused id. Empty once it has ended."""
     stat = stat_of(pid)
     return stat[19] if stat and stat[0] not in ("Z", "X") else ""
 
@@ -44,7 +44,7 @@ def children_by_parent() -> dict[int, list[int]]:
 
 
 def descendants_of(parents: Iterable[int]) -> list[int]:
-    """Children first, then theirs."""
+    """Return all descendants of these processes, each after its parent."""
     children = children_by_parent()
     pids = [pid for parent in parents for pid in children.get(parent, ())]
     for pid in pids:

@@ -1,4 +1,4 @@
-"""Other programs, run side by side under a time limit that holds even if they cannot be killed."""
+"""Other programs, run side by side under a time limit that works even on unkillable ones."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Result(NamedTuple):
 
 
 class _Run:
-    """Its output goes to files, since a pipe would wait for every process that holds it."""
+    """One running command. It writes to files, as a pipe waits for all that have it open."""
 
     def __init__(
         self, command: Sequence[str], limit: float, stdin: str, variables: Mapping[str, str]
@@ -59,7 +59,7 @@ class _Run:
 
 
 def _scratch() -> IO[bytes]:
-    """In memory where there is such a thing, so that a full disk fails no probe."""
+    """Open a temporary file, in memory if possible, so that a full disk fails no probe."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("slurm-nvl"), "r+b")
     return tempfile.TemporaryFile()
@@ -70,12 +70,12 @@ def _text(stream: IO[bytes]) -> str:
 
 
 def run_in_background(commands: Mapping[str, Sequence[str]], limit: float, stdin: str = "") -> None:
-    """Returns at once, and logs failures. This process waits for the commands before it exits."""
+    """Start the commands in a thread that logs failures, and that this process's exit waits for."""
     threading.Thread(target=run_logged, args=(commands, limit, stdin)).start()
 
 
 def run_logged(commands: Mapping[str, Sequence[str]], limit: float, stdin: str = "") -> bool:
-    """Whether all of them succeeded. Each failure is logged."""
+    """Run the commands, log each failure, and return whether all of them succeeded."""
     results = dict(run_all(commands, limit, stdin))
     for name, result in results.items():
         if result.status is None:
@@ -92,7 +92,7 @@ def run_all(
     stdin: str = "",
     variables: Mapping[str, str] | None = None,
 ) -> Iterator[tuple[str, Result]]:
-    """Each command's key and result, as they end. The limit is in seconds, for each."""
+    """Run the commands, for `limit` seconds each, and yield each key and result as it ends."""
     waiting = list(commands)[::-1]
     runs: dict[str, _Run] = {}
     try:

@@ -23,7 +23,7 @@ class Line(NamedTuple):
 
 
 def lines(path: Path, text: str) -> Iterator[Line]:
-    """Without comments, with continued lines joined and included files in their place."""
+    """Yield the lines without comments, with continuations joined and includes expanded."""
     return _lines(path, text, [path], {})
 
 

@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 class StateFile(Generic[_State]):
-    """For one writer at a time. A field that the file lacks takes its default."""
+    """A dataclass in a file, for one writer at a time. A missing field takes its default."""
 
     def __init__(self, path: Path, kind: type[_State], only_times: bool = False) -> None:
         """`only_times` is for a file whose numbers are all times, lengths of time or counts."""
@@ -32,7 +32,7 @@ class StateFile(Generic[_State]):
         self._least, self._most = (0, LATEST_TIME) if only_times else (-_LARGEST, _LARGEST)
 
     def load(self) -> _State:
-        """A damaged file is moved aside."""
+        """Return the stored state. A damaged file is moved aside, and the defaults returned."""
         with file_errors(self.path, "read"):
             try:
                 return self.peek()
@@ -41,7 +41,7 @@ class StateFile(Generic[_State]):
                 return self._kind()
 
     def peek(self) -> _State:
-        """Changes nothing. A damaged file is a ValueError, and an unreadable one an OSError."""
+        """Read the state, changing nothing. Raise ValueError if damaged, OSError if unreadable."""
         if is_special(self.path):
             raise ValueError("it is not a regular file")
         try:
@@ -92,7 +92,7 @@ def set_aside(path: Path, damage: Exception) -> None:
 
 
 def give_to_folder_owner(path: Path) -> None:
-    """A run by hand as root must not lock the service's user out."""
+    """Give a file to its folder's owner, so that a run as root locks no service user out."""
     if os.geteuid() == 0:
         folder = path.parent.stat()
         os.chown(path, folder.st_uid, folder.st_gid, follow_symlinks=False)

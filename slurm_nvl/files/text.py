@@ -61,7 +61,7 @@ def _open_at_once(path: str, flags: int) -> int:
 
 
 def _await_a_writer(path: Path, descriptor: int) -> bytes:
-    """Refuse a pipe that no program opens, and make reads wait again. Returns what it has read."""
+    """Refuse a pipe that no program opens, make reads block again, and return any byte read."""
     first = b""
     if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
         waiting = select.poll()
@@ -75,7 +75,7 @@ def _await_a_writer(path: Path, descriptor: int) -> bytes:
 
 
 def undecorated(text: str) -> str:
-    """Without a terminal's colours or a Markdown fence. Lines keep their numbers."""
+    """Remove a terminal's colours and Markdown's code fences. Lines keep their numbers."""
     if "\x1b" not in text and "```" not in text:
         return text
     return re.sub(r"\x1b\[[0-9;]*[mK]|^```.*", "", text, flags=re.M)

@@ -78,7 +78,7 @@ class Value:
         return merged | found
 
     def plain(self) -> Any:
-        """As lists, dictionaries and text."""
+        """Return the value as plain lists, dictionaries and text."""
         if isinstance(self.node, yaml.ScalarNode):
             return None if self.is_empty else self.node.value
         if self.is_list:
@@ -109,7 +109,7 @@ _Dumper.add_representer(
 
 
 def dump(data: object) -> str:
-    """As YAML, with keys in their own order and no line folded."""
+    """Return the data as YAML, with keys in their own order and no line folded."""
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=sys.maxsize)
 
 
