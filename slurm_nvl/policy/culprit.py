@@ -1,4 +1,4 @@
-"""Which node a stall is to be laid on. Each kind of evidence counts only if it names just one."""
+"""Which node is to blame for a stall. A kind of evidence counts only if it names just one."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _FEWEST_TO_COMPARE = 3
 
 
 class Finding(NamedTuple):
-    node: str  # or none
+    node: str  # empty if none is named
     why: str
     storage: bool = False  # then it is not a hang at all
 
@@ -74,7 +74,8 @@ def _odd_nodes(evidence: Evidence) -> Iterator[str]:
 
 
 def _state_of_ranks(tasks: list[Task]) -> frozenset[str]:
-    """A rank is its busiest process, which leaves out launchers, data loaders and loggers."""
+    """Return what a node's ranks are doing: "spins", or the kernel function that one waits in."""
     launched = [task for task in tasks if not task.rank.startswith("s")] or tasks
+    # A rank is its busiest process, which leaves out launchers, data loaders and loggers.
     busiest = {task.rank: task for task in sorted(launched, key=lambda task: task.cpu_time)}
     return frozenset("spins" if task.spins else task.waits_in for task in busiest.values())

@@ -12,7 +12,7 @@ from slurm_nvl.model.snapshot import Job, Node, Snapshot
 
 
 class Eligibility:
-    """For one job. Each of the three filters is stricter than the one before, and keeps order."""
+    """Three filters of nodes for one job. Each is stricter than the last, and keeps order."""
 
     def __init__(
         self,
@@ -25,19 +25,19 @@ class Eligibility:
         """`needed_for` is in seconds from now. `own` are the nodes of the job's last run."""
         self._job, self._nodes, self._failed, self._own = job, snapshot.nodes, failed, own
         self._silent, self._untested = snapshot.silences, snapshot.untested
-        held, now = snapshot.reservations, snapshot.now
-        self.reserved = held.site_nodes(now, now + needed_for, but=held.home_of(job))
+        reserved, now = snapshot.reservations, snapshot.now
+        self.reserved = reserved.site_nodes(now, now + needed_for, but=reserved.home_of(job))
 
     def permitted(self, names: Iterable[str]) -> list[str]:
-        """Those that the job's request and the site's reservations allow, however healthy."""
+        """Return the nodes that the job's request and the site's reservations allow."""
         return [node.name for node in self._permitted(names)]
 
     def worth_holding(self, names: Iterable[str]) -> list[str]:
-        """Those that are worth reserving for the job. One that is silent may yet answer."""
+        """Return the nodes that are worth reserving for the job. A silent one may yet answer."""
         return [node.name for node in self._not_at_fault(names) if node.in_service]
 
     def usable(self, names: Iterable[str]) -> list[str]:
-        """Those on which the job could start, once they are free."""
+        """Return the nodes on which the job could start, once they are free."""
         healthy = (node.name for node in self._not_at_fault(names) if node.healthy)
         return [name for name in healthy if name not in self._silent or name in self._own]
 
@@ -47,7 +47,7 @@ class Eligibility:
         return [node for node in nodes if node and node.name not in reserved and suits(node)]
 
     def _not_at_fault(self, names: Iterable[str]) -> list[Node]:
-        """A guardrail can keep a node in service that has reported a fault. It gets no new job."""
+        """Return the permitted nodes that have no fault, even one a guardrail leaves in service."""
         return [
             node
             for node in self._permitted(names)

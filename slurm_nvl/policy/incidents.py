@@ -32,7 +32,7 @@ def find_incidents(
 
 
 def fences_of(incidents: Iterable[Incident]) -> list[Fence]:
-    """Those that will stand once the incidents' steps have been taken."""
+    """Return the fences that will stand once the incidents' steps have been taken."""
     return [fence for incident in incidents for fence in incident.fences]
 
 
@@ -73,7 +73,7 @@ def first_steps(proposal: MoveProposal, snapshot: Snapshot, config: Config) -> l
 
 
 def _blaming(step: Action, incidents: list[Incident]) -> Action:
-    """A step on a failed node belongs to the first incident that the node has caused."""
+    """Return the step, tied to the first incident that its failed node has caused, if any."""
     if isinstance(step, (Drain, SetDown, ClearReport)):
         for incident in incidents:
             if step.node.name in incident.failed:

@@ -34,8 +34,8 @@ class Stage(Enum):
 
 class Exit(Enum):
     NO_ERROR = auto()  # an Epilog is told the same of a job that Slurm has cancelled or requeued
-    FAILED = auto()  # its script or its last step has
-    NODE_DOWN = auto()  # Slurm has ended it for that
+    FAILED = auto()  # its script or its last step has failed
+    NODE_DOWN = auto()  # Slurm has ended it because a node is down
     CHECKPOINTED = auto()  # it has ended after the daemon's signal to checkpoint
 
 
@@ -46,7 +46,7 @@ class Probe(Enum):
 
 
 class Verdict(Enum):
-    """On the job's nodes. In the Epilog, on that node alone."""
+    """What is known of the job's nodes. In the Epilog, it is about that node alone."""
 
     UNKNOWN = auto()
     SOUND = auto()
@@ -54,7 +54,7 @@ class Verdict(Enum):
 
 
 class JobEnd(NamedTuple):
-    """The facts. Times are in seconds."""
+    """The facts of a job's end, from which `decide` picks a move. Times are in seconds."""
 
     stage: Stage
     exit: Exit
@@ -89,7 +89,7 @@ class Move(Enum):
 
 class Decision(NamedTuple):
     move: Move
-    seconds: float = _NEVER  # of a wait: by then, the clock alone may change the decision
+    seconds: float = _NEVER  # to wait at most, as the clock alone may then change the decision
 
 
 def decide(end: JobEnd, grace: float) -> Decision:
@@ -108,7 +108,7 @@ def decide(end: JobEnd, grace: float) -> Decision:
 
 
 def _while_running(end: JobEnd, grace: float) -> Decision:
-    """The daemon requeues a job whose node has failed, so waiting for it is all that it takes."""
+    """Decide for a RUNNING job. It need only wait, as the daemon requeues it if a node failed."""
     if end.exit is Exit.NO_ERROR or not end.restartable:
         return Decision(Move.LET_GO)
     if end.exit is Exit.CHECKPOINTED:
@@ -166,12 +166,12 @@ def _while_completing(end: JobEnd) -> Move:
 def _needs_a_fence(end: JobEnd) -> bool:
     if end.fenced or end.preempted or not end.several_nodes:
         return False
-    if end.exit is Exit.NO_ERROR:  # which a launch that fails is too, with a requeue
+    if end.exit is Exit.NO_ERROR:  # as after a failed launch, which Slurm requeues
         return end.restarted and end.ran_for <= _SHORT
     if end.exit is not Exit.FAILED:
         return True
-    # The fence stands in for a hold. One that has run has asked for a probe, or else has left a
-    # short job out on purpose.
+    # The fence stands in for a hold. If our TaskEpilog ran, it has either asked for a probe or let
+    # a short job go on purpose.
     had_its_hold = end.probe is not Probe.NOT_ASKED or (
         end.has_task_epilog and end.ran_for < _SHORT
     )

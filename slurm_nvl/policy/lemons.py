@@ -40,7 +40,7 @@ class Score(NamedTuple):
 def score_nodes(
     signs: Iterable[Sign], now: float, settings: LemonSettings, fleet: int
 ) -> list[Score]:
-    """The worst first. `fleet` is the number of nodes. Nothing later than `now` is looked at."""
+    """Score each node by its signs up to `now`, the worst first. `fleet` is the node count."""
     by_node: dict[str, list[Sign]] = defaultdict(list)
     for sign in sorted(sign for sign in signs if sign.at <= now):
         by_node[sign.node].append(sign)
@@ -61,7 +61,7 @@ def score_nodes(
 
 
 def _faults(own: list[Sign]) -> Iterator[tuple[Sign, float]]:
-    """A relapse is mostly the same fault, not mended."""
+    """Yield a node's faults with weights. A relapse weighs less: it is mostly the same fault."""
     back = -float(DAY)
     for sign in (sign for sign in own if sign.kind == FAULT):
         if sign.at < back + DAY:
@@ -72,7 +72,7 @@ def _faults(own: list[Sign]) -> Iterator[tuple[Sign, float]]:
 
 
 def _from_users(own: list[Sign], more_than: float) -> Iterator[tuple[Sign, float]]:
-    """Each user counts once, and one user alone counts for nothing."""
+    """Yield each user's strongest sign with its weight. One user alone counts for nothing."""
     failed = {sign.user: sign for sign in own if sign.kind == FAILED_JOB}
     only_link = len(failed) > more_than and _have_one_node_in_common(failed.values())
     counted = [sign for sign in own if sign.kind in (NAMED, EXCLUDED)]

@@ -17,11 +17,11 @@ from slurm_nvl.model.snapshot import Job, Snapshot
 
 UNDER_WAY = 3  # seconds
 LASTED = 600  # seconds
-_FAULTS_PER_REQUEST = 10  # which weigh as much in `Marks.unproven`, as faults can come in bursts
+_FAULTS_PER_REQUEST = 10  # a request's weight in `Marks.unproven`, as faults can come in bursts
 
 
 def is_counted(job: Job) -> bool:
-    """Whether it waits after a requeue that is in its counts already."""
+    """Whether the job waits after a requeue that its marks have already counted."""
     return job.queued and job.marks.counted == job.submitted != 0
 
 

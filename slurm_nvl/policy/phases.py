@@ -61,7 +61,7 @@ _LEAVE_SLACK = 30  # seconds by which our own requeue of a signalled job may be 
 
 
 def steps_for(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
-    """Each carries the incident, and its reason code unless the step has one of its own."""
+    """Return the incident's next steps, each tagged with it and, by default, its reason code."""
     return [
         replace(
             step,
@@ -78,7 +78,7 @@ def _keep_fences(incident: Incident, snapshot: Snapshot, config: Config) -> list
 
 
 def _stop(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
-    """Slurm, or the job itself, may have made the requeue, and so left out what goes with ours."""
+    """Keep the fences, and add the steps of our own requeue, in case Slurm or the job made it."""
     steps = _keep_fences(incident, snapshot, config)
     if incident.failed or incident.is_move or incident.is_requested:
         steps += _deadline_steps(incident, snapshot, config) + postponements(incident, snapshot)
@@ -86,7 +86,7 @@ def _stop(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action
 
 
 def _requeue(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
-    """The fence comes first, so that the job's nodes are never free for another to take."""
+    """Fence the job and then requeue it, so that its nodes are never free for another to take."""
     return [
         *_fence_steps(incident, snapshot, config),
         *_deadline_steps(incident, snapshot, config),
@@ -97,9 +97,9 @@ def _requeue(incident: Incident, snapshot: Snapshot, config: Config) -> list[Act
 
 
 def _deadline_steps(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
-    """Slurm ends a waiting job as soon as the least time that it accepts overruns its deadline.
+    """Lower the --time-min of each job that would otherwise overrun its deadline.
 
-    The limit itself can be shortened only once the job waits: a running job would time out.
+    Slurm ends such a job as soon as it waits. Its limit cannot be lowered yet: it would time out.
     """
     steps: list[Action] = []
     for fence in incident.fences:
@@ -113,7 +113,7 @@ def _deadline_steps(incident: Incident, snapshot: Snapshot, config: Config) -> l
 
 
 def postponements(incident: Incident, snapshot: Snapshot) -> list[Action]:
-    """An expedited job has no delay, so it would start outside its fence before it is let in."""
+    """Delay expedited jobs, which would otherwise start outside their fences at once."""
     now = int(snapshot.now)
     jobs = (snapshot.jobs[fence.job] for fence in incident.fences)
     return [
@@ -128,7 +128,7 @@ def _requeue_unfenced(incident: Incident, snapshot: Snapshot, config: Config) ->
 
 
 def _signal(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
-    """The job is marked first, so that it is requeued if the signal ends it, even without us."""
+    """Signal the job, after marking it to be requeued if the signal ends it, even without us."""
     job, fence, now = incident.jobs[0], incident.fences[0], int(snapshot.now)
     steps: list[Action] = []
     if incident.is_move:
@@ -155,7 +155,7 @@ def _signal(incident: Incident, snapshot: Snapshot, config: Config) -> list[Acti
 
 
 def _leave(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
-    """A mover's fence already stands, so its requeue waits for nothing."""
+    """Requeue a job that moves. Its fence already stands, so the requeue waits for nothing."""
     (job,) = incident.jobs
     requeue = Requeue(job, str(incident.reason))
     if job.on_nodes:
@@ -303,7 +303,8 @@ def _marks_after_move(job: Job, incident: Incident, fence: Fence) -> Marks:
 
 
 def _in_slurm(incident: Incident, snapshot: Snapshot) -> Mapping[str, Fence]:
-    """A recovery does not take a move's fence over: the move drops it earlier in the same plan."""
+    """Return Slurm's fences of the incident's kind: those of moves, or of recoveries."""
+    # A recovery does not take a move's fence over: the move drops it earlier in the same plan.
     return snapshot.reservations.moves if incident.is_move else snapshot.reservations.fences
 
 

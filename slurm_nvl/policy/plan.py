@@ -31,7 +31,7 @@ def make_plan(
     *,
     racks: Collection[Rack] | None = None,
 ) -> Plan:
-    """What to do next, most urgent first. A spare is fenced before it stops being a spare.
+    """Return what to do next, most urgent first. A spare is fenced before it stops being one.
 
     `history` has observed this snapshot. Without one, only what Slurm shows of the past counts.
     Without `defragment`, moves that have begun go on, and no new ones are looked for.
@@ -75,13 +75,13 @@ def make_plan(
     resumes = plan_returns(snapshot, config, history, plan)
     returning = {resume.node.name for resume in resumes}
     fences = fences_of(incidents)
-    # A node that is to be tested is held beside the spares, and is not one of them.
-    held = untested | returning if config.tests.command else untested
-    spares = held | choose_spares(
-        snapshot, config, failed, fences, returning - held, history.returned, racks
+    # A node that is to be tested is reserved with the spares, and is not one of them.
+    unfit = untested | returning if config.tests.command else untested
+    spares = unfit | choose_spares(
+        snapshot, config, failed, fences, returning - unfit, history.returned, racks
     )
     plan_lending(
-        replace(snapshot, untested=held) if held else snapshot, config, spares - returning, plan
+        replace(snapshot, untested=unfit) if unfit else snapshot, config, spares - returning, plan
     )
     plan_spares(snapshot, spares, plan, *resumes)
     proofs.plan_tests(snapshot, config, history, spares, plan)
@@ -96,10 +96,10 @@ def make_plan(
 
 
 def _heed_pause(snapshot: Snapshot, plan: Plan) -> None:
-    held = snapshot.reservations
-    if held.pause is not None:
-        said = f"no step is taken until 'slurm-nvl resume': {held.pause}"
-        if held.tripped:
+    reservations = snapshot.reservations
+    if reservations.pause is not None:
+        said = f"no step is taken until 'slurm-nvl resume': {reservations.pause}"
+        if reservations.tripped:
             plan.alerts["breaker"] = said
         else:
             plan.notes.append(said)

@@ -32,18 +32,18 @@ class Rhythm:
 
     @property
     def recent_pace(self) -> float:
-        """Without the longest few gaps, which are checkpoints and evaluations."""
+        """Seconds per sign lately, less the longest few gaps: checkpoints and evaluations."""
         kept = sorted(self._recent)[: math.ceil(len(self._recent) * 7 / 8)]
         return sum(gap for gap, _ in kept) / max(1, sum(signs for _, signs in kept))
 
 
 class Progress:
-    """Times are in seconds, on any one clock."""
+    """Judges a job by its signs of progress. Times are in seconds, on any one clock."""
 
     def __init__(
         self, watch: Watch, site: StallSettings, began: float, now: float, site_restarts: bool
     ) -> None:
-        """`site_restarts`: a job with no limit of its own is restarted by its rhythm."""
+        """With `site_restarts`, a job with no limit of its own is restarted by its rhythm."""
         self._watch, self._site, self._site_restarts = watch, site, site_restarts
         self._began = began
         self._quiet_since, self._excused = now, True
@@ -60,11 +60,11 @@ class Progress:
         self._quiet_since, self._excused = now, False
 
     def excuse(self, now: float) -> None:
-        """The time until now is neither a hang nor a part of the rhythm."""
+        """Count the time until now neither as a hang nor as a part of the rhythm."""
         self._quiet_since, self._excused = now, True
 
     def step_began(self, at: float) -> None:
-        """A new step, as after a swap, has a start-up of its own."""
+        """Begin the start-up period again for a new step, as after a swap."""
         forgotten = len(self._times) == self._times.maxlen and at < self._times[0]
         if at <= self._began or forgotten:
             return
@@ -74,7 +74,7 @@ class Progress:
             last = seen
 
     def _follow_start_up(self, now: float, last: float) -> None:
-        """Any output may be a banner, so it must have flowed for the length of a stall."""
+        """Note if start-up is over. Output may be a banner, so it must flow for a stall time."""
         watch = self._watch
         exact = bool(watch.progress or watch.heartbeat)
         longest_gap = math.inf if exact else watch.stall or self._site.least_quiet
@@ -85,14 +85,14 @@ class Progress:
 
     @property
     def warns_after(self) -> float:
-        """0: never."""
+        """The seconds without progress after which the owner is warned, or 0 for never."""
         if self._watch.stall or not self.rhythm.usual_pace:
             return 0
         return max(self._site.least_quiet, _WARN_AT * self.rhythm.longest_pause)
 
     @property
     def restarts_after(self) -> float:
-        """0: never."""
+        """The seconds without progress after which the job is restarted, or 0 for never."""
         if not (self._site_restarts and self.warns_after):
             return self._watch.stall
         return max(self._site.least_stall, _RESTART_AT * self.rhythm.longest_pause)

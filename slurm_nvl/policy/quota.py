@@ -1,6 +1,6 @@
 """When the quota guard (model/guard.py) stands, and over which nodes.
 
-It holds every user's jobs back. So it stands only where a node has really failed, and for no more
+It delays every user's jobs. So it stands only where a node has really failed, and for no more
 than `recovery.quota_hold` in any hour.
 """
 
@@ -28,7 +28,7 @@ _AT_RISK = (
 def plan_guard(
     incidents: list[Incident], snapshot: Snapshot, config: Config, history: History, plan: Plan
 ) -> list[Action]:
-    """The steps that are to come before the incidents' own."""
+    """Return the steps that set or drop the guard, which must come before the incidents' own."""
     old, now = snapshot.reservations.guard, int(snapshot.now)
     guarded: dict[str, Incident] = {}
     partitions: set[str] = set()
@@ -60,24 +60,24 @@ def plan_guard(
 
 
 def _at_risk(incident: Incident) -> bool:
-    """Not while it waits for room, which may take minutes that the whole queue would lose."""
+    """Whether the job needs the guard. Not while it waits for room, which would stall the queue."""
     if not traits_of(incident.cause).keeps_quota or incident.phase not in _AT_RISK:
         return False
     return bool(incident.fences and incident.jobs) and not incident.short
 
 
 def _rivals(incident: Incident, snapshot: Snapshot) -> list[Job]:
-    held = snapshot.reservations
+    reservations = snapshot.reservations
     return [
         other
         for other in snapshot.jobs.values()
         if any(map(other.competes_with, incident.jobs))
-        if other.id not in held.fences and other.id not in held.moves
+        if other.id not in reservations.fences and other.id not in reservations.moves
     ]
 
 
 def _needed_by(incident: Incident, snapshot: Snapshot) -> set[str]:
-    """Even in its own fence, a job starts on no node that another reservation has."""
+    """Return the nodes to leave unguarded: even in its fence, a job avoids other reservations."""
     nodes = {node for fence in incident.fences for node in fence.nodes}
     if any(job.marks.topo for job in incident.jobs):
         racks = filter(None, map(snapshot.rack_of.get, nodes))

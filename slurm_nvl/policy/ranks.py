@@ -26,7 +26,7 @@ def gpu_ranks(tasks: Sequence[str], gpus_per_node: int) -> list[str]:
 
 
 def cuts(ranks: Sequence[str], rack_of: Mapping[str, str], group: int) -> list[Cut]:
-    """Groups are consecutive runs of `group` ranks."""
+    """Return the groups that straddle racks. A group is a run of `group` consecutive ranks."""
     found = []
     for first in range(0, len(ranks), group):
         members = ranks[first : first + group]

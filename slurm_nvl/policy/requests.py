@@ -25,7 +25,7 @@ _TOLD = {
 
 
 def granted(job: Job, snapshot: Snapshot, config: Config) -> JobRequest | None:
-    """The restart or swap that the job is to have now. A node that it cannot leave is left out."""
+    """Return the job's request if it is granted now, less a node that the job cannot leave."""
     request = job.request
     if not (request and request.cause and _stands(job, snapshot, config)):
         return None
@@ -44,7 +44,7 @@ def can_swap(job: Job, node: str, snapshot: Snapshot) -> bool:
 
 
 def next_restart(job: Job, config: Config) -> float:
-    """The earliest that a request may have it requeued."""
+    """Return the earliest time at which a request may have the job requeued."""
     return job.marks.admitted + config.stalls.restart_gap if job.marks.restarts else 0
 
 
@@ -58,7 +58,7 @@ def _stands(job: Job, snapshot: Snapshot, config: Config) -> bool:
 
 
 def plan_requests(busy: Collection[str], snapshot: Snapshot, config: Config, plan: Plan) -> None:
-    """All but the restarts and swaps themselves. `busy` are the ids of the jobs in incidents."""
+    """Plan all that requests need but restarts and swaps. `busy` has the jobs in incidents."""
     for job in snapshot.jobs.values():
         if job.own_comment is None or job.ended or job.failing:
             continue
@@ -73,7 +73,7 @@ def plan_requests(busy: Collection[str], snapshot: Snapshot, config: Config, pla
 
 
 def _answer(job: Job, snapshot: Snapshot, config: Config, plan: Plan) -> list[Action]:
-    """To a request that is not granted, or to a tag that is left from an earlier run."""
+    """Return the steps that end a request which is not granted, or clear an earlier run's tag."""
     request, done = job.request, RestoreComment(job, code=ReasonCode.REQUEST_OVER)
     if not (request and _stands(job, snapshot, config)):
         return [done]

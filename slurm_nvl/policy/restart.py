@@ -24,18 +24,19 @@ def keep(fence: Fence, old: Fence | None, now: int, config: Config) -> list[Acti
 
 
 def renewal_time(fence: Fence, config: Config) -> float:
-    """When half of its lease is gone."""
+    """Return when the fence is due for renewal: once half of its lease is gone."""
     return fence.until - config.recovery.fence_lease / 2
 
 
 def earliest(job: Job, now: int) -> int:
-    """A start time for the job. A node refuses a launch in the same second as the requeue."""
+    """Return the job's earliest start. A node refuses a launch in the second of the requeue."""
     return max(now, job.submitted + 1)
 
 
 def needs_nudge(job: Job, now: int) -> bool:
-    """Slurm's scheduler runs only when an update wakes it, and its tick can come a moment before
-    the job's start time. So the job is updated again: each second at first, and then less often.
+    """Whether to update the job again, to wake Slurm's scheduler: each second, then less often.
+
+    The scheduler runs only at an update, and its tick can come just before the job's start time.
     """
     return now >= nudge_time(job, now)
 
@@ -45,7 +46,7 @@ def nudge_time(job: Job, now: int) -> int:
 
 
 def restart_obstacle(job: Job, config: Config) -> Reason | None:
-    """Why a job that loses a node is not restarted."""
+    """Return why the job would not be restarted after losing a node, or None if it would."""
     if not job.batch:
         return Reason(ReasonCode.INTERACTIVE)
     if not job.requeue:
@@ -65,7 +66,7 @@ def old_run_may_work(fence: Fence, snapshot: Snapshot) -> bool:
 
 
 def _may_be_at_work(name: str, snapshot: Snapshot) -> bool:
-    """Slurm does not wait for a node that someone sets down, which may just have been cut off."""
+    """Whether old tasks may run on. Slurm does not wait for a cut-off node that is set down."""
     if silence := snapshot.silences.get(name):
         return silence.may_work
     return name in snapshot.nodes and snapshot.now < missed_by(snapshot.nodes[name])

@@ -45,7 +45,7 @@ class Decision(NamedTuple):
 
 
 def group_size(tp: int = 0, cp: int = 0, ep: int = 0, etp: int = 0) -> int | None:
-    """The fewest GPUs that hold a whole number of every declared group. 0 is "not declared"."""
+    """Return the fewest GPUs that fit a whole number of every group. 0 is "not declared"."""
     if not (tp or cp or ep or etp):
         return None
     return math.lcm((tp or 1) * (cp or 1), (etp or tp or 1) * (ep or 1))
@@ -57,7 +57,7 @@ def default_unit(nodes: int, limit: int) -> int:
 
 
 def decide(request: Request, limits: Limits) -> Decision:
-    """The segment for a request. Raises Refused, with ways out, where none is safe."""
+    """Choose the segment for a request. Raise Refused, with ways out, where none is safe."""
     untouched = Decision(request.sizes, request.segment, f"this partition's mode is {limits.mode}")
     if limits.mode == "off":
         shaped = request.group or request.full_rack
@@ -83,7 +83,7 @@ class _Rule:
         self.limit = limits.rack if self.full_rack else limits.slice
         gpus = request.gpus_per_node or limits.gpus_per_node
         declared = request.group and not request.off
-        # The fewest nodes that hold the declared groups whole. A segment must be a multiple of it.
+        # The fewest nodes that fit the declared groups whole. A segment must be a multiple of it.
         self.declared = math.lcm(request.group or 1, gpus) // gpus if declared else None
 
     def decide(self) -> Decision:
@@ -135,7 +135,7 @@ class _Rule:
         return not self.declared and nodes > self.limits.rack and segment < min(_SMALL, self.limit)
 
     def _nearest(self, nodes: int, least: int = 2) -> list[str]:
-        """The good node counts on either side, as options. Their segments have `least` nodes."""
+        """Return -N options for the nearest sizes whose segments have `least` nodes or more."""
 
         def good(other: int) -> bool:
             segment = max(self._valid(other), default=1) if other > 1 else 1
@@ -228,7 +228,7 @@ class _Rule:
         )
 
     def _one_rack(self, nodes: int) -> Decision:
-        """Such a job most likely wants one NVLink domain, so it is never split."""
+        """Give the job a whole rack, or refuse it. It likely wants one domain, so is not split."""
         limits = self.limits
         if not (limits.allow_full_rack and limits.run_one_rack):
             or_full_rack = ", add --nvl-full-rack" if limits.allow_full_rack else ""

@@ -1,4 +1,4 @@
-"""Whether a job may have standbys, and what it then holds. submit/lua/standbys.lua is its twin."""
+"""Whether a job may have standbys, and its size with them. submit/lua/standbys.lua is its twin."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -17,7 +17,8 @@ class Standbys(NamedTuple):
 def add_standbys(
     each: int, decision: Decision, limits: Limits, obstacle: str, totals: Mapping[str, int]
 ) -> Standbys:
-    """`obstacle` is a kind of job that can have none. `totals` are its "tasks" and "GPUs"."""
+    """Size a job with `each` standbys in a segment, or raise Refused."""
+    # `obstacle` is a kind of job that can have none. `totals` are the job's "tasks" and "GPUs".
     if limits.mode != "enforce":
         return Standbys(0, "this partition sets no segments, so the job gets no standbys")
     if each > limits.max_standby:

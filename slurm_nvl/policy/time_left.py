@@ -28,7 +28,7 @@ def time_left(fence: Fence, now: float) -> float:
 
 
 def restart_limit(job: Job, fence: Fence, snapshot: Snapshot) -> float:
-    """In seconds.
+    """Return the time limit of the job's next run, in seconds.
 
     Only a request, or a boundary that the lost run kept to, shortens it. The job then gets the time
     that it had left (to within a minute, as Slurm's limits are whole minutes).
@@ -67,5 +67,6 @@ def grown_limit(job: Job, fence: Fence) -> int:
 
 
 def _present_limit(job: Job, fence: Fence) -> float:
-    """A limit that came from a QOS is unset by a requeue, and set again only as the job starts."""
+    """Return the job's time limit, or that of its last run if that is less."""
+    # A limit that came from a QOS is unset by a requeue, and set again only as the job starts.
     return min(job.time_limit, fence.limit or math.inf)

@@ -31,7 +31,7 @@ class EligibleNodes:
         self.wait = self._wait()
 
     def eligibility(self, job: Job) -> Eligibility:
-        """For a job that starts once a move is through, and then runs to its time limit."""
+        """Return the rule for a job that starts after a move, and runs to its time limit."""
         move = self.config.defrag.grace + self.config.recovery.fence_lease
         return Eligibility(job, self.snapshot, move + job.time_limit)
 
@@ -39,7 +39,7 @@ class EligibleNodes:
         return self.eligibility(job).reserved
 
     def _wait(self) -> float | None:
-        """Until time limits alone make room, or None if even an empty cluster would have none."""
+        """Return the seconds until time limits make room, or None if they never could."""
         now, running = self.snapshot.now, self.snapshot.jobs.values()
         ends: dict[str, float] = {}
         for job in sorted((job for job in running if job.on_nodes), key=lambda job: job.due):

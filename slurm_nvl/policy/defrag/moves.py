@@ -43,7 +43,7 @@ def open_move(proposal: MoveProposal, snapshot: Snapshot) -> list[Incident]:
 def find_moves(
     snapshot: Snapshot, config: Config, failed: set[str], recoveries: Collection[Fence]
 ) -> list[Incident]:
-    """`recoveries` are the fences that the recoveries want, to which every move gives way."""
+    """Return the incidents of the moves under way. Each gives way to the `recoveries` fences."""
     groups: dict[str, list[Fence]] = {}
     for fence in snapshot.reservations.moves.values():
         groups.setdefault(fence.serves, []).append(fence)
@@ -96,7 +96,7 @@ class _Move:
         return first + [self._of_mover(fence) for fence in self.mover_fences]
 
     def _trouble(self) -> Reason | None:
-        """Why the move goes no further, if it does not."""
+        """Return why the move must be called off, or None if it can go on."""
         job, main = self.waiting, self.waiting_fence
         if not (main and job):
             return Reason(ReasonCode.MOVE_OVER)
@@ -138,7 +138,7 @@ class _Move:
             return self._stopped_at_signal(fence)
         if job.state in ("COMPLETING", "CONFIGURING"):
             phase = Phase.STOPPING if job.state == "COMPLETING" else Phase.LAUNCHING
-            return self._holding(phase, math.inf, fence)
+            return self._keeping(phase, math.inf, fence)
         if not job.queued or job.held_on_purpose:
             return self._closing(fence, Reason(ReasonCode.JOB_STATE, _state(job)))
         deadline = max(job.submitted, fence.since) + self.config.recovery.give_up_after
@@ -151,7 +151,7 @@ class _Move:
         return self._queued(fence, deadline)
 
     def _leaving(self, fence: Fence) -> Incident:
-        """The movers are requeued together, once the last to be signalled has had its grace."""
+        """Return a running mover's incident. All leave together, when the last grace ends."""
         if not fence.signalled:
             return self._in(Phase.SIGNALLING, self.gives_up_at, fence)
         times = [other.signalled for other in self.mover_fences if self._not_yet_left(other)]
@@ -161,36 +161,36 @@ class _Move:
         return self._in(Phase.CHECKPOINTING, min(grace_ends, self.gives_up_at), fence)
 
     def _staying(self, job: Job, fence: Fence, warned: bool) -> Incident:
-        """The move is off. A signalled job may yet stop, and then restarts where it was."""
+        """Return a mover's incident once the move is off. If it yet stops, it restarts in place."""
         grace_ends = job.marks.warned + 1 + self.config.defrag.grace
         if warned and self.now <= grace_ends:
-            return self._holding(Phase.CHECKPOINTING, grace_ends, self._aimed_back(fence) or fence)
+            return self._keeping(Phase.CHECKPOINTING, grace_ends, self._aimed_back(fence) or fence)
         if not (warned or self.waiting_fence) and self.now < fence.since + _PREPARING:
-            return self._holding(Phase.PREPARING, fence.since + _PREPARING, fence)
+            return self._keeping(Phase.PREPARING, fence.since + _PREPARING, fence)
         return self._closing(fence, Reason(ReasonCode.CALLED_OFF))
 
     def _stopped_at_signal(self, fence: Fence) -> Incident:
-        """It is requeued even if it has no nodes left to keep."""
-        fences = self._holding(Phase.LEAVING, fence.until, fence).fences
+        """Return an incident that requeues the stopped mover, even with no nodes to keep."""
+        fences = self._keeping(Phase.LEAVING, fence.until, fence).fences
         incident = _incident(fence, self.snapshot, Phase.LEAVING, fence.until)
         return replace(incident, fences=fences, reason=Reason(ReasonCode.STOPPED_AT_SIGNAL))
 
     def _queued(self, fence: Fence, deadline: float) -> Incident:
-        """The job is let into its fence once all of that is free."""
+        """Return a waiting job's incident, which lets it into its fence once all of it is free."""
         nodes, occupants = self.snapshot.nodes, self.snapshot.occupants
         busy = any(node in occupants or nodes[node].passed_over for node in fence.nodes)
         busy = busy or (fence.job != fence.serves and old_run_may_work(fence, self.snapshot))
         return self._in(Phase.AWAITING_NODES if busy else Phase.STARTING, deadline, fence)
 
-    def _holding(self, phase: Phase, deadline: float, fence: Fence) -> Incident:
-        """With a fence that has no node that has failed or that a recovery needs."""
+    def _keeping(self, phase: Phase, deadline: float, fence: Fence) -> Incident:
+        """Return an incident whose fence avoids failed nodes and recoveries', or else closes."""
         kept = fence if fence.nodes.isdisjoint(self.lost) else self._aimed_back(fence)
         if kept is None:
             return self._closing(fence, Reason(ReasonCode.NODES_LOST))
         return self._in(phase, deadline, kept)
 
     def _aimed_back(self, fence: Fence) -> Fence | None:
-        """The fence over the mover's old nodes, if it is not there yet and they can be had."""
+        """Return the fence moved to the job's old nodes; None if it is there or they are taken."""
         others = (other.nodes for other in self.standing.values() if other.job != fence.job)
         taken = self.snapshot.reservations.spare_nodes.union(*others)
         old = fence.origin
@@ -206,7 +206,7 @@ class _Move:
         return None
 
     def _unusable(self, fence: Fence, nodes: frozenset[str], leaving: Collection[str]) -> set[str]:
-        """Those that the fence's job may not use, or that have a job which is not leaving."""
+        """Return the nodes that the fence's job may not use, or that have a job not `leaving`."""
         job, occupants = self.snapshot.jobs.get(fence.job), self.snapshot.occupants
         if job is None:
             return set()  # no job will use them

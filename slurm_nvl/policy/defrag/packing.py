@@ -19,7 +19,7 @@ _WIDEST, _BRANCHES = 8, 24
 
 @dataclass(frozen=True, eq=False)
 class Load:
-    """A job. Racks are numbered from 0."""
+    """A job, as counts of nodes. Racks are numbered from 0."""
 
     id: str
     segment: int
@@ -106,7 +106,7 @@ class _Search:
         return moved
 
     def pack(self, moved: _Moved) -> _Packed:
-        """Put each segment into the rack with the fewest free nodes that holds it.
+        """Put each segment into the rack with the fewest free nodes that has room for it.
 
         A segment that fits nowhere uses up the rack with the most, and the nodes that it still
         lacks are added to `short`.

@@ -28,7 +28,7 @@ class Move:
 
 @dataclass(frozen=True)
 class MoveProposal:
-    """With no job, there is nothing to do."""
+    """The moves that would make room for a waiting job. With no `job`, there is nothing to do."""
 
     job: Job | None = None
     nodes: frozenset[str] = frozenset()
@@ -49,7 +49,7 @@ def agrees_to_move(job: Job, config: Config) -> bool:
 
 
 def move_cost(job: Job, now: float, config: Config) -> float:
-    """Node-hours lost if it does not manage to checkpoint."""
+    """Return the node-hours that a move loses if the job does not manage to checkpoint."""
     lost = min(max(now - job.started, 0), config.defrag.checkpoint_interval)
     return len(job.nodes) * (lost + config.defrag.restart_time) / HOUR
 
@@ -57,16 +57,16 @@ def move_cost(job: Job, now: float, config: Config) -> float:
 def propose(
     snapshot: Snapshot, config: Config, history: History, min_wait: float = 0
 ) -> MoveProposal:
-    """Moves for the most deserving job that is worth them.
+    """Propose moves for the first job in the queue that is worth them.
 
     As in backfilling, a job gets ahead of a more deserving one only if it, and all that are moved
     for it, will have ended before that one could start.
     """
-    held = snapshot.reservations
-    if held.pause is not None:
-        return MoveProposal(obstacle=f"slurm-nvl is paused ({held.pause})")
-    if held.fences or held.moves:
-        return MoveProposal(obstacle=f"a {'recovery' if held.fences else 'move'} is under way")
+    reserved = snapshot.reservations
+    if reserved.pause is not None:
+        return MoveProposal(obstacle=f"slurm-nvl is paused ({reserved.pause})")
+    if reserved.fences or reserved.moves:
+        return MoveProposal(obstacle=f"a {'recovery' if reserved.fences else 'move'} is under way")
     budget = config.defrag.moves_per_hour - history.moves_within_the_hour(snapshot.now)
     passed_over: dict[str, str] = {}
     slack: dict[str, float] = {}  # by partition: until a more deserving job could start
@@ -105,7 +105,7 @@ class _RoomSearch(EligibleNodes):
     """One waiting job, and the moves that would make room for it."""
 
     def unfit(self, min_wait: float) -> str | None:
-        """Why moving jobs is not what this one needs."""
+        """Return why moving other jobs would not help this one, or None if it might."""
         job, free = self.job, self.free_nodes
         if self.wait is None:
             return "too few of the nodes that it may use are in service and unreserved"
@@ -126,7 +126,7 @@ class _RoomSearch(EligibleNodes):
     def plan(
         self, budget: int, limit: float | None
     ) -> tuple[frozenset[str], tuple[Move, ...]] | str:
-        """Its nodes and the moves, or why there are none."""
+        """Return the waiting job's nodes and the moves that free them, or why there are none."""
         settings, jobs = self.config.defrag, self.snapshot.jobs
         if budget <= 0:
             return f"the cap of {settings.moves_per_hour} moves an hour is used up"
@@ -183,7 +183,7 @@ class _RoomSearch(EligibleNodes):
         return len(set(map(self.snapshot.rack_of.get, job.nodes))) == 1
 
     def _may_move(self, job: Job) -> bool:
-        """The cooldown also covers the job that room was last made for, so no plan is undone."""
+        """Whether the job may move. The cooldown covers a job just served, so no move is undone."""
         settings, marks, now = self.config.defrag, job.marks, self.snapshot.now
         return (
             agrees_to_move(job, self.config)
@@ -192,16 +192,16 @@ class _RoomSearch(EligibleNodes):
             and marks.moves < settings.moves_per_job
             and now - max(marks.admitted, marks.warned) >= settings.cooldown
             and job.due > now + settings.grace
-            and not any(other.competes_with(job) for other in self._held_back)
+            and not any(other.competes_with(job) for other in self._waiting_on_limits)
         )
 
     @cached_property
-    def _held_back(self) -> list[Job]:
+    def _waiting_on_limits(self) -> list[Job]:
         """The jobs that wait on a limit. One could take a mover's share, which no guard keeps."""
         return [job for job in self.snapshot.jobs.values() if job.waits_on_limit]
 
     def _barred_racks(self, job: Job) -> set[int]:
-        """Those with any node that the job could not have."""
+        """Return the numbers of the racks that have any node which the job may not use."""
         waiting, eligibility = self.job, self.eligibility(job)
         narrower = job.excluded or job.constraint not in ("", waiting.constraint)
         if not (narrower or job.partitions != waiting.partitions or eligibility.reserved):
@@ -209,7 +209,7 @@ class _RoomSearch(EligibleNodes):
         return {n for n, rack in enumerate(self.racks) if eligibility.usable(rack) != rack}
 
     def _nodes(self, places: dict[Load, list[int]]) -> dict[Load, frozenset[str]]:
-        """Counts into names. A job keeps its own nodes first, and then takes those free now."""
+        """Turn each job's racks into node names: its own nodes first, then those free now."""
         own = {load: self.snapshot.jobs[load.id].nodes for load in places}
         vacated = frozenset().union(*own.values())
         offer = {

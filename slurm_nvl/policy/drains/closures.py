@@ -12,20 +12,20 @@ from slurm_nvl.model.snapshot import Node, Snapshot
 
 
 def reported_faults(nodes: list[Node]) -> dict[Node, Fault]:
-    """Those of the nodes that are still in service."""
+    """Return the fault of each node that reports one and is still in service."""
     reporting = (node for node in nodes if node.comment and node.in_service)
     return {node: fault for node in reporting if (fault := fault_in(node.comment))}
 
 
 class Closures:
-    """Call `blame` for each rack, and then `breach` for the whole cluster."""
+    """Plans racks' closures. Call `blame` for each rack, then `breach` for the whole cluster."""
 
     def __init__(self, snapshot: Snapshot, settings: GuardrailSettings, plan: Plan) -> None:
         self._closed, self._settings, self._plan = snapshot.reservations.closed, settings, plan
         self._closing = 0
 
     def blame(self, rack: Rack, nodes: list[Node]) -> set[Node]:
-        """Plan the rack's closing or opening. Gives the nodes that have failed through its fault.
+        """Plan the rack's closing or opening, and return the nodes that its fault has failed.
 
         Those are not drained, and count against no cap on drains.
         """

@@ -13,14 +13,14 @@ from slurm_nvl.model.protocol import Call, Ping, Pong, Present
 from slurm_nvl.model.roll_call import DAEMON_GONE, LEASE, STOPS_WITHIN
 
 _ASKS_AFTER = 2.25  # seconds since its lease began. The daemon renews it when it is 2 s old
-_ASKS_FOR = 0.5  # seconds at least, as a watcher that was held up has given no one time to answer
+_ASKS_FOR = 0.5  # seconds at least, as a watcher that was delayed has given no one time to answer
 _GREETS_EVERY = 2  # seconds, until half of the rack has answered
 _CONFIRMED_FOR = 10  # seconds
 _NEVER = -1e9
 
 
 class Contact:
-    """Times are those of the node's monotonic clock."""
+    """A node's lease, and what it knows of its rack. Times are by its monotonic clock."""
 
     def __init__(self, node: str, can_stop: Callable[[Collection[str]], bool]) -> None:
         """`can_stop` says whether all of the node's jobs would be restarted, given those ids."""
@@ -80,7 +80,7 @@ class Contact:
         self._reached_at[mate] = now
 
     def mates_to_knock(self, now: float) -> list[str]:
-        """Return those that the daemon misses and that send no Ping, as they may lack a watcher."""
+        """Return the missed rack-mates that send no Ping, as they may only lack a watcher."""
         missed = self._call.missed if now < self.heard_at + LEASE else ()
         quiet = (name for name in missed if now > self._pinged_at.get(name, _NEVER) + LEASE)
         return [name for name in quiet if name in self.mates]
@@ -128,5 +128,5 @@ class Contact:
             self._asking_since = math.inf
 
     def _are_half_of_the_rack(self, mates: int) -> bool:
-        """With this node."""
+        """Whether this node and `mates` others are at least half of the rack."""
         return 2 * (mates + 1) >= len(self.mates) + 1

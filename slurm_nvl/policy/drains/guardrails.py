@@ -22,7 +22,7 @@ from slurm_nvl.model.snapshot import Node
 
 @dataclass
 class Guardrails:
-    """Call `admit` and `admit_retiring` for each rack, and then the rest for the whole cluster."""
+    """The caps on drains. Call `admit` and `admit_retiring` for each rack, and then the rest."""
 
     settings: GuardrailSettings
     history: History
@@ -35,7 +35,7 @@ class Guardrails:
     _retiring: int = 0
 
     def admit(self, rack: str, nodes: list[Node], new: dict[Node, Fault]) -> set[Node]:
-        """Those of a rack's new faults that blame their nodes."""
+        """Return the nodes of a rack that may be drained for their `new` faults."""
         # A node that is down is out whatever we do, so a network's blip uses up no cap.
         out = sum(node.failed and "down" not in node.states for node in nodes)
         cap = self.settings.drains_per_rack
@@ -68,7 +68,7 @@ class Guardrails:
     def admit_retiring(
         self, rack: str, nodes: list[Node], new: dict[Node, str], failing: int
     ) -> dict[Node, str]:
-        """All of a rack's newly retiring nodes, or none. `failing` others are being drained."""
+        """Return all `new` retiring nodes, or none if over the cap with `failing` other drains."""
         drained = [node for node in nodes if node.drained_by_us and "down" not in node.states]
         self._retiring += sum(node.retiring for node in drained)
         out, cap = len(drained) + failing, self.settings.drains_per_rack
@@ -87,7 +87,7 @@ class Guardrails:
         return cap and f"more nodes have failed than {cap} allows"
 
     def cap_against_retiring(self, count: int) -> str | None:
-        """The cluster's cap that has no room for so many more retiring nodes, if one has none."""
+        """Name the cluster's cap that `count` more retiring nodes would exceed, if any."""
         return self._cap_exceeded(self._out + self._retiring, self._new + count)
 
     def _cap_exceeded(self, out: int, new: int) -> str | None:

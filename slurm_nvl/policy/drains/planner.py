@@ -37,7 +37,7 @@ def plan_drains(
 ) -> set[str]:
     """Add drains to the plan, or else the breaker's trip.
 
-    Gives every node of `racks` (by default, all) that counts as failed, drained just now or not.
+    Return every node of `racks` (by default, all) that counts as failed, drained just now or not.
     A retiring node counts once no job works there.
     """
     drains = _Drains(snapshot, config, history, plan)
@@ -162,7 +162,7 @@ class _Drains:
         return not node.silent and waited >= self.config.recovery.stuck_after
 
     def _is_dead(self, node: Node) -> bool:
-        """By the roll call. One with no job, or one that we would not restart, is left to Slurm."""
+        """Whether the roll call finds it dead. Slurm is left those with no job we would restart."""
         silence = self.snapshot.silences.get(node.name)
         if not silence or silence.in_a_crowd or not self._busy(node) or "down" in node.states:
             return False
@@ -205,5 +205,5 @@ class _Drains:
 
 
 def _may_drain(node: Node) -> bool:
-    """False where a drain would overwrite a reason that someone else gave."""
+    """Whether we can drain the node without overwriting a reason that someone else gave."""
     return node.in_service or node.retiring or ("drain" not in node.states and node.lost)

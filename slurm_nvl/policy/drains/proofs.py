@@ -1,6 +1,6 @@
 """The site's own test of a node, as a job on the spares that any recovery may cancel.
 
-A returning node is held among the spares, and is used for nothing else until it has passed.
+A returning node is kept among the spares, and is used for nothing else until it has passed.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ def subject_of(test: Job) -> str:
 
 
 def observe(snapshot: Snapshot, config: Config, history: History) -> None:
-    """Slurm lists a job for five minutes after its end, so each result is seen many times."""
+    """Record the results of tests. Each is seen often, as Slurm lists ended jobs for 5 minutes."""
     for job in snapshot.jobs.values() if config.tests.command else ():
         if not is_test(job, config):
             continue
@@ -40,7 +40,7 @@ def observe(snapshot: Snapshot, config: Config, history: History) -> None:
 
 
 def untested(snapshot: Snapshot, config: Config, history: History) -> frozenset[str]:
-    """The nodes that have returned and not passed yet, or have failed. A job may be there first."""
+    """Return the nodes that have failed the test or owe one, unless a job got there first."""
     if not config.tests.command:
         return frozenset()
     back = (name for name, at in history.returned.items() if history.passed.get(name, 0) < at)
@@ -100,7 +100,7 @@ def _testable(spares: frozenset[str], snapshot: Snapshot, history: History) -> l
 def _start_tests(
     due: list[Node], idle: list[Node], snapshot: Snapshot, config: Config, plan: Plan
 ) -> None:
-    """Start one for each node that has yet to pass, or else for one spare."""
+    """Start a test for each node that has yet to pass, or else for one spare."""
     for node in due:
         if nodes := _with_its_mates(node, idle, snapshot, config):
             idle = [other for other in idle if other.name not in nodes]
@@ -129,7 +129,7 @@ def _follow_waiting(test: Job, snapshot: Snapshot, plan: Plan) -> None:
 def _spares_due(
     idle: list[Node], snapshot: Snapshot, config: Config, history: History
 ) -> list[Node]:
-    """The longest untested first. After a failure any will do, to show that the test can pass."""
+    """Return the spares that are due a test, the longest untested first."""
     interval = config.tests.interval
     if not interval:
         return []
@@ -137,7 +137,7 @@ def _spares_due(
     if len(history.flunked) >= _MOST_DOUBTED:
         since = max(history.flunked.values())
         return idle if snapshot.now >= since + interval else []
-    if history.flunked:
+    if history.flunked:  # any spare will do, to show that the test can pass
         return idle
     return [node for node in idle if snapshot.now >= history.passed.get(node.name, 0) + interval]
 
@@ -145,7 +145,7 @@ def _spares_due(
 def _drain_those_that_failed(
     snapshot: Snapshot, config: Config, history: History, plan: Plan
 ) -> None:
-    """A node that was out goes back out. A spare does only once another node has since passed."""
+    """Drain nodes that failed the test: a returning one at once, a spare once another passes."""
     last_pass, doubted = max(history.passed.values(), default=0), []
     for name, at in sorted(history.flunked.items()):
         if name not in snapshot.untested:
@@ -168,7 +168,7 @@ def _drain_those_that_failed(
 def _with_its_mates(
     node: Node, idle: list[Node], snapshot: Snapshot, config: Config
 ) -> frozenset[str]:
-    """Where the rack has too few sound spares idle, it is tested with those that there are."""
+    """Return the node and its partners for a test, fewer if the rack lacks sound idle spares."""
     if node not in idle:
         return frozenset()
     rack = snapshot.rack_of[node.name].nodes
@@ -179,7 +179,7 @@ def _with_its_mates(
 
 
 def _options(node: Node, config: Config) -> tuple[str, ...]:
-    """For sbatch. The site's own come last, and so win."""
+    """Return sbatch's options for a node's test. The site's own come last, and so win."""
     managed = sorted(name for name in node.partitions if config.shape_of(name))
     partition = config.default_partition if config.default_partition in managed else managed[0]
     gpus = min(shape.gpus_per_node for shape in config.shapes_of([partition]))

@@ -20,7 +20,7 @@ def reported_retirements(nodes: list[Node]) -> dict[Node, str]:
 
 
 def begin(causes: dict[Node, str], snapshot: Snapshot, plan: Plan) -> set[str]:
-    """Gives the nodes that count as failed already.
+    """Plan the drains that mark nodes as retiring, and return those that count as failed already.
 
     An idle node is marked as retiring too, since Slurm may start a job there before the drain.
     """

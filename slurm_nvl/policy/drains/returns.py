@@ -11,7 +11,7 @@ from slurm_nvl.model.snapshot import Snapshot
 
 
 def plan_returns(snapshot: Snapshot, config: Config, history: History, plan: Plan) -> list[Resume]:
-    """Add repairs to the plan. Gives the resumes, which are due once the nodes are spares."""
+    """Add repairs to the plan, and return the resumes, which wait until the nodes are spares."""
     settings, resumes = config.returns, []
     fences = snapshot.reservations.fences.values()
     blamed = {node for fence in fences for node in fence.origin}  # a recovery still needs to know

@@ -31,7 +31,7 @@ class Standing(NamedTuple):
 
 
 def standings(snapshot: Snapshot, config: Config) -> dict[str, Standing]:
-    """Return one for each node that is to be called."""
+    """Return the standing of each node that is to be called."""
     found, paused = {}, snapshot.reservations.pause is not None
     for rack in snapshot.racks:
         for node in map(snapshot.nodes.__getitem__, rack.nodes):
@@ -73,7 +73,7 @@ class _RackNews(NamedTuple):
 
 
 class Roll:
-    """In each round: `calls`, `take_answer` for each answer, then `missed` and `silences`."""
+    """Who answers. In each round use `calls`, `take_answer` for each, `missed` and `silences`."""
 
     def __init__(self, crowd: int) -> None:
         """More than `crowd` nodes that nobody reaches are a fault of the network."""
@@ -153,7 +153,7 @@ class Roll:
         return Silence(self._at - since, stopped, self._crowded, since - began, may_work)
 
     def _lease_has_run_out(self, name: str) -> bool:
-        """Most of its rack has since said that it has lost it, and the rest can have given none."""
+        """Whether most of the rack has lost the node, and no other can have renewed its lease."""
         rack, due = self._standings[name].rack, self._entries[name].reached_at + STOPS_WITHIN
         mates = [entry for mate in rack if mate != name and (entry := self._entries.get(mate))]
         others = [mate for mate in mates if mate.called_at < due]

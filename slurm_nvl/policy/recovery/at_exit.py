@@ -36,7 +36,7 @@ class EndedJob(NamedTuple):
 def plan_exit(
     job: EndedJob, held: Reservations, config: Config, now: int, listed: Job | None = None
 ) -> list[Action]:
-    """`listed` is the job as Slurm shows it now."""
+    """Return the steps that fence an ended job's nodes. `listed` is the job as Slurm has it now."""
     if listed and (listed.preempted or not listed.batch):
         return []
     if listed and listed.on_nodes and 0 < job.started < listed.started:
@@ -61,29 +61,29 @@ def plan_exit(
 
 
 def _incident(
-    job: EndedJob, held: Reservations, config: Config, now: int, listed: Job | None
+    job: EndedJob, reserved: Reservations, config: Config, now: int, listed: Job | None
 ) -> Incident | None:
-    """None if there is nothing for the hook to do."""
-    if config.daemon.observe_only or held.pause is not None:
+    """Return the incident that fences the job, or None if the hook has nothing to do."""
+    if config.daemon.observe_only or reserved.pause is not None:
         return None
-    old, origin = held.fences.get(job.id), job.nodes | job.left
+    old, origin = reserved.fences.get(job.id), job.nodes | job.left
     if old and old.origin == origin and job.reservation != old.name:
         return None  # the daemon was first
     until = now + int(config.recovery.fence_lease)
     # Under maintenance the fence keeps no job out, but it is the only record of where this one ran.
-    maintenance = (other.name for other in held.foreign.values() if other.maintenance)
-    taken = held.site_nodes(now, until, but=",".join([job.reservation, *maintenance]))
-    for other in held.fences.values():
+    maintenance = (other.name for other in reserved.foreign.values() if other.maintenance)
+    taken = reserved.site_nodes(now, until, but=",".join([job.reservation, *maintenance]))
+    for other in reserved.fences.values():
         if other is not old:
             taken |= other.nodes
     nodes = job.nodes - taken or (old.nodes if old else frozenset())
     if not nodes:
         return None
-    at_home = any(name in held.foreign for name in job.reservation.split(","))
+    at_home = any(name in reserved.foreign for name in job.reservation.split(","))
     fence = Fence(job.id, job.user, nodes, origin, now, until)
     if listed:
         fence = with_run_of(replace(listed, started=job.started), fence)
-    overlap, unknown = at_home or bool(held.partly_reserved), old.unknown if old else ()
+    overlap, unknown = at_home or bool(reserved.partly_reserved), old.unknown if old else ()
     fence = replace(fence, overlap=overlap, unknown=unknown)
     return Incident(
         incident_id(job.id, now),

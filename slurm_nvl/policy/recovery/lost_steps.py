@@ -24,7 +24,7 @@ _SAVED_WITHIN = 10  # seconds
 
 
 def record(done: Action, plan: Plan, snapshot: Snapshot, history: History) -> bool:
-    """After each step that was taken. Whether the history has changed."""
+    """Remember a step that a controller's crash could lose. Return whether to save the history."""
     if isinstance(done, Drain):
         now = int(snapshot.now)
         history.unsaved_drains[done.node.name] = UnsavedDrain(now, done.reason, seen=now)
@@ -81,7 +81,7 @@ def _lost_drains(
     planned: list[Action],
     controller_start: Callable[[], int],
 ) -> list[Action]:
-    """A node that is back though the controller has not started since was resumed by someone."""
+    """Return the drains that a controller's restart has undone. Any other was undone by hand."""
     steps: list[Action] = []
     drained = {step.node.name for step in planned if isinstance(step, Drain)}
     for name, drain in list(history.unsaved_drains.items()):
@@ -98,13 +98,13 @@ def _lost_drains(
 
 
 def _may_redo(taken_at: int, snapshot: Snapshot, config: Config) -> bool:
-    """Not a step that is older than a fence's lease, as a fence has then merely expired."""
+    """Whether we act, and the step is within a fence's lease. An older fence has just expired."""
     stopped = config.daemon.observe_only or snapshot.reservations.pause is not None
     return not stopped and int(snapshot.now) < taken_at + config.recovery.fence_lease
 
 
 def _fence_is_lost(ours: Fence, snapshot: Snapshot) -> bool:
-    """The Epilog of the same run may have put one in its place, which does not say why."""
+    """Whether our fence is gone, or is replaced by the same run's Epilog's, which has no cause."""
     found = snapshot.reservations.fences.get(ours.job)
     return found is None or (found.origin == ours.origin and not (found.failed or found.asked))
 

@@ -14,7 +14,7 @@ from slurm_nvl.policy.spares.lending import is_borrower
 
 
 def kept_to_the_end(job: Job, origin: frozenset[str]) -> frozenset[str]:
-    """A node that has left the job in a swap may be another job's by now."""
+    """Return `origin` less the nodes that swaps have left, which may be another job's by now."""
     return origin.difference(job.marks.swaps.left) if job.marks.standby else origin
 
 
@@ -48,7 +48,7 @@ class Pool:
         return [other for other in found.values() if is_borrower(other, self._config)]
 
     def survivors(self, job: Job, origin: frozenset[str]) -> frozenset[str]:
-        """The job's own nodes that are still worth holding."""
+        """Return the job's own nodes that are still worth reserving."""
         origin = kept_to_the_end(job, origin)
         nodes = self._eligibility(job, origin).worth_holding(origin)
         return frozenset(node for node in nodes if self._unclaimed(node, job, origin))
@@ -56,7 +56,7 @@ class Pool:
     def place(
         self, job: Job, origin: frozenset[str], held: frozenset[str]
     ) -> frozenset[str] | None:
-        """A full set of nodes: in the same racks if possible, else with whole segments moved."""
+        """Choose a full set of nodes: in the same racks if possible, else moving whole segments."""
         racks = Counter(self._snapshot.rack_of[node] for node in sorted(origin))
         origin = kept_to_the_end(job, origin)
         usable, chosen = self._eligibility(job, origin).usable, set[str]()
@@ -100,23 +100,23 @@ class Pool:
         return Eligibility(job, self._snapshot, needed_for, self._failed, own=origin)
 
     def _unclaimed(self, name: str, job: Job, origin: frozenset[str]) -> bool:
-        """No other recovery has it, and any job on it is a borrower or shared it with this one."""
+        """Whether no other recovery has the node, and each job there borrows or shared it."""
         if self._claims.get(name, job.id) != job.id:
             return False
         shared = name in origin and (job.on_nodes or "mixed" in self._snapshot.nodes[name].states)
         return shared or all(is_borrower(other, self._config) for other in self._others(name, job))
 
     def _cost(
-        self, node: str, job: Job, origin: frozenset[str], held: frozenset[str]
+        self, node: str, job: Job, origin: frozenset[str], fenced: frozenset[str]
     ) -> tuple[float, ...]:
-        """Survivors first, then what is free soonest, earlier choices, the least risk, spares."""
+        """Rank a node: survivors, then the soonest free, earlier choices, least risk, spares."""
         return (
             node not in origin,
             self._snapshot.nodes[node].asleep,
             node in self._partly_reserved,
             bool(self._others(node, job)),
             self._snapshot.nodes[node].completing and node not in origin,
-            node not in held,
+            node not in fenced,
             node not in origin and is_suspect(self._snapshot.nodes[node].comment),
             node not in origin and self._snapshot.risks.get(node, 0),
             node not in self._spares,
@@ -124,9 +124,9 @@ class Pool:
         )
 
     def _room_cost(
-        self, room: list[str], size: int, job: Job, held: frozenset[str]
+        self, room: list[str], size: int, job: Job, fenced: frozenset[str]
     ) -> tuple[int, ...]:
-        """The rack chosen earlier, one that no move needs, the fewest evictions, the tightest."""
+        """Rank a rack: the earlier choice, one no move needs, fewest evictions, tightest fit."""
         nodes = room[:size]
         moving, evictions = not self._moving.isdisjoint(nodes), len(self.borrowers_on(nodes, job))
-        return held.isdisjoint(nodes), moving, evictions, len(room)
+        return fenced.isdisjoint(nodes), moving, evictions, len(room)

@@ -1,4 +1,4 @@
-"""Where each recovery stands, and which nodes its fence should hold."""
+"""Where each recovery stands, and which nodes its fence should have."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _LIMIT_SETTLES = 5  # seconds after a requeue by which Slurm's reason for the jo
 def find_recoveries(
     snapshot: Snapshot, config: Config, failed: set[str], history: History
 ) -> list[Incident]:
-    """In the order in which their steps are to be taken."""
+    """Return the recoveries, in the order in which their steps are to be taken."""
     fences = snapshot.reservations.fences
     orphans = [_orphan(fence) for fence in fences.values() if fence.job not in snapshot.jobs]
     groups = _affected_jobs(snapshot, config, failed)
@@ -69,7 +69,7 @@ def _orphan(fence: Fence) -> Incident:
 
 
 def _affected_jobs(snapshot: Snapshot, config: Config, failed: set[str]) -> list[list[Job]]:
-    """Each is one job, or all the components of a heterogeneous one, which restart together."""
+    """Return the jobs to recover, grouping a heterogeneous job's parts, which restart together."""
     jobs, fences = snapshot.jobs.values(), snapshot.reservations.fences
     hit = [job for node in failed for job in snapshot.occupants.get(node, ())]
     hit += [job for job in jobs if job.lost_its_script and job.batch_host in snapshot.rack_of]
@@ -93,7 +93,7 @@ def _affected_jobs(snapshot: Snapshot, config: Config, failed: set[str]) -> list
 
 
 def _retiring(names: Iterable[str], snapshot: Snapshot) -> set[str]:
-    """They are to blame for a job that has died, even while another job still works on them."""
+    """Return the retiring nodes. They are to blame for a dead job, even if another works on."""
     return {name for name in names if name in snapshot.rack_of and snapshot.nodes[name].retiring}
 
 
@@ -106,7 +106,7 @@ def _is_revivable(job: Job, snapshot: Snapshot, config: Config) -> bool:
 
 
 def _still_changed(job: Job, snapshot: Snapshot) -> bool:
-    """It must get back its site reservation and its time limit, even if its fence has expired."""
+    """Whether the job is owed its site reservation or time limit, even if its fence expired."""
     changed = job.marks.home or (job.marks.limit and job.id not in snapshot.reservations.moves)
     return bool(changed) and not job.ended
 
@@ -123,8 +123,10 @@ class _Recovery:
     ) -> None:
         self.jobs, self.lead, self.pool = jobs, jobs[0], pool
         self.snapshot, self.config, self.now = snapshot, config, int(snapshot.now)
-        self.held = snapshot.reservations
-        self.fences = {j.id: self.held.fences[j.id] for j in jobs if j.id in self.held.fences}
+        self.reserved = snapshot.reservations
+        self.fences = {
+            j.id: self.reserved.fences[j.id] for j in jobs if j.id in self.reserved.fences
+        }
         completing = any(job.state == "COMPLETING" for job in jobs)
         self.state = "COMPLETING" if completing else self.lead.state
         self.asked, self.named = self._request()
@@ -191,7 +193,7 @@ class _Recovery:
         return None, frozenset()
 
     def _is_its_own_doing(self, failed: set[str]) -> bool:
-        """A job with standbys can shrink itself, or end in a swap that it has asked for.
+        """Whether a job with standbys has shrunk itself, or has ended in a swap that it asked for.
 
         With no node in trouble that is a request, or it would win the job a whole new time limit.
         """
@@ -203,12 +205,12 @@ class _Recovery:
         return not any(node in failed or shows_trouble(node, self.snapshot) for node in self.blamed)
 
     def _blocked_by_limit(self) -> bool:
-        """Its nodes would idle for as long as another job has its share, which may be for days."""
+        """Whether a limit keeps it from starting. Its nodes would then idle, maybe for days."""
         settled = self.now > self.lead.submitted + _LIMIT_SETTLES
         return self.let_in and settled and self.lead.waits_on_limit
 
     def _asks_too_much(self) -> Reason | None:
-        """A fence puts its job ahead of the queue, so a request gets only what the job had."""
+        """Return why a request would get more than the job had, as a fence jumps the queue."""
         if not (self.asked and self.state in QUEUED) or self._old_run_may_work():
             return None
         for job in self.jobs:
@@ -276,7 +278,7 @@ class _Recovery:
         return self._in(phase, deadline, fences=fences, evictions=evictions, short=short)
 
     def _before_requeue(self, fences: tuple[Fence, ...]) -> tuple[Phase, float]:
-        """A job that checkpoints on a signal gets it first, and a bounded time to answer."""
+        """Return the phase and deadline: a job that can checkpoint is signalled, and given time."""
         job, wait = self.lead, self.config.recovery.checkpoint_wait
         has_script = job.state == "RUNNING" and not job.lost_its_script
         # No checkpoint can be finished by a job that hangs, or that has a dead node.
@@ -294,7 +296,7 @@ class _Recovery:
         return self.refused.deadline or self.gives_up_at
 
     def _place(self) -> tuple[tuple[Fence, ...], bool]:
-        """Claim nodes from the pool. Gives the fences, and whether they are too few."""
+        """Claim nodes from the pool. Return the fences, and whether they have too few nodes."""
         if self._gets_no_fence():
             return (), False
         fences, short = [], False
@@ -313,20 +315,20 @@ class _Recovery:
         return tuple(fences), short
 
     def _nodes_for(
-        self, job: Job, origin: frozenset[str], held: frozenset[str]
+        self, job: Job, origin: frozenset[str], fenced: frozenset[str]
     ) -> frozenset[str] | None:
-        """A request restarts no one else's job. If that leaves no replacement, it needs none."""
+        """Choose the job's nodes. A request evicts no one, and reuses its named node if need be."""
         barred = job.excluded
         if self.asked and not self.config.stalls.evict_borrowers:
             taken = self.snapshot.occupants.items()
             barred |= {n for n, jobs in taken if not is_test(jobs[0], self.config)} - origin
-        placed = self.pool.place(replace(job, excluded=barred | self.blamed), origin, held)
+        placed = self.pool.place(replace(job, excluded=barred | self.blamed), origin, fenced)
         if placed is None and self.named:
-            return self.pool.place(replace(job, excluded=barred), origin, held)
+            return self.pool.place(replace(job, excluded=barred), origin, fenced)
         return placed
 
     def _fence(self, job: Job, nodes: frozenset[str]) -> Fence:
-        overlap = bool(self.held.home_of(job) or self.held.partly_reserved)
+        overlap = bool(self.reserved.home_of(job) or self.reserved.partly_reserved)
         new = Fence(job.id, job.user, nodes, nodes, since=0, until=0, overlap=overlap)
         old, origin = self.fences.get(job.id, new), self._origin(job)
         return replace(
@@ -364,9 +366,9 @@ class _Recovery:
         nodes = {node for fence in fences for node in fence.nodes}
         return not (
             any(self.snapshot.nodes[node].passed_over for node in nodes)
-            or nodes & (self.held.spare_nodes | self.held.guarded_nodes)
+            or nodes & (self.reserved.spare_nodes | self.reserved.guarded_nodes)
             or (short and any(fence.overlap for fence in fences))
-            or (short and any(map(self.held.home_of, self.jobs)))
+            or (short and any(map(self.reserved.home_of, self.jobs)))
         )
 
     def _old_run_may_work(self) -> bool:
@@ -402,18 +404,18 @@ class _Recovery:
         return frozenset(blamed)
 
     def _gets_no_fence(self) -> bool:
-        """True for a borrower, inside a maintenance window, or if -w names the failed node."""
+        """Whether it is a borrower, is in a maintenance window, or names the failed node in -w."""
         if any(job.required & self.blamed for job in self.jobs):
             return True
-        names = (name for job in self.jobs for name in self.held.home_of(job).split(","))
-        homes = map(self.held.foreign.get, names)
+        names = (name for job in self.jobs for name in self.reserved.home_of(job).split(","))
+        homes = map(self.reserved.foreign.get, names)
         return is_borrower(self.lead, self.config) or any(h and h.maintenance for h in homes)
 
     def _fenced(self, phase: Phase, deadline: float) -> Incident:
         return self._in(phase, deadline, fences=tuple(self.fences.values()))
 
     def _fenced_failed_nodes_only(self) -> Incident:
-        """The job may yet turn out FAILED, and then only its fence remembers why."""
+        """Fence only the failed nodes: if the job ends FAILED, only its fence remembers why."""
         fences = tuple(
             replace(fence, nodes=fence.origin & self.blamed or fence.nodes, failed=self.blamed)
             for fence in self.fences.values()
@@ -421,7 +423,7 @@ class _Recovery:
         return self._in(Phase.STOPPING, math.inf, fences=fences)
 
     def _closing(self, reason: Reason, skip_delay: bool = False) -> Incident:
-        """If Slurm refuses the steps, the fence is no longer renewed and ends by itself."""
+        """Return the closing incident. If Slurm refuses its steps, the fence expires by itself."""
         expiry = max((fence.until for fence in self.fences.values()), default=self.now)
         return replace(self._in(Phase.CLOSING, expiry, skip_delay=skip_delay), reason=reason)
 

@@ -25,7 +25,7 @@ class RefusedSteps(NamedTuple):
 
 
 def record(action: Action, history: History, now: int) -> None:
-    """For the daemon to call when Slurm has refused a step."""
+    """Note that Slurm has refused a step, if that is a recovery's fence or requeue."""
     incident = action.incident
     before_the_requeue = (Phase.SIGNALLING, Phase.REQUEUEING, Phase.REQUEUEING_UNFENCED)
     if incident and incident.phase in before_the_requeue and not incident.is_move:
@@ -36,7 +36,7 @@ def record(action: Action, history: History, now: int) -> None:
 
 
 def of_this_run(job: Job, history: History, config: Config) -> RefusedSteps:
-    """Refusals from before the job last started were about another fault."""
+    """Return the refusals since the job last started. Earlier ones were about another fault."""
 
     def run_of(refusals: Refusals) -> tuple[int, int]:
         first, last = refusals.get(job.id, (0, 0))
@@ -58,7 +58,7 @@ def of_this_run(job: Job, history: History, config: Config) -> RefusedSteps:
 
 
 def add_alerts(history: History, config: Config, now: float, plan: Plan) -> None:
-    """These outlast their incidents, which may be over before an alert has gone out."""
+    """Alert on the steps given up. These outlast their incidents, which may end before an alert."""
     for _, last in (*history.refused_fences.values(), *history.refused_requeues.values()):
         plan.run_again_at(last + REFUSALS_KEPT + 1, now)
     for job, (first, last) in history.refused_fences.items():

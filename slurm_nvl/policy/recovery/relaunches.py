@@ -24,8 +24,8 @@ def needs_a_relaunch(job: Job, snapshot: Snapshot, config: Config) -> bool:
 
 def plan_resumes(snapshot: Snapshot, config: Config, plan: Plan) -> None:
     """Resume each node that took a job's new run for its old one. Slurm has since ended both."""
-    held, names = snapshot.reservations, set[str]()
-    for fence in (*held.fences.values(), *held.moves.values()):
+    reserved, names = snapshot.reservations, set[str]()
+    for fence in (*reserved.fences.values(), *reserved.moves.values()):
         job = snapshot.jobs.get(fence.job)
         if job and _may_have_been_requeued_by_us(job, config):
             names |= fence.involved

@@ -8,7 +8,7 @@ from slurm_nvl.model.snapshot import Job, Snapshot
 
 
 def released_by(job: Job, snapshot: Snapshot) -> Job | None:
-    """For a job that has reached FAILED: a job that was waiting for that, if there may be one.
+    """Return a job that may have been waiting for this one to reach FAILED, or None.
 
     Slurm forgets a dependency once it is met. So another job of the same owner counts if it became
     eligible only after this one's end, or has since been submitted or started under its name.

@@ -1,1 +1,1 @@
-"""Holding spare nodes in each rack, and lending the idle ones."""
+"""Reserving spare nodes in each rack, and lending the idle ones."""

@@ -23,7 +23,7 @@ _RETRY_SECONDS = 120
 
 
 def is_test(job: Job, config: Config) -> bool:
-    """One that the daemon has submitted; see policy/drains/proofs.py."""
+    """Whether the job is a node's test that the daemon submitted; see policy/drains/proofs.py."""
     return job.user in (config.tests.user, "root") and job.name.startswith(TEST_PREFIX)
 
 
@@ -96,7 +96,7 @@ def _follow_offer(job: Job, idle: set[str], snapshot: Snapshot, config: Config, 
 
 
 def _fit(job: Job, idle: set[str], snapshot: Snapshot) -> list[str]:
-    """Idle spares enough for the job, in whole segments, or none."""
+    """Return enough idle spares for the job, in whole segments, or none."""
     if not 0 < job.size <= len(idle):
         return []
     eligibility = Eligibility(job, snapshot, job.time_limit)

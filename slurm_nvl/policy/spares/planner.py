@@ -1,4 +1,4 @@
-"""Which nodes each rack holds back."""
+"""Which nodes each rack keeps as spares."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def choose_spares(
     on_probation: Collection[str] = (),
     racks: Collection[Rack] | None = None,
 ) -> frozenset[str]:
-    """Nodes about to be resumed count as healthy. They and other doubtful ones are chosen first.
+    """Choose the spares, doubtful nodes first. Those about to be resumed count as healthy.
 
     With `racks`, every other rack keeps the spares that it has.
     """
@@ -40,10 +40,10 @@ def choose_spares(
 
 
 def plan_spares(snapshot: Snapshot, spares: frozenset[str], plan: Plan, *then: Action) -> None:
-    held, now = snapshot.reservations.spares, snapshot.now
-    renewal = held.end - SPARES_LEASE / 2 if held else math.inf
+    current, now = snapshot.reservations.spares, snapshot.now
+    renewal = current.end - SPARES_LEASE / 2 if current else math.inf
     if spares != snapshot.reservations.spare_nodes or now >= renewal:
-        plan.add(SetSpares(spares, new=held is None, code=ReasonCode.SPARES_DUE), *then)
+        plan.add(SetSpares(spares, new=current is None, code=ReasonCode.SPARES_DUE), *then)
     else:
         plan.add(*then)
     plan.run_again_at(renewal, now)
@@ -64,7 +64,7 @@ class _Chooser:
     ) -> None:
         self.returning, self.doubtful = returning, doubtful
         self.snapshot, self.config, self.failed = snapshot, config, failed
-        self.held = snapshot.reservations.spare_nodes
+        self.spares = snapshot.reservations.spare_nodes
         self.fenced = {node for fence in fences for node in fence.nodes}
         exclusive = (f for f in fences if (job := snapshot.jobs.get(f.job)) and job.marks.topo)
         self.fenced_exclusively = {node for fence in exclusive for node in fence.nodes}
@@ -73,10 +73,10 @@ class _Chooser:
         self.reserved = snapshot.reservations.site_nodes(snapshot.now, snapshot.now)
 
     def choose(self, racks: Collection[Rack]) -> frozenset[str]:
-        opened = [*self._opened_for_full_rack_job(), *self._held_exclusively()] if racks else []
+        opened = [*self._opened_for_full_rack_job(), *self._exclusive_racks()] if racks else []
         return frozenset(n for rack in racks if rack not in opened for n in self._spares_of(rack))
 
-    def _held_exclusively(self) -> set[Rack]:
+    def _exclusive_racks(self) -> set[Rack]:
         """An --exclusive=topo job's racks, whose free nodes are its spares with no reservation."""
         nodes = {n for n, jobs in self.snapshot.occupants.items() if jobs[0].marks.topo}
         nodes |= self.fenced_exclusively
@@ -91,10 +91,10 @@ class _Chooser:
         ]
 
     def _fit(self, node: Node) -> bool:
-        """A node that has just been resumed counts as silent until it next answers."""
+        """Whether the node can be a spare. One just resumed is silent until it next answers."""
         if node.healthy:
             return True
-        return node.in_service and node.name in self.held and node.name in self.doubtful
+        return node.in_service and node.name in self.spares and node.name in self.doubtful
 
     def _shape(self, nodes: list[str]) -> Shape:
         partitions = self.snapshot.partitions_of(nodes)
@@ -111,11 +111,11 @@ class _Chooser:
         count = max(0, min(shape.spares, len(basis) - shape.slice))
         candidates = [node for node in reversed(public) if node not in self.fenced]
         if self._unsettled(rack):
-            count = max(count, min(shape.spares, len(self.held.intersection(candidates))))
+            count = max(count, min(shape.spares, len(self.spares.intersection(candidates))))
         return sorted(candidates, key=self._cost)[:count]
 
     def _unsettled(self, rack: Rack) -> bool:
-        """Might a job here be about to need a spare? Then none is given up yet."""
+        """Whether a job in the rack may be about to need a spare, so that none is given up yet."""
         for name in rack.nodes:
             node = self.snapshot.nodes[name]
             ailing = name in self.failed or node.silent or node.retiring
@@ -125,15 +125,15 @@ class _Chooser:
         return False
 
     def _cost(self, node: str) -> tuple[float, ...]:
-        """Nodes that can be had soonest come first: doubtful ones, risky ones, present spares."""
+        """Rank a node as a spare: the soonest free, then doubtful, risky, and present spares."""
         jobs = self.snapshot.occupants.get(node, ())
         busy = not all(is_borrower(job, self.config) for job in jobs)
         trusted = node not in self.returning, node not in self.doubtful
         completing, asleep = self.snapshot.nodes[node].completing, self.snapshot.nodes[node].asleep
         due = max(job.due for job in jobs) if busy else 0
         shared = node in self.partly_reserved
-        risk, held = self.snapshot.risks.get(node, 0), node in self.held
-        return busy, due, asleep, shared, *trusted, -risk, not held, bool(jobs), completing
+        risk, is_spare = self.snapshot.risks.get(node, 0), node in self.spares
+        return busy, due, asleep, shared, *trusted, -risk, not is_spare, bool(jobs), completing
 
     def _needs_spares(self, job: Job) -> bool:
         if job.marks.standby:
@@ -142,7 +142,7 @@ class _Chooser:
         return job.marks.full_rack and self.config.submit.allow_full_rack
 
     def _share_of_a_rack(self, job: Job) -> int:
-        """With standbys, as many segments as fit a rack and leave their working nodes a slice."""
+        """Return the nodes it takes of a rack. With standbys, its working ones must fit a slice."""
         segment, standby = job.marks.segment, job.marks.standby
         if not 0 < standby < segment:
             return segment or min(job.size, self.config.rack.nodes) or 1
@@ -153,7 +153,7 @@ class _Chooser:
         return segment * (min(fitting, default=1) or 1)
 
     def _opened_for_full_rack_job(self) -> list[Rack]:
-        """The racks that hold no spares for now, so that a job can have the whole of them.
+        """Return the racks that keep no spares for now, so that a job can have all of their nodes.
 
         Idle racks open for any such job. Busy ones open only for the job at the head of the queue.
         """

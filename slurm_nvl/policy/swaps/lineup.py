@@ -12,7 +12,7 @@ from slurm_nvl.model.swaps import Swaps
 
 
 class Lineup:
-    """A rack's lemons, or else its last nodes, are standbys for any of the job's segments there."""
+    """A job's ranks. A rack's lemons, or else its last nodes, stand by for its segments there."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Lineup:
         return next(iter(self._standbys.get(node, ())), None)
 
     def drop(self, nodes: Iterable[str]) -> None:
-        """In the order in which they have left. A node that was dropped before is passed over."""
+        """Replace these nodes by standbys, in the order they left. A repeat changes nothing."""
         for node in nodes:
             waiting = self._standbys.get(node, [])
             if node in waiting:
@@ -51,7 +51,7 @@ class Lineup:
 
 
 def record_of(job: Job) -> Swaps:
-    """A node that Slurm took away before the daemon first saw the job is known by its steps."""
+    """Return the run's record, or a new one, in which its steps show any node already lost."""
     if job.swaps.began:
         return job.swaps
     return Swaps(job.started, job.ran_on.union(*(step.nodes for step in job.steps)))

@@ -33,7 +33,7 @@ _MOST_LEMONS, _MOST_TOLD = 32, 4  # in a job's marks; and jobs in one pass
 def plan_records(
     incidents: Iterable[Incident], snapshot: Snapshot, config: Config, plan: Plan
 ) -> None:
-    """Slurm takes a dead node out of such a job and keeps no trace of it, so we list them first."""
+    """List each new run's nodes in its marks, as Slurm takes a dead one out and keeps no trace."""
     busy = {incident.job_id for incident in incidents}
     for job in running_with_standbys(snapshot, config):
         if not job.swaps.began and job.id not in busy:
@@ -46,7 +46,7 @@ def plan_records(
 def endings_of_lost_scripts(snapshot: Snapshot) -> list[Action]:
     """Return what Slurm would have done to jobs whose script has died, but for our --no-kill.
 
-    These are the only steps of a pause, in which such a job would hold its nodes idle.
+    These are the only steps of a pause, in which such a job would keep its nodes idle.
     """
     steps: list[Action] = []
     for job in snapshot.jobs.values():
@@ -58,7 +58,7 @@ def endings_of_lost_scripts(snapshot: Snapshot) -> list[Action]:
 
 
 def _tell_of_lemons(busy: set[str], snapshot: Snapshot, config: Config, plan: Plan) -> None:
-    """While it waits, as its supervisor chooses standbys before any pass has seen it run."""
+    """Mark waiting jobs with the lemons, as a supervisor picks standbys before a pass sees it."""
     risks = snapshot.risks
     worst = sorted(risks, key=risks.__getitem__, reverse=True)[:_MOST_LEMONS]
     lemons = frozenset(node for node in worst if risks[node] > config.lemons.threshold)
@@ -79,7 +79,7 @@ def put_off(incident: Incident, snapshot: Snapshot, config: Config) -> list[Acti
 
 
 def signal(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
-    """The job is marked first, so that its supervisor does not take the step's end for the last."""
+    """Signal the job, after marking it so that its supervisor starts the ended step again."""
     (job,), record = incident.jobs, incident.swaps
     wait = config.recovery.checkpoint_wait
     return [
@@ -121,12 +121,12 @@ def close(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action
     the rest is tried once more: the daemon may have been away until now.
     """
     (job,), record = incident.jobs, incident.swaps
-    held = incident.failed & job.nodes
-    going = frozenset(name for name in held if _may_give_back(job, snapshot.nodes[name]))
+    still_in = incident.failed & job.nodes
+    going = frozenset(name for name in still_in if _may_give_back(job, snapshot.nodes[name]))
     steps: list[Action] = [ending] if (ending := _ending(incident)).steps else []
     if going:
         steps.append(GiveBack(job, going))
-    kept = dict.fromkeys(sorted(held - going), int(snapshot.now)) | dict(record.kept)
+    kept = dict.fromkeys(sorted(still_in - going), int(snapshot.now)) | dict(record.kept)
     closed = replace(record, left=record.left + record.leaving, kept=tuple(sorted(kept.items())))
     closed = replace(closed, leaving=(), opened=0, ends=0)
     note = f"{RUNS_ON} {fold(incident.failed)}"
@@ -135,7 +135,7 @@ def close(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action
 
 
 def _may_give_back(job: Job, node: Node) -> bool:
-    """Slurm would give a node that is in service to the next job before its Epilog has run."""
+    """Whether the node may go. One in service would get the next job before its Epilog has run."""
     return can_lose(job, node.name) and not node.in_service
 
 

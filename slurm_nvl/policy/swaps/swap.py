@@ -38,7 +38,7 @@ def can_lose(job: Job, node: str) -> bool:
 def find_swaps(
     snapshot: Snapshot, config: Config, failed: set[str], recovering: Collection[str]
 ) -> list[Incident]:
-    """`recovering` are the ids of the jobs that a recovery has."""
+    """Return the swaps that are due or under way, except in the jobs that are `recovering`."""
     jobs = (job for job in running_with_standbys(snapshot, config) if job.id not in recovering)
     return [found for job in jobs if (found := Swap(job, snapshot, config, failed).incident())]
 
@@ -83,7 +83,7 @@ class Swap:
         )
 
     def _ends_the_run(self, name: str) -> bool:
-        """Whether the job holds a dead node that it cannot lose, so that Slurm will end its run."""
+        """Whether the job has a dead node that it cannot lose, so that Slurm will end its run."""
         return name in self._job.nodes and not can_lose(self._job, name) and self._is_dead(name)
 
     def _is_dead(self, name: str) -> bool:
@@ -125,11 +125,11 @@ class Swap:
 
     @property
     def _old_steps_work(self) -> bool:
-        """Slurm goes on listing a step that has a dead node, long after the next has started."""
+        """Whether no new step has followed the old ones, which Slurm lists long afterwards."""
         return any(step.number > self._newest_clear for step in self._old_steps)
 
     def incident(self) -> Incident | None:
-        """For a job that needs no requeue."""
+        """Return the swap's incident, or None if none is due. The job must need no requeue."""
         record, now = self._record, self._now
         self._record = replace(record, awaits=tuple(sorted(self._unstoppable)))
         if self._unstoppable:
@@ -191,7 +191,7 @@ class Swap:
         return node.retiring or (found_suspect(node.comment) and not slow)
 
     def _is_worth_leaving(self, name: str, lineup: Lineup) -> bool:
-        """A node that still works is left only for a better one, and only with a checkpoint."""
+        """Whether to leave a node that works: only for a better one, and with a checkpoint."""
         job, nodes, standby = self._job, self._snapshot.nodes, lineup.standby_for(name)
         if not (job.marks.signal and self._config.recovery.checkpoint_wait) or job.exited:
             return False
