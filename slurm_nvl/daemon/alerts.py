@@ -47,7 +47,7 @@ class Alerter:
         self._lock = threading.Lock()  # the threads that send write the file too
 
     def update(self, holding: Mapping[str, str], now: float) -> bool:
-        """Takes the current problems, each under a stable key. True while an alert is pending."""
+        """Alert on new problems, each under a stable key. Return whether one is being gathered."""
         if not self._commands:
             return False
         with self._lock:
@@ -68,7 +68,7 @@ class Alerter:
         return self._gathering_since is not None
 
     def _send(self, sent: _Sent, new: list[str], now: float) -> None:
-        """Each receiver gets the new texts, with any that it has not yet taken."""
+        """Send each receiver the new texts, with any that it has not yet taken."""
         for receiver in self._commands:
             if texts := [*sent.undelivered.get(receiver, ()), *new][-_MOST_KEPT:]:
                 sent.undelivered[receiver], sent.at = texts, int(now)

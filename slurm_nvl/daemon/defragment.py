@@ -1,4 +1,4 @@
-"""A defragmentation that an administrator starts. Whichever run holds the lock sees it through."""
+"""A defragmentation that an administrator starts. Whichever run has the lock sees it through."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from slurm_nvl.slurm.backend import Backend
 
 
 def carry_out(proposal: MoveProposal, config: Config, slurm: Backend) -> bool:
-    """Whether the job is running at the end."""
+    """Make the proposed moves, wait for them, and return whether the waiting job has started."""
     if config.daemon.observe_only:
         raise NvlError("daemon.observe_only is set, so no job is moved: set it to false")
     daemon = Daemon(config, slurm)
@@ -29,7 +29,7 @@ def carry_out(proposal: MoveProposal, config: Config, slurm: Backend) -> bool:
 
 
 def _begin(shown: MoveProposal, daemon: Daemon, config: Config, slurm: Backend) -> str:
-    """Set the fences, and give the job's id. A task of an array gets its own id first."""
+    """Set the fences, and return the waiting job's id. An array's task first gets its own."""
     for _ in range(2):
         snapshot, history = read_state(config, slurm)
         proposal = propose(snapshot, config, history)
@@ -37,7 +37,7 @@ def _begin(shown: MoveProposal, daemon: Daemon, config: Config, slurm: Backend) 
             break
         steps = first_steps(proposal, snapshot, config)
         if not daemon.begin(steps):
-            raise NvlError("a step failed, so no job is moved; the daemon removes what was made")
+            raise NvlError("a step failed, so no job is moved; the daemon will clean up")
         if len(steps) > len(proposal.moves):
             return proposal.job.id
     raise Outdated(

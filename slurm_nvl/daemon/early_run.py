@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 def start_a_run(job_id: str) -> None:
-    """Start it in the background, unless it could write no journal."""
+    """Start a run of the daemon in the background, unless it could write no journal."""
     config = load_config()
     os.umask(0o077)
     try:
@@ -42,7 +42,7 @@ def start_a_run(job_id: str) -> None:
 
 
 def _run_in_background(config: Config) -> None:
-    """Leave the hook's process group first, as Slurm waits for the hook and then ends that."""
+    """Fork a run outside the hook's process group, which Slurm ends after waiting for the hook."""
     parent_waits, child_is_free = os.pipe()
     if os.fork():
         os.close(child_is_free)

@@ -30,7 +30,7 @@ def installed_daemon(config: Config) -> Daemon:
         longer = config.recovery.fence_lease + 2 * controllers.takeover_after
         config = replace(config, recovery=replace(config.recovery, fence_lease=longer))
     elif controllers.has_backup:
-        _log.warning("this machine lacks StateSaveLocation, so let no other run the daemon")
+        _log.warning("StateSaveLocation is missing here: run the daemon on this machine only")
     port = config.daemon.wake_port
     return Daemon(
         config,
@@ -43,7 +43,7 @@ def installed_daemon(config: Config) -> Daemon:
 
 
 def _roll_call(config: Config) -> Silences:
-    """Not while it only observes: a node that is being called stops its jobs if it is cut off."""
+    """Make the roll call, unless we only observe: a called node stops its jobs when cut off."""
     settings = config.daemon
     if not config.recovery.silence or settings.observe_only:
         return NoRollCall()
@@ -56,7 +56,7 @@ def _roll_call(config: Config) -> Silences:
 
 
 def lease_of(controllers: Controllers, config: Config) -> Lease | None:
-    """None with a single controller, and on a machine that is no controller."""
+    """Return the lease, or None with a single controller or on a machine that is no controller."""
     here = socket.gethostname().partition(".")[0]
     # On a controller the folder may be missing for now, and the daemon then waits for it.
     is_one = any(name.partition(".")[0] == here for name in controllers.names)
@@ -66,7 +66,7 @@ def lease_of(controllers: Controllers, config: Config) -> Lease | None:
 
 
 def _backend(config: Config) -> Backend:
-    """Unlike the one from `connect`, it sends no wake-ups."""
+    """Return the configured back end. Unlike the one from `connect`, it sends no wake-ups."""
     if config.daemon.backend != "pyslurm":
         return CommandBackend(config.daemon.command_timeout)
     from slurm_nvl.slurm.pyslurm_backend import PyslurmBackend

@@ -77,7 +77,7 @@ class Step:
     serves: str = ""  # the job for whose sake it was done, if that is another one
 
     def concerns_job(self, name: str) -> bool:
-        """An array's name stands for all of its tasks, and a task also goes by its own id."""
+        """Whether the step is about that job. A task also matches by its array or its own id."""
         names = (self.job, self.serves, self.incident.partition("-")[0])
         return bool(self.job) and any(name in (each, each.partition("_")[0]) for each in names)
 
@@ -100,7 +100,7 @@ class StoredIncident(NamedTuple):
 
 
 def is_journal(path: Path) -> bool:
-    """A pipe is none, and is not read from here."""
+    """Whether the path is an SQLite file. A pipe is not one, and is left unread."""
     if not path.is_file():
         return False
     with file_errors(path, "read"), open(path, "rb") as file:
@@ -117,7 +117,7 @@ def read_steps(
     incident: str | None = None,
     in_incidents: bool = False,
 ) -> list[Step]:
-    """Oldest first. Nothing is changed or migrated, so this may run beside the daemon."""
+    """Return the matching steps, oldest first. It only reads, so it may run beside the daemon."""
     # The query leaves out most of a large journal, and the exact tests follow. In a node list, only
     # a name's part before its last number is sure to be spelt out.
     stems = {name.rstrip(string.digits) for name in expand(node or "")}
@@ -166,7 +166,7 @@ def count_steps(path: Path) -> dict[tuple[str, str], int]:
 
 
 def node_events(steps: Iterable[Step]) -> list[tuple[float, str, bool]]:
-    """When which node went out of service (True) or came back. Steps of version 1 serve too."""
+    """Return (time, node, went out) for each drain and return. Steps of version 1 serve too."""
     return [
         (
             step.at,
@@ -179,7 +179,7 @@ def node_events(steps: Iterable[Step]) -> list[tuple[float, str, bool]]:
 
 
 class Journal:
-    """For one writer at a time: whoever holds the state directory's lock."""
+    """The journal's writer. Only the process with the state directory's lock may use one."""
 
     def __init__(self, folder: Path, clock: Clock = time) -> None:
         self.path, self._clock = folder / FILE_NAME, clock
@@ -212,7 +212,7 @@ class Journal:
         return step
 
     def observed(self, node: str, at: float, out: bool) -> None:
-        """Not a step of ours: nodes also drain themselves, and administrators resume them."""
+        """Record a drain or return that we saw: nodes drain themselves, and people resume them."""
         kind, what = ("NodeOut", "is drained") if out else ("NodeBack", "is back in service")
         self._insert(at=at, kind=kind, what=f"node {node} {what}", outcome="seen", node=node)
 
@@ -254,8 +254,8 @@ class Journal:
     def _store(self, incident: Incident) -> None:
         """Store the incident's cause and outcome, if they have changed.
 
-        A cause that blames something is kept against one that does not, and against that of the
-        closing, which is derived from what little is then left in Slurm.
+        A stored cause that blames something is not replaced by JOB_FAILURE, nor by the cause at
+        the closing, which is derived from what little is then left in Slurm.
         """
         new = StoredIncident(incident.cause.value, incident.outcome)
         if self._last_stored == (incident.id, new):
@@ -279,7 +279,7 @@ class Journal:
         return self._execute(insert, *row.values())[1]
 
     def _execute(self, statement: str, *values: object) -> tuple[list[sqlite3.Row], int]:
-        """Opens the file anew each time, so a deleted or replaced one is noticed."""
+        """Run a statement. The file is opened anew, so a deleted or replaced one is noticed."""
         try:
             try:
                 return self._attempt(statement, values)
@@ -351,7 +351,7 @@ def _counts(database: sqlite3.Connection) -> bool:
 
 
 def _start_counting(database: sqlite3.Connection) -> None:
-    """The version stays as it is, so that the release before can still use the journal."""
+    """Add the table of counts. The version stays, so the last release can still use the file."""
     database.execute("BEGIN IMMEDIATE")
     if not _counts(database):  # or else another process has just done it
         for statement in _COUNTING:
@@ -371,7 +371,7 @@ def _step(row: Sequence[Any]) -> Step:
 
 
 def _migrate(database: sqlite3.Connection) -> None:
-    """From an empty file or version 1. It is one transaction, so a kill leaves the old version."""
+    """Upgrade an empty or version 1 file, in one transaction, so a kill leaves the old version."""
     database.execute("BEGIN IMMEDIATE")
     if _version(database) < _VERSION:  # or else another process has just done it
         database.execute(_TABLE_OF_VERSION_1)

@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 def hide_senseless_rows(database: sqlite3.Connection, path: Path) -> None:
-    """Leave them out of what this connection reads, and say so. The file is not changed."""
+    """Hide invalid rows from this connection, and log that. The file is not changed."""
     database.create_function("lists_jobs", 1, _lists_jobs)
     database.create_function("lists_nodes", 1, lists_nodes)
     present = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}

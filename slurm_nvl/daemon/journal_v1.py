@@ -28,6 +28,6 @@ _COMPILED = {kind: re.compile(pattern) for kind, pattern in _PATTERNS.items()}
 
 
 def columns_in(kind: str, what: str) -> dict[str, str]:
-    """Job, node and serves. Each is empty if the sentence does not name one."""
+    """Return the job, node and serves columns. Each is empty if the sentence names none."""
     found = _COMPILED[kind].match(what) if kind in _COMPILED else None
     return {"job": "", "node": "", "serves": ""} | (found.groupdict("") if found else {})

@@ -42,7 +42,7 @@ class Holder(NamedTuple):
 
 
 class Lease:
-    """The runs on one machine share it, as they exclude each other by the state folder's lock."""
+    """A machine's lease. Its runs share it, as the state folder's lock keeps them apart."""
 
     def __init__(
         self, folder: Path, command_timeout: float, clock: Clock = time, host: str = ""
@@ -50,10 +50,10 @@ class Lease:
         self.folder, self._clock, self._host = folder, clock, host or socket.gethostname()
         # A step that is begun just before a renewal is due must have ended when the lease does.
         self._term = _RENEW_AFTER + command_timeout + _MARGIN
-        self._held, self._damaged = Holder(), 0
+        self._ours, self._damaged = Holder(), 0
 
     def holder(self) -> Holder:
-        """The latest one, whose term may be over."""
+        """Return the latest holder, whose term may be over."""
         with file_errors(self.folder, "read"):
             if not (numbers := self._numbers()):
                 return Holder()
@@ -69,7 +69,7 @@ class Lease:
                 return Holder(number)
 
     def _read(self, number: int) -> Holder:
-        """A damaged one is a ValueError."""
+        """Read one lease file. Raise ValueError if it is damaged."""
         if is_special(path := self._path(number)) or path.is_symlink():
             raise ValueError(path)
         host, until = path.read_text().split()
@@ -85,23 +85,23 @@ class Lease:
         return holder
 
     def take(self) -> bool:
-        """Get it or renew it. True unless another run may have acted since the last call."""
-        before, now = self._held, self._clock.time()
+        """Get or renew the lease. Return False if another run may have acted since last time."""
+        before, now = self._ours, self._clock.time()
         if 0 <= self._term - (before.until - now) < _RENEW_AFTER:
             return True
-        last, self._held = self.require_free(), Holder()
+        last, self._ours = self.require_free(), Holder()
         in_term = last.host == self._host and now < last.until - _MARGIN
         mine = Holder(last.number + (0 if in_term else 1), self._host, now + self._term)
         self._write(mine, new=not in_term)
         if (winner := self.holder()) != mine:
             raise Superseded(winner.host)
-        self._held = mine
+        self._ours = mine
         return last == before
 
     def keep(self) -> None:
-        """Before each step, whose plan is void if another daemon has acted since it was made."""
-        last = self.holder() if self._clock.time() > self._held.until - _MARGIN else self._held
-        if last != self._held:
+        """Renew the lease before a step. Raise Superseded if another daemon has acted meanwhile."""
+        last = self.holder() if self._clock.time() > self._ours.until - _MARGIN else self._ours
+        if last != self._ours:
             raise Superseded(last.host)
         self.take()
 

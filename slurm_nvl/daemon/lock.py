@@ -12,7 +12,7 @@ from slurm_nvl.model.errors import JournalError
 
 @contextlib.contextmanager
 def exclusive(folder: Path, keep_waiting: Callable[[], bool]) -> Iterator[bool]:
-    """Lock the state directory. Yields whether we got it."""
+    """Lock the state directory, and yield whether that succeeded."""
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(0o700, parents=True, exist_ok=True)

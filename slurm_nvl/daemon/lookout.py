@@ -35,12 +35,12 @@ class Lookout:
         self._deaf_until = 0.0
 
     def forget_wake_ups(self) -> None:
-        """Before a pass, which will see whatever they were about."""
+        """Discard pending wake-ups before a pass, which will see whatever they were about."""
         self._wake_ups.wait(0)
         self._wake_ups.named_jobs()
 
     def wait(self, seen: Snapshot, seconds: float, after_each_glance: Callable[[], object]) -> None:
-        """Return after so long, or when Slurm shows trouble that `seen` lacks."""
+        """Return after `seconds`, or as soon as Slurm shows trouble that `seen` lacks."""
         now, known = self._clock.monotonic, _troubles(seen.nodes)
         next_pass = now() + seconds
         while True:
@@ -72,14 +72,14 @@ class Lookout:
         return False
 
     def _sleep(self, until: float) -> bool:
-        """Whether a wake-up ended it."""
+        """Sleep until this time or a wake-up, and return whether it was a wake-up."""
         if (deaf := min(self._deaf_until, until) - self._clock.monotonic()) > 0:
             self._clock.sleep(deaf)
         left = until - self._clock.monotonic()
         return left > 0 and self._wake_ups.wait(left)
 
     def _back_off(self) -> None:
-        """A flood of wake-ups then causes a glance no more often than the poll does."""
+        """Ignore wake-ups for a growing time, so that a flood glances no faster than the poll."""
         now, longest = self._clock.monotonic(), self._settings.glance_interval
         flood = now < self._deaf_until + longest
         self._gap = min(2 * self._gap, longest) if flood else _FIRST_GAP
@@ -98,5 +98,5 @@ def _troubles(nodes: Mapping[str, Node]) -> dict[str, object]:
     return found
 
 
-def _ours(held: Reservations) -> object:
-    return held.fences.keys(), held.moves.keys(), held.closed, held.pause
+def _ours(reserved: Reservations) -> object:
+    return reserved.fences.keys(), reserved.moves.keys(), reserved.closed, reserved.pause

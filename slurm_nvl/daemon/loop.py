@@ -72,7 +72,7 @@ class Pass:
 
     @property
     def calm(self) -> bool:
-        """Nothing is under way that could not wait for the slow poll."""
+        """Whether all that is under way can wait for the slow poll."""
         return self.routine and not self.waits and self.fence_age is None
 
 
@@ -115,10 +115,10 @@ class Daemon:
         self._steps = Steps(backend, self._journal, count, clock)
 
     def run_forever(self) -> None:
-        """Outlasts a controller that is down and a disk that is full."""
+        """Make passes for ever, even through a controller that is down or a disk that is full."""
 
         def waiting() -> bool:
-            self._say([f"waiting for another run to let go of {self._folder}"])
+            self._say([f"waiting for another daemon to unlock {self._folder}"])
             return True
 
         with exclusive(self._folder, waiting):
@@ -158,7 +158,7 @@ class Daemon:
         with exclusive(self._folder, lambda: time.monotonic() < turn) as locked:
             if not locked:
                 if not quietly:
-                    _log.info("another run holds %s and does the work", self._folder)
+                    _log.info("another daemon has locked %s, and does the work", self._folder)
                 return True
             try:
                 if self._lease:  # which stays with one machine from each of its runs to the next
@@ -184,7 +184,7 @@ class Daemon:
         return not done.failed
 
     def preview(self) -> Plan:
-        """The next steps, of which none is taken."""
+        """Return the next plan, and take none of its steps."""
         snapshot, history = read_state(self._config, self._slurm)
         return make_plan(snapshot, self._config, history)
 
@@ -260,7 +260,7 @@ class Daemon:
         return plan
 
     def _carry_out(self, plan: Plan, snapshot: Snapshot, history: History) -> tuple[bool, bool]:
-        """Gives Pass.acted and Pass.routine. A step that fails ends its own sequence only."""
+        """Take the steps, and return Pass.acted and Pass.routine. A failure ends its sequence."""
         self._steps.forget_all_but(plan.actions)
         acted, routine = False, True
         for sequence in plan.sequences:
@@ -294,9 +294,9 @@ class Daemon:
             touch(self._folder / HEARTBEAT_NAME)
 
     def _report(self, snapshot: Snapshot, plan: Plan, history: History) -> bool:
-        """Alerts, state files, metrics and the log. True while an alert is being gathered."""
+        """Write alerts, state, metrics and the log. Return whether an alert is being gathered."""
         gathering = False
-        try:  # none of these is worth holding a recovery up for
+        try:  # none of these is worth delaying a recovery for
             gathering = self._alerter.update(plan.alerts | plan.news, snapshot.now)
             self._history_file.save(history)
             touch(self._folder / HEARTBEAT_NAME)
@@ -308,7 +308,7 @@ class Daemon:
         return gathering
 
     def _sleep_after(self, done: Pass) -> None:
-        """Until the planners' next run, or sooner: what is under way sends no wake-ups."""
+        """Sleep until the planners' next run or sooner, as what is under way sends no wake-ups."""
         interval = self._config.daemon.poll_interval
         young = done.fence_age is not None and done.fence_age < _YOUNG
         follows_up = young or (done.acted and not done.ended_steps)

@@ -38,7 +38,7 @@ class _Counts:
 
 
 class Exporter:
-    """Steps are counted by the journal, whichever process takes them.
+    """Exports the metrics. The journal counts the steps, whichever process takes them.
 
     A daemon that exports metrics also counts its own in a file, which outlasts a lost journal.
     """
@@ -66,7 +66,7 @@ class Exporter:
         self._unsaved[f"{action} {outcome}"] += 1
 
     def update(self, snapshot: Snapshot) -> None:
-        """After each pass."""
+        """Save the counts after a pass, and refresh the metrics if due or if it took a step."""
         settings = self._config.metrics
         if self._unsaved:
             self._file.save(_Counts(dict(Counter(self._file.load().steps) + self._unsaved)))
@@ -103,22 +103,22 @@ class Exporter:
 
 
 def _families(snapshot: Snapshot, config: Config, counts: Mapping[str, float]) -> Iterator[Metric]:
-    overview, held = survey(snapshot, config), snapshot.reservations
+    overview, reserved = survey(snapshot, config), snapshot.reservations
     waiting = sum(job.waits_for_nodes for job in snapshot.jobs.values())
-    oldest = min((fence.since for fence in held.fences.values()), default=snapshot.now)
+    oldest = min((fence.since for fence in reserved.fences.values()), default=snapshot.now)
     for name, value, meaning in (
         ("free_slices", overview.free_slices, "Whole slices that are free."),
         ("fragmentation_ratio", overview.fragmentation, "Free nodes outside whole free slices."),
         ("waiting_jobs", waiting, "Jobs that wait for nodes."),
         ("unprotected_jobs", len(overview.unprotected), "Jobs that would not restart in place."),
-        ("recovering_jobs", len(held.fences), "Jobs behind a recovery's fence."),
-        ("moving_jobs", len(held.moves), "Jobs in a defragmentation."),
+        ("recovering_jobs", len(reserved.fences), "Jobs behind a recovery's fence."),
+        ("moving_jobs", len(reserved.moves), "Jobs in a defragmentation."),
         ("swapping_jobs", len(swapping_jobs(snapshot)), "Jobs in a swap."),
         ("standby_nodes", sum(map(len, standbys(snapshot).values())), "Jobs' idle standbys."),
         ("oldest_recovery_seconds", snapshot.now - oldest, "The age of the oldest recovery."),
-        ("closed_racks", len(held.closed), "Racks in which no new job starts."),
-        ("paused", held.pause is not None, "1 during a pause, or while the breaker is open."),
-        ("breaker_tripped", held.tripped, "1 while the breaker is open."),
+        ("closed_racks", len(reserved.closed), "Racks in which no new job starts."),
+        ("paused", reserved.pause is not None, "1 during a pause, or while the breaker is open."),
+        ("breaker_tripped", reserved.tripped, "1 while the breaker is open."),
         ("observe_only", config.daemon.observe_only, "1 if the daemon takes no step."),
         ("last_pass_timestamp_seconds", snapshot.now, "When these figures were read from Slurm."),
     ):

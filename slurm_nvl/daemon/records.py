@@ -60,7 +60,7 @@ class Records(NamedTuple):
 
 
 def read_records(path: Path) -> Records:
-    """Nothing is changed, so this may run beside the daemon."""
+    """Return the journal's records. Nothing is changed, so this may run beside the daemon."""
     with reading(path) as database:
         if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'spares'").fetchall():
             return Records([], [], [])
@@ -90,12 +90,12 @@ class Recorder:
         self.risks: Mapping[str, float] = {}
 
     def load_risks(self, snapshot: Snapshot) -> None:
-        """There are none for a user who may not read the journal."""
+        """Set `risks` from the journal. There are none for a user who may not read it."""
         with contextlib.suppress(FileError):
             self._score(snapshot, read_records(self._path))
 
     def observe(self, snapshot: Snapshot, plan: Plan, slurm: Backend) -> None:
-        """After the plan's steps. What cannot be written is tried again at the next pass."""
+        """Record what a pass saw, after its steps. A failed write is tried again at the next."""
         self._add_idle_time(snapshot)
         causes = {n.name: cause for n in snapshot.nodes.values() if (cause := _cause(n))}
         for step in plan.actions:
@@ -135,7 +135,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
-        """It hardly waits for a reader, as a recovery's next pass comes first."""
+        """Open a transaction. It hardly waits for a reader, as a recovery's pass comes first."""
         address = f"{self._path.absolute().as_uri()}?mode=rw"
         with contextlib.closing(sqlite3.connect(address, timeout=0.05, uri=True)) as database:
             database.executescript(TABLES)
@@ -201,7 +201,7 @@ class Recorder:
 def _end_faults(
     faulty: Set[str], snapshot: Snapshot, database: sqlite3.Connection
 ) -> tuple[set[str], set[str]]:
-    """Gives the nodes whose faults have ended, and those whose faults go on.
+    """Close the faults that are over. Return their nodes, and the nodes whose faults go on.
 
     A node that is back in service has ended its fault, even if it has a new one by now.
     """
@@ -221,7 +221,7 @@ def _end_faults(
 
 
 def _mark_shared_faults(snapshot: Snapshot, database: sqlite3.Connection) -> None:
-    """Those with a closed rack's commonest cause, while most of its nodes have a fault.
+    """Mark a closed rack's commonest fault as shared, while most of its nodes have a fault.
 
     The few that are left once it is repaired may be their nodes' own.
     """
@@ -235,7 +235,7 @@ def _mark_shared_faults(snapshot: Snapshot, database: sqlite3.Connection) -> Non
 
 
 def _cause(node: Node) -> str:
-    """Empty for a node that is sound, or out for maintenance or power saving."""
+    """Return a node's fault. Empty if it is sound, or out for maintenance or power saving."""
     if node.comment and was_only_cut_off(node):
         return ""
     if node.failed and not node.asleep:

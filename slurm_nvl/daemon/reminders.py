@@ -31,7 +31,7 @@ class Reminders:
         self._sending = threading.Thread()
 
     def follow(self, snapshot: Snapshot) -> None:
-        """Send those that are due. That is done in a thread, as a recovery's pass comes first."""
+        """Send the reminders that are due, in a thread, so that no recovery waits for them."""
         if self._sending.is_alive():
             return
         now, on_record = snapshot.now, filter(is_on_record, snapshot.nodes.values())

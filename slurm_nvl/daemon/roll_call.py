@@ -80,7 +80,7 @@ class RollCall:
             time.sleep(max(0, began + INTERVAL - time.monotonic()))
 
     def _name_the_unheard(self, nodes: Mapping[str, Standing]) -> None:
-        """Now and then, as a firewall would otherwise switch all this off without a word."""
+        """Log the nodes that never answer, or a firewall would silently disable the roll call."""
         if time.monotonic() < self._naming_due:
             return
         self._naming_due = time.monotonic() + _ADDRESSES_LAST
@@ -95,7 +95,7 @@ class RollCall:
             )
 
     def _keep_addresses(self) -> None:
-        """In a thread of its own, as a slow controller must hold up no call."""
+        """Refresh the addresses for ever, in its own thread so a slow controller delays no call."""
         while True:
             time.sleep(_ADDRESSES_LAST if self._addresses else _ADDRESSES_LAST / 20)
             self.learn_addresses()
@@ -145,7 +145,7 @@ class RollCall:
         """Return the nodes whose answers to this round have come in."""
         present = set()
         with contextlib.suppress(OSError):
-            for _ in range(len(self._addresses) + _BATCH):  # so that no flood holds the thread here
+            for _ in range(len(self._addresses) + _BATCH):  # so that no flood keeps the thread here
                 answer = decode(self._socket.recv(LONGEST))
                 if isinstance(answer, Present) and self._roll.take_answer(answer, time.monotonic()):
                     present.add(answer.node)
@@ -153,7 +153,7 @@ class RollCall:
 
 
 def _resolved(addresses: Mapping[str, Address]) -> Iterator[tuple[str, Address]]:
-    """A node that has no IPv4 address is left to Slurm."""
+    """Yield each node's IPv4 address. A node that has none is left to Slurm."""
     for name, (host, port) in addresses.items():
         with contextlib.suppress(OSError, UnicodeError):
             yield name, Address(socket.gethostbyname(host), port)

@@ -27,7 +27,7 @@ class _Copy(StateFile[History]):
         super().__init__(path, History, only_times=True)
 
     def peek(self) -> History:
-        """Also check what the fields' types do not say."""
+        """Read the history, and also check what its fields' types do not say."""
         history = super().peek()
         refusals = [*history.refused_fences.values(), *history.refused_requeues.values()]
         if any(len(times) != 2 for times in refusals):
@@ -38,7 +38,7 @@ class _Copy(StateFile[History]):
 
 
 class HistoryFile:
-    """In the state folder, with a copy in the folder that the controllers share if there is one."""
+    """The history in the state folder, with a copy in any folder that the controllers share."""
 
     def __init__(self, folder: Path, shared: Path | None) -> None:
         folders = [shared, folder] if shared else [folder]
@@ -71,7 +71,7 @@ def read_state(config: Config, backend: Backend) -> tuple[Snapshot, History]:
 
 
 def lack_of_space(config: Config) -> str | None:
-    """What to say if the journal's disk is full. None too where this machine has no such folder."""
+    """Return a message if the journal's disk is full. None if not, or if there is no folder."""
     folder = config.daemon.state_dir
     try:
         disk = os.statvfs(folder)

@@ -85,14 +85,15 @@ class Steps:
 
 
 def _leaves_no_trace(action: Action) -> bool:
-    """Slurm does not show that a job has had its signal, and a second one could kill it.
+    """Whether Slurm will not show that the step was taken, so that we must remember it.
 
-    Nor does it take a note for a job that has ended, so that goes into the journal alone.
+    That is so of a signal, where a second could kill the job, and of a note for a job that has
+    ended, which goes into the journal alone.
     """
     return isinstance(action, (Warn, EndSteps)) or (isinstance(action, Tell) and action.job.ended)
 
 
 def _identity(action: Action) -> object:
-    """What makes a step of a later pass the same step. Its times and comments may have changed."""
+    """Return a key that is the same for this step in later passes, whatever its times and text."""
     steps = action.steps if isinstance(action, EndSteps) else ()
     return type(action), action.code, subject_of(action), steps

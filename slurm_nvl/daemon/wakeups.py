@@ -10,17 +10,17 @@ from typing import Protocol
 
 from slurm_nvl.model.clock import Clock
 
-_MOST_DISCARDED = 10_000  # at a time, so that a flood cannot hold the daemon here
+_MOST_DISCARDED = 10_000  # at a time, so that a flood cannot keep the daemon here
 _MOST_JOBS = 3
 _log = logging.getLogger(__name__)
 
 
 class WakeUps(Protocol):
     def wait(self, seconds: float) -> bool:
-        """True as soon as one has come since the last call, and False after so long."""
+        """Wait up to `seconds`, and return whether a wake-up has come since the last call."""
 
     def named_jobs(self) -> set[str]:
-        """The ids that those have named, of which only a few are kept."""
+        """Return, and forget, the job ids that wake-ups have named. Only a few are kept."""
 
 
 class NoWakeUps:
@@ -66,7 +66,7 @@ class Port:
 
 
 def listen(port: int, clock: Clock) -> WakeUps:
-    """Without its port the daemon still works, by polling."""
+    """Open the wake-up port. If that fails the daemon still works, by polling."""
     if port:
         try:
             return Port(port)
