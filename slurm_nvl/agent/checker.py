@@ -61,14 +61,14 @@ _log = logging.getLogger(__name__)
 class Record(Baseline):
     """What a node keeps from one check to the next."""
 
-    boot: str = ""  # none: there has been no check here yet
+    boot: str = ""  # the boot's id; empty before the first check here
     position: str = ""  # in the kernel log
     events: dict[str, str] = field(default_factory=dict)  # from that log, by signal
     last_event: int = 0
     delivered: bool = False  # Slurm has been told that the node failed, or retires for an event
 
     def forget(self) -> None:
-        """The node was rebooted or repaired."""
+        """Drop all findings, after a reboot or a repair. The place in the kernel log is kept."""
         vars(self).update(vars(Record(boot=self.boot, position=self.position)))
 
 
@@ -94,7 +94,7 @@ class Checker:
     def __init__(
         self, node: str, config: Config, slurm: Backend, spool: Callable[[], str] = str
     ) -> None:
-        """`spool` gives SlurmdSpoolDir, where that folder is to be checked too."""
+        """`spool` returns SlurmdSpoolDir, if that folder is to be checked too."""
         self.node, self._config, self._slurm = node, config, slurm
         self.log_path = Path(config.health.kernel_log.replace("{node}", node))
         self._file = StateFile(Path(config.health.state_dir, node, "state.json"), Record)
@@ -105,7 +105,7 @@ class Checker:
         self._must_ask = True  # Slurm may show our drain, or a report, that a check has to follow
 
     def check(self, report: bool) -> Checked:
-        """Without `report`, it changes nothing here or in Slurm."""
+        """Probe the node, and return the verdict. Without `report`, nothing is changed anywhere."""
         return self._assess(run_probes(self.node, self._config.health), (), report)
 
     def check_routinely(self) -> Checked:
@@ -137,7 +137,7 @@ class Checker:
         return self._assess(results, (), report=True)
 
     def _report_slow_probes(self) -> None:
-        """A failed job then waits for them. A probe that hangs is a common sign of a lost GPU."""
+        """Report that the probes are slow, so a failed job waits. A lost GPU often hangs them."""
         with contextlib.suppress(SlurmError):
             node = self._slurm.node(self.node)
             self._tell(node, Record(), SUSPECT, SLOW_PROBES, whole=False)
@@ -157,7 +157,7 @@ class Checker:
         return Checked.of(signals, rules)
 
     def reset(self) -> None:
-        """After a repair: what the kernel has logged so far no longer counts."""
+        """Forget what the kernel has logged so far, after a repair."""
         with self._turn():
             record = self._file.load()
             self._read_log(record)
@@ -174,12 +174,12 @@ class Checker:
                     locked_folder(folder, lambda: time.monotonic() < deadline)
                 )
             if not locked:
-                raise FileError(folder, "another check does not let go of it")
+                raise FileError(folder, "another health check has had it locked for too long")
             yield
 
     @contextlib.contextmanager
     def _record(self, keep: bool) -> Iterator[Record]:
-        """A full disk is no reason to leave a fault unreported."""
+        """Yield the record, and save it if `keep`. A full disk must leave no fault unreported."""
         record = Record()
         with contextlib.ExitStack() as stack:
             try:
@@ -187,7 +187,7 @@ class Checker:
                     stack.enter_context(self._turn())
                 record = self._file.load() if keep else self._file.peek()
             except (FileError, OSError, ValueError) as error:
-                _log.log(logging.WARNING if keep else logging.DEBUG, "no record: %s", error)
+                _log.log(logging.WARNING if keep else logging.DEBUG, "no saved state: %s", error)
                 keep = False
             yield record
             try:
@@ -203,7 +203,7 @@ class Checker:
         report: bool,
         ask: bool = True,
     ) -> Checked:
-        """Without `ask`, Slurm is called only if the node has a fault, or had one."""
+        """Judge the node. Without `ask`, Slurm is called only if it has a fault, or had one."""
         with self._record(report) as record:
             node, unsent, events = None, "", list(events)
             if (ask and results is not None) or events or record.delivered:

@@ -29,8 +29,8 @@ from slurm_nvl.policy.job_end import (
 # In seconds:
 _FENCE_LIMIT, _CHECK_LIMIT = 30, 55
 _PAUSES = (0.4, 0.6, 1, 1, 2)  # before each look for the fence
-_TAKEN_WITHIN = 2  # by a watcher that is running
-_REPORT_TIME = 5  # after its probes
+_TAKEN_WITHIN = 2  # a running watcher takes a request within this
+_REPORT_TIME = 5  # for the watcher to report and answer, after its probes
 _GLANCE = 0.05
 
 
@@ -116,7 +116,7 @@ class Epilog:
         return None
 
     def _check(self) -> None:
-        if not self._folder.has_a_watcher:  # whose answers are otherwise the count of a storm
+        if not self._folder.has_a_watcher:  # count this failure, as its answer would have
             self._folder.answer({self._request}, failed=False)
         _run_module("slurm_nvl", "health", "check", "--drain", limit=_CHECK_LIMIT)
 

@@ -11,7 +11,7 @@ from slurm_nvl.slurm.stepd import spool_of, steps_on
 
 class LocalJobs:
     def __init__(self, node: str, slurm: Backend, spool: Callable[[], str]) -> None:
-        """`spool` gives SlurmdSpoolDir, or nothing if Slurm is to be asked for it."""
+        """`spool` returns SlurmdSpoolDir, or "" if Slurm is to be asked for it."""
         self._node, self._slurm, self._spool = node, slurm, spool
         self._spans: dict[int, bool | None] = {}  # by job, so that each costs one call
 

@@ -42,13 +42,13 @@ class Presence:
         ask_rack: Callable[[], Mapping[str, Address]],
         answers_calls: bool,
     ) -> None:
-        """`ask_rack` gives the rack's addresses. `answers_calls` is for the roll call."""
+        """`ask_rack` returns the rack's addresses. `answers_calls` turns the roll call on."""
         self._node = node = checker.node
         self._checker, self._slurm, self._stopper = checker, slurm, stopper
         self._ask_rack, self._answers_calls = ask_rack, answers_calls
         self._contact = Contact(node, stopper.all_would_restart)
         self._mates: dict[str, Address] = {}
-        self._turn = threading.Lock()  # at the contact
+        self._turn = threading.Lock()  # guards `_contact`
         self._last_call = Call("", 0, None)
         self._has_been_away = False  # from the daemon, and has not been checked since
         self._away_at = self._rack_due = self._out_due = 0.0
@@ -169,7 +169,7 @@ class Presence:
                 self._contact.has_reached(mate, time.monotonic())
 
     def _settle_when_due(self, now: float, is_heard: bool) -> None:
-        """Not before the daemon can know that the node is back, as it might yet restart the jobs.
+        """Settle the stopped jobs once the daemon, which may restart them, can know we are back.
 
         A call to Slurm that is made while the node is cut off hangs on after its return. So with
         no lease one is made only now and then, in case the daemon and the rack-mates have gone.

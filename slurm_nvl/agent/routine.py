@@ -16,7 +16,7 @@ from slurm_nvl.slurm.backend import Backend
 
 _RETRY = 1  # seconds
 # In case the daemon's reminders do not arrive, the nodes also take turns to ask Slurm about
-# themselves, so many seconds apart. The cluster's calls are then the same at any size.
+# themselves, this many seconds apart. The cluster's calls are then the same at any size.
 _TURN = 30
 _log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Routine:
                 time.sleep(_RETRY)
 
     def check(self) -> bool:
-        """Check the node. Return False if it has a fault of which Slurm could not be told."""
+        """Check the node. Return False if it needs a drain and Slurm could not be told."""
         if time.time() >= self._turn_at:
             self._turn_at = time.time() + _until_its_moment(self._checker.node, self._round)
             self._checker.remind()
@@ -62,6 +62,6 @@ class Routine:
 
 
 def _until_its_moment(name: str, period: float) -> float:
-    """Return the seconds until the point of each period that follows from this name."""
+    """Return the seconds until this name's moment, a fixed point in each period."""
     offset = period * zlib.crc32(name.encode()) / 2**32
     return period - (time.time() - offset) % period

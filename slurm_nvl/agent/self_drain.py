@@ -14,7 +14,7 @@ from slurm_nvl.slurm.executor import execute
 
 
 def drain_self(node: str, config: Config, slurm: Backend) -> str:
-    """For a node that has reported its fault. Says what came of it."""
+    """Drain a node that has reported its fault, if the guardrails allow. Return what happened."""
     if config.daemon.observe_only:
         return "not draining: daemon.observe_only is set"
     history = History()

@@ -37,7 +37,7 @@ class _Step(NamedTuple):
 def release_steps_forever(
     nodes: Sequence[str], slurm: Backend, spool: Callable[[], str] | None = None
 ) -> None:
-    """`spool` gives SlurmdSpoolDir."""
+    """Free each step daemon here that waits for a dead child. `spool` returns SlurmdSpoolDir."""
     spool = spool or cache(partial(slurm.setting, "SlurmdSpoolDir"))
     waits: dict[_Step, _Wait] = {}
     while True:
@@ -83,7 +83,7 @@ class _Wait:
             self._release(self._children)
 
     def _find_children(self) -> dict[str, range] | None:
-        """None if Slurm does not give the step's nodes."""
+        """Return the ranks that each child node reports for, or None if Slurm does not say."""
         ranks = self._slurm.step_nodes(self._step.job, self._step.number)
         with StepDaemon(self._step.socket) as daemon:
             rank = daemon.rank()

@@ -32,7 +32,7 @@ class _Process(NamedTuple):
 
 class Stopper:
     def __init__(self, node: str, slurm: Backend, record: Path, spool: Callable[[], str]) -> None:
-        """`record` lists what is stopped, for the next watcher. `spool` gives SlurmdSpoolDir."""
+        """`record` lists what is stopped, for the next watcher. `spool()` is SlurmdSpoolDir."""
         self._node, self._slurm, self._record, self._spool = node, slurm, record, spool
         self._requeueable: dict[int, bool] = {}
 
@@ -82,7 +82,7 @@ class Stopper:
         self._record.unlink()
 
     def _still_has_this_node(self, job: Job) -> bool:
-        """A job's script goes on working on a node that a swap has left."""
+        """Whether the job still works here. Its script does, even on a node a swap has left."""
         swapped = self._node in (*job.swaps.left, *job.swaps.leaving)
         has_script = job.batch and job.batch_host == self._node
         return job.on_nodes and self._node in job.nodes and (has_script or not swapped)
@@ -106,7 +106,7 @@ class Stopper:
 
 
 def _is_requeueable(variables: dict[str, str]) -> bool:
-    """Without our plugin's variable, only Slurm's own tells a batch job from an interactive one."""
+    """Whether the job may be requeued, by our plugin's variable, or else by being a batch job."""
     if REQUEUE_VARIABLE in variables:
         return variables[REQUEUE_VARIABLE] != "0"
     return variables.get("ENVIRONMENT") == "BATCH"

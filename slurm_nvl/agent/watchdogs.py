@@ -38,7 +38,7 @@ class _Script:
         self.watchdog: subprocess.Popen[bytes] | None = None
 
     def find(self) -> bool:
-        """False until Slurm has started it."""
+        """Look for the script's process, and return False until Slurm has started it."""
         if not self._pid:
             for pid in processes.children_by_parent().get(daemon_pid(self._socket), ()):
                 variables = processes.environment_of(pid)
@@ -51,7 +51,7 @@ class _Script:
         return bool(self._pid)
 
     def start_watchdog(self) -> None:
-        """As the user that Slurm gave the script to, even if it has since become another."""
+        """Start it as the user that Slurm gave the script to, whoever the script is by now."""
         status = processes.read(self._pid, "status").decode(errors="replace")
         ids = dict(re.findall(r"^(Uid|Gid|Groups):(.*)", status, re.M))
         if processes.birth_of(self._pid) != self._birth or len(ids) < 3:

@@ -89,7 +89,7 @@ def _confirm_forever(checkers: list[Checker]) -> None:
 
 
 def _asked_once(slurm: Backend, name: str) -> Callable[[], str]:
-    """For several threads, of which only the first calls the controller."""
+    """Return a getter of a Slurm setting, for which only the first thread calls the controller."""
     turn, ask = threading.Lock(), cache(lambda: slurm.setting(name))
 
     def setting() -> str:
@@ -100,7 +100,7 @@ def _asked_once(slurm: Backend, name: str) -> Callable[[], str]:
 
 
 def _unsent(events: dict[Checker, list[Signal]]) -> dict[Checker, list[Signal]]:
-    """Report them, and return those that Slurm did not get."""
+    """Report each node's events, and return those that Slurm did not get."""
     left = {}
     for checker, signals in events.items():
         if why := checker.report_events(signals).unsent:
