@@ -31,7 +31,7 @@ def was_cut_off(job: Job, slurm: OwnJob, ended: float) -> bool:
 
 
 def requeue(job: Job, slurm: OwnJob) -> None:
-    """Say why in the job's errors, which also keeps that complaint from counting twice."""
+    """Requeue the job, and say why in its errors, so that srun's complaint counts only once."""
     with contextlib.suppress(SlurmError, OSError):
         with open(slurm.errors_file(job), "a") as errors:
             errors.write(_SAID)
@@ -44,7 +44,7 @@ def errors_so_far() -> int:
 
 
 def step_never_started(job: Job, slurm: OwnJob, launched: float, errors_before: int) -> bool:
-    """For a supervisor, which can simply try again. It takes the same two things."""
+    """Whether srun says that it came too early, and the controller did just restart."""
     with contextlib.suppress(SlurmError, OSError):
         if errors_so_far() and srun_was_too_early(_last_lines(_OWN_ERRORS, errors_before), job):
             return slurm.controller_started() >= launched - _RECENT

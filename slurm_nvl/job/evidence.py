@@ -29,7 +29,7 @@ _LIMIT = 20  # seconds for the step that looks
 
 
 def gather(job: Job, slurm: OwnJob) -> Evidence:
-    """The nodes are probed meanwhile. One that has failed is then the daemon's affair anyway."""
+    """Look at the job's tasks, while its nodes are probed. A failed one is the daemon's affair."""
     nodes, evidence = sorted(job.nodes.difference(job.swaps.left)), Evidence()
     request = ChecksFolder().path_of(ProbeRequest(job.id, int(time.time())))
     threading.Thread(target=slurm.nodes_refusing, args=(job, request), daemon=True).start()
@@ -56,7 +56,7 @@ def _step(job: Job, nodes: list[str]) -> list[str]:
 
 
 def read_lines(output: str, nodes: list[str], evidence: Evidence) -> None:
-    """Those of job/look.py. A site's TaskProlog may print others."""
+    """Add the lines of job/look.py to `evidence`, and skip any that a site's TaskProlog prints."""
     known = set(nodes)
     for line in output.splitlines():
         with contextlib.suppress(ValueError, TypeError):

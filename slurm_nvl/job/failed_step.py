@@ -40,7 +40,7 @@ class FailedStep:
             self.withdraw()
 
     def withdraw(self) -> None:
-        """Whatever the job has said there since is left."""
+        """Take our tag out of the job's Comment, unless the job has put another there since."""
         if math.isfinite(self._withdraw_at):
             with contextlib.suppress(SlurmError):
                 job = self._slurm.job(self._job_id)
@@ -55,7 +55,7 @@ class FailedStep:
         return any(map(_GAVE_UP.match, lines))
 
     def _say(self, now: float) -> None:
-        """Another tag in the job's Comment comes first."""
+        """Tag the job as failing, unless its Comment has a tag already."""
         with contextlib.suppress(SlurmError):
             job = self._slurm.job(self._job_id)
             if job and job.state == "RUNNING" and len(job.nodes) > 1 and job.own_comment is None:

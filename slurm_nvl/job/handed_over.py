@@ -14,9 +14,9 @@ from slurm_nvl.slurm.own_job import OwnJob
 
 
 def hand_over(job: Job, slurm: OwnJob, since: float) -> bool:
-    """Keep the job from restarting, and return True, if it has submitted such a job since then.
+    """Keep the job from restarting, and return True, if it has submitted its heir since `since`.
 
-    One whose script has gone on has been requeued by now, and so is cancelled.
+    A job whose script went on running has been requeued by now, and so is cancelled.
     """
     session = os.getsid(0)  # the step daemon's, which the script had too
     if not (heir := slurm.heir_of(job, session, max(since, job.marks.run))):

@@ -31,7 +31,7 @@ _GLANCE = 0.05  # seconds between looks at the step daemon, which cost the contr
 
 
 def hold_own_job(script_socket: str, ran_for: float, went_on_for: float | None) -> None:
-    """`went_on_for` is the seconds from the job's failure to its script's end, if it has failed."""
+    """Hold this job. `went_on_for` is seconds from its failure to its script's end, or None."""
     ended = Exit.NO_ERROR if went_on_for is None else Exit.FAILED
     end = JobEnd(Stage.RUNNING, ended, ran_for, went_on_for=went_on_for or 0)
     config, job_id, node = load_config(), os.environ["SLURM_JOB_ID"], os.environ["SLURMD_NODENAME"]
@@ -45,7 +45,7 @@ def hold_own_job(script_socket: str, ran_for: float, went_on_for: float | None) 
 
 
 def _is_cancelled_within(seconds: float, script_socket: str) -> bool:
-    """Sleep, but only until Slurm ends this run, by a requeue or otherwise."""
+    """Sleep, but return True as soon as Slurm ends this run, by a requeue or otherwise."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError), StepDaemon(script_socket) as daemon:
@@ -92,7 +92,7 @@ class Hold:
         )
 
     def _look(self) -> list[Job]:
-        """Return the job's components, or none on an error. Raise Over once this run is."""
+        """Return the job's components, or none on an error. Raise Over if this run has ended."""
         try:
             jobs = self._slurm.components(self._id)
             if not jobs or jobs[0].preempted:

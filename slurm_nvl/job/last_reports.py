@@ -16,7 +16,7 @@ _GLANCE = 0.01
 
 
 def wait_for_srun(job: str, step_sockets: list[str]) -> None:
-    """This delays nothing, as the node waits for those steps in any case."""
+    """Wait until srun or the steps have gone. The node waits for those steps in any case."""
     sruns = _sruns_of(job)
     # A shell or launcher that has outlived the script would go on to its next command.
     if any(parent not in sruns and _is_mine(parent) for parent in sruns.values()):
@@ -36,7 +36,7 @@ def _is_mine(pid: str) -> bool:
 
 
 def _sruns_of(job: str) -> dict[str, str]:
-    """The process id of each, with its parent's."""
+    """Return the process id of each srun of the job, mapped to its parent's."""
     found = {}
     for pid in filter(_is_mine, filter(str.isdigit, os.listdir("/proc"))):
         with contextlib.suppress(OSError):

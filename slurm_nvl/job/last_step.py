@@ -89,7 +89,7 @@ class LastStep:
         return max(later, key=lambda step: step.ended or 0, default=last)
 
     def _accounted(self, record: ExitRecord, run_began: float) -> list[PastStep]:
-        """Ask until accounting has caught up, which it usually has at the first time of asking."""
+        """Return the run's steps once accounting has caught up, which is usually at once."""
         # Slurm 24.11 numbers each run's steps from 0. When a node that was cut off is back, the
         # kill of the old run's tasks there is booked to the new run's step of the same number.
         trust_kills, began = self._first_run or record.swapped, time.monotonic()
@@ -114,9 +114,10 @@ class LastStep:
         return _LAG if lacks_the_failure else 0
 
     def _from_notes(self, record: ExitRecord) -> list[PastStep]:
-        """A first run's first step leaves no note, as the controller's status is then its own."""
+        """Return the last step, from its note, on a site with no accounting."""
         if note := self._read_note():
             return [note]
+        # A first run's first step leaves no note, as the controller's status is then its own.
         if self._first_run and record.a_step_failed and not record.swapped:
             return [PastStep(0, True, os.stat(self._spool).st_mtime)]  # when a socket last went
         return []
@@ -129,7 +130,7 @@ class LastStep:
 
 
 def _open_own(path: str, flags: int) -> int:
-    """Anyone may have made a file of that name first."""
+    """Open a file only if it is this user's own, as anyone may have made one of that name."""
     descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
     found = os.fstat(descriptor)
     if (found.st_uid, found.st_nlink) != (os.getuid(), 1):

@@ -27,7 +27,7 @@ _ON_EACH_NODE = (
 
 @dataclass(frozen=True)
 class StepRequest:
-    """Each count is 0 if it was not given."""
+    """The step that nvl-srun was asked for. Each count is 0 if it was not given."""
 
     srun: str  # the path of the real one
     options: Sequence[str]  # as typed, but for the counts and the name
@@ -39,7 +39,7 @@ class StepRequest:
     reads_input: bool = True  # srun passes on its own standard input
 
     def shape(self, working: int, jobs_tasks_per_node: int) -> tuple[int, int]:
-        """The step's nodes, and its tasks on each. It has the first ranks."""
+        """Return the step's node count and tasks per node. It runs on the first ranks."""
         if self.nodes > working:
             raise UsageError(
                 f"--nodes is {self.nodes}, and the job has {working} beside its standbys: "
@@ -67,7 +67,7 @@ class Launcher:
     def step(
         self, nodes: Sequence[str], each: int, attempt: int
     ) -> tuple[list[str], dict[str, str]]:
-        """Task i goes to line i of the host file."""
+        """Write the host file, whose line i gets task i, and return srun's words and variables."""
         request = self._request
         os.ftruncate(self._hosts, 0)
         os.pwrite(self._hosts, "".join(f"{node}\n" * each for node in nodes).encode(), 0)
@@ -86,7 +86,7 @@ class Launcher:
         return words, self._environment | variables
 
     def warm_up(self, standbys: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-        """A node's Prolog runs before its first step, and may be what puts it in an IMEX domain."""
+        """Return a step that runs the standbys' Prolog, which may put them in an IMEX domain."""
         count = len(standbys)
         sizes = [f"--nodelist={fold(standbys)}", f"--nodes={count}", f"--ntasks={count}"]
         quiet = ["--overlap", "--quiet", "--input=none", "--output=none", "--mpi=none"]

@@ -45,7 +45,7 @@ def main() -> None:
 
 
 def _own_processes() -> dict[int, dict[str, str]]:
-    """Those of the job's other steps on this node, each with its variables."""
+    """Return the processes of the job's other steps on this node, each with its variables."""
     own, found = os.environ, dict[int, dict[str, str]]()
     for pid in processes.all_ids():
         variables = processes.environment_of(pid)
@@ -96,7 +96,7 @@ def _sample(pid: int) -> _Sample:
 
 
 def _ras_report(address: str) -> str:
-    """As much as comes in time. NCCL 2.24 and later give one, for the whole job."""
+    """Return as much of NCCL's report on the whole job as comes in time. It needs NCCL 2.24."""
     host, _, port = address.rpartition(":")
     said, deadline = b"", time.monotonic() + _RAS_TIME
     with (

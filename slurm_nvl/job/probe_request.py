@@ -30,7 +30,7 @@ class Delivery(Protocol):
     def still_probing(self) -> bool:
         """Whether this node's watcher has taken it, and has not answered until just now.
 
-        Only this node's answer can be seen. What has made it late has probably held up the others.
+        Only this node's answer can be seen. What has made it late has probably delayed the others.
         """
 
     def renew(self) -> None:
@@ -42,9 +42,8 @@ class Delivery(Protocol):
 class Broadcast:
     """A Delivery by sbcast. It runs in the background, as a dead node keeps it for ten seconds.
 
-    One that is refused at once, as by a node with no watcher, is given up. One that has waited in
-    vain is sent again: the controller takes as long to miss that node, and the job must not end
-    before it has.
+    A request that is refused at once, as by a node with no watcher, is given up. One that times out
+    is sent again: the controller takes as long to miss that node, and the job must not end sooner.
     """
 
     def __init__(self, slurm: OwnJob, jobs: Sequence[Job]) -> None:

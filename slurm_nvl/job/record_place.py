@@ -21,10 +21,11 @@ def beside_output(job_id: str, output_folder: Path) -> Path:
 
 
 def in_home(job_id: str, output_folder: Path, user: str | int) -> Path | None:
-    """None for a user with no home. Clusters may share one, so the name has more than the id."""
+    """Return the record's path in the user's home, or None if the user has no home."""
     try:
         home = (pwd.getpwnam(user) if isinstance(user, str) else pwd.getpwuid(user)).pw_dir
     except KeyError:
         return None
+    # Clusters may share a home, so the name has more than the job's id.
     name = f"{job_id}-{zlib.crc32(os.fsencode(output_folder)):08x}.json"
     return Path(home, _IN_HOME, name) if os.path.isdir(home) else None

@@ -32,7 +32,7 @@ class Tail:
         self._unfinished = b""
 
     def read(self) -> tuple[list[bytes], bool]:
-        """Whole lines, then any unfinished one that has grown; and whether some were skipped."""
+        """Return the new lines, even an unfinished one that grew, and whether any were skipped."""
         size = os.fstat(self._descriptor).st_size
         if size < self._offset:  # it has been cut short
             self._offset, self._unfinished = 0, b""
@@ -60,7 +60,7 @@ class Signs:
         self.missed_some = False  # at the last look, so a sign may have been among them
 
     def look(self) -> int:
-        """How many have come since the last look. Raises UsageError if the pattern is too slow."""
+        """Return the number of new signs. Raise UsageError if the pattern is too slow."""
         beat, before = _modified(self._heartbeat), self._beat
         self._beat = beat or before
         count, self.missed_some = int(self._beat != before), False
@@ -77,7 +77,7 @@ class Signs:
 
 
 def tails_of(paths: Sequence[str]) -> Iterator[Tail]:
-    """One for each file, however many of the paths lead to it."""
+    """Yield a Tail for each regular file, however many of the paths lead to it."""
     seen = set()
     for path in paths:
         with contextlib.suppress(OSError):
@@ -88,7 +88,7 @@ def tails_of(paths: Sequence[str]) -> Iterator[Tail]:
 
 
 def _modified(path: str) -> int:
-    """It is opened, as NFS would otherwise answer from its cache. 0 if there is no such file."""
+    """Return a file's time of change, or 0. It is opened, or NFS would answer from its cache."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError:

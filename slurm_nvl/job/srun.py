@@ -19,7 +19,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Signals:
-    """From its making on, the signals that matter are taken one by one, and interrupt nothing."""
+    """Blocks the signals that matter, so that they are taken one by one and interrupt nothing."""
 
     def __init__(self) -> None:
         self.usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
@@ -27,7 +27,7 @@ class Signals:
         self.ending = 0  # the signal that has told the supervisor to end, if any has
 
     def sleep(self, seconds: float) -> None:
-        """While no srun runs. The daemon's SIGURG cuts it short."""
+        """Sleep while no srun runs, noting any signal to end. The daemon's SIGURG cuts it short."""
         taken = signal.sigtimedwait(_AWAITED, max(seconds, 0))
         if taken and taken.si_signo in {*_ENDING, signal.SIGINT}:
             self.ending = taken.si_signo
@@ -60,7 +60,7 @@ class Srun:
             raise SlurmError(f"cannot run {command[0]}: {error.strerror}") from None
 
     def wait(self, seconds: float) -> int | None:
-        """Its return code, or None after so long or at the daemon's SIGURG."""
+        """Forward signals, and return srun's code, or None after `seconds` or at SIGURG."""
         deadline = time.monotonic() + seconds
         while (code := self._process.poll()) is None:
             taken = signal.sigtimedwait(_AWAITED, max(deadline - time.monotonic(), 0))
@@ -76,7 +76,7 @@ class Srun:
         return code
 
     def end(self, seconds: float) -> int:
-        """Have it kill its tasks. It would wait half a minute for a node that does not answer."""
+        """Have srun kill its tasks, and kill it after `seconds`: it waits 30 s for a dead node."""
         self._process.terminate()
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:

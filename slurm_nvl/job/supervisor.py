@@ -42,7 +42,7 @@ _Answer = TypeVar("_Answer")
 
 
 def supervise(asked: Callable[[], StepRequest], environment: Mapping[str, str]) -> int | None:
-    """Gives srun's return code, or None if the job has no standbys and nothing was run."""
+    """Run the step, and return srun's code. None if the job has no standbys, and nothing ran."""
     config = load_config()
     drop_owners_settings()
     slurm = OwnJob(config.daemon.command_timeout, config.daemon.wake_port)
@@ -89,7 +89,7 @@ class _Supervisor:
         self._mark = failed_step_mark(job.id, environment.get("SLURM_RESTART_COUNT", "0"))
 
     def run(self) -> int:
-        """Until it has succeeded, a mark tells the script's TaskEpilog that the work has not."""
+        """Run the step. Until it succeeds, a file tells the script's TaskEpilog that it has not."""
         if self._job.batch:
             with contextlib.suppress(OSError):
                 os.close(os.open(self._mark, os.O_CREAT | os.O_EXCL, 0o600))
@@ -151,7 +151,7 @@ class _Supervisor:
         return same_run and not self._signals.ending
 
     def _look(self) -> bool:
-        """False on an error."""
+        """Read the job anew, and return False on an error."""
         try:
             self._job = self._slurm.job(self._job.id) or replace(self._job, state="UNKNOWN")
         except SlurmError:
@@ -190,7 +190,7 @@ class _Supervisor:
         return bool(hit) and not checkpointing
 
     def _was_for_a_node(self, code: int, nodes: Collection[str], ran_for: float) -> bool:
-        """Whether the step is to run again."""
+        """Return whether the step ended because of a node, and so is to run again."""
         self._look_patiently()
 
         def is_hit() -> bool:
@@ -246,7 +246,7 @@ class _Supervisor:
             self._look()
 
     def _give_up(self, said: str) -> int:
-        """The daemon requeues it in its racks. With no daemon, it is requeued as Slurm would."""
+        """Wait for the daemon to requeue the job in its racks, or else do it as Slurm would."""
         if not self._job.requeueable:
             raise NvlError(f"{said}: submit the job again")
         _say(f"{said}, so the job is to be requeued")

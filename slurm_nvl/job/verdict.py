@@ -61,7 +61,7 @@ class VerdictWait:
     def for_a_step(
         self, job: Job, ran_for: float, look: Callable[[], Sequence[Job]]
     ) -> Generator[float, None, Move]:
-        """Wait for nvl-srun, which can start a step again even if its job cannot be requeued."""
+        """Yield the pauses for nvl-srun, which can rerun a step even if no requeue is allowed."""
         restartable = not (self._config.daemon.observe_only or job.preempted)
         return self.pauses(JobEnd(Stage.RUNNING, Exit.FAILED, ran_for, restartable), [job], look)
 
@@ -74,9 +74,8 @@ class VerdictWait:
         """
         self._jobs, grace = jobs, self._config.recovery.fault_grace
         if self._died is Died.SCRIPT and jobs[0].failing:
-            self._own_comment = jobs[
-                0
-            ].own_comment  # its watchdog may be too late to take that back
+            # Its watchdog has tagged it, and may be too late to take the tag back.
+            self._own_comment = jobs[0].own_comment
         try:
             while True:
                 end = self._up_to_date(end)
@@ -120,8 +119,8 @@ class VerdictWait:
         return False
 
     def _ask_for_probes(self) -> None:
-        # Or the daemon would swap a node for a job that has nothing to run, and on some releases
-        # would not requeue a heterogeneous one.
+        # Without the tag, the daemon would swap a node for a job that has nothing to run, and on
+        # some releases would not requeue a heterogeneous one.
         if self._died is Died.SCRIPT and (self._jobs[0].has_standbys or self._jobs[0].het_leader):
             with contextlib.suppress(SlurmError):
                 self._say_what_has_died()
@@ -154,7 +153,7 @@ class VerdictWait:
         return Verdict.IN_TROUBLE if troubled or unsettled else Verdict.SOUND
 
     def _nodes_in_trouble(self) -> list[Node]:
-        """Ask about those that are known to be in doubt, and about all only if none of those is."""
+        """Return the nodes in trouble. All are asked about only if those in doubt are sound."""
         request = self._request
         on_its_way = request and request.unsettled and not request.delivered
         unreached = request.unreached if request and on_its_way else ()
@@ -176,13 +175,13 @@ class VerdictWait:
         return [node for node in nodes if in_trouble(node, self._config)]
 
     def _say_what_has_died(self) -> None:
-        """The daemon leaves a silent or retiring node's job alone while it seems to be working."""
+        """Tag the job as dead, or the daemon would leave it alone on a silent or retiring node."""
         job = self._jobs[0]
         self._own_comment = self._slurm.tag(job, Death(job.started, self._died))
         self._has_said_so = True
 
     def _say_that_it_is_failing(self, request: Delivery) -> None:
-        """So the daemon need not wait out the silence of a node whose machine has gone."""
+        """Tag the job if a node missed the request, so the daemon need not wait out its silence."""
         job, nodes = self._jobs[0], sum(len(each.nodes) for each in self._jobs)
         kept_waiting = request.unsettled and not request.delivered
         # Where every node refuses it, the site has no watchers.

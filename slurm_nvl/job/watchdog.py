@@ -35,7 +35,7 @@ from slurm_nvl.slurm.own_job import Folders, OwnJob
 
 _LOOK, _RETRY = 1, 10  # seconds
 _GLANCES = 10  # in each look, for a failed step
-_HELD_UP = 5  # seconds. A look or a write that takes longer shows that storage has stalled
+_TOO_SLOW = 5  # seconds. A look or a write that takes longer shows that storage has stalled
 _RECORD_EVERY = 60  # seconds
 _LAST_MINUTES = 120  # seconds before the time limit, in which a restart would gain nothing
 _MOST_STALLS = 20  # that the record keeps
@@ -58,7 +58,7 @@ class Watchdog:
         self._said: set[Cause | Notice] = set()  # what it has asked for since the last progress
         self._stall: Stall | None = None  # likewise
         self._recorded = 0.0
-        self._has_flags = True  # so has a job whose flags are wrong
+        self._has_flags = True  # also if its flags are wrong
         with contextlib.suppress(UsageError):
             self._has_flags = script.asked_for(Path("/")) != Watch()
 
@@ -70,7 +70,7 @@ class Watchdog:
             self._failed_step.withdraw()
 
     def _await_folders(self) -> Folders | None:
-        """None if the script ends first."""
+        """Return the job's folders once it is due to be watched, or None if the script ends."""
         due = 0 if self._has_flags else self._script.began + self._config.stalls.learn_after
         while self._script.runs:
             if time.monotonic() >= due:
@@ -81,7 +81,7 @@ class Watchdog:
         return None
 
     def _sleep(self, seconds: float) -> None:
-        """Look for a failed step meanwhile, of which the daemon must learn at once."""
+        """Sleep, and look meanwhile for a failed step, of which the daemon must learn at once."""
         glances = _GLANCES if self._script.spans_nodes else 1
         for _ in range(glances):
             time.sleep(seconds / glances)
@@ -129,14 +129,14 @@ class Watchdog:
         if self._progress.has_stalled(now):
             with contextlib.suppress(SlurmError):
                 self._stalled()
-            self._progress.excuse(time.monotonic())  # so it is looked into once a stall time
+            self._progress.excuse(time.monotonic())  # so it is examined once in each stall time
         elif self._progress.is_unusually_quiet(now) and Notice.QUIET not in self._said:
             self._ask(Notice.QUIET)
         if now > self._recorded + _RECORD_EVERY and self._script.runs:
             self._record_the_rhythm()
 
     def _look(self, after: float = 0) -> bool:
-        """Whether the job has shown progress, or has an excuse."""
+        """Sleep `after` seconds, then return whether the job shows progress or has an excuse."""
         began = time.monotonic()
         if after:
             self._sleep(after)
@@ -145,7 +145,7 @@ class Watchdog:
         except OSError:
             count, unsure = 0, True
         now = time.monotonic()
-        if excused := unsure or self._script.is_suspended or now - began > _HELD_UP:
+        if excused := unsure or self._script.is_suspended or now - began > _TOO_SLOW:
             self._progress.excuse(now)
         if count:
             self._progress.saw(now, count)
@@ -176,7 +176,7 @@ class Watchdog:
         heading = f"Job {job.handle} had shown no progress for {span(quiet_for)} at {time.ctime()}."
         try:
             self._save_evidence(stall, heading, finding, found)
-            on_storage = finding.storage or time.monotonic() - began > _HELD_UP
+            on_storage = finding.storage or time.monotonic() - began > _TOO_SLOW
         except FileError:
             on_storage = True  # a full disk silences a job that works
         if self._look():
@@ -191,7 +191,7 @@ class Watchdog:
             self._stall = stall
 
     def _save_evidence(self, stall: Stall, heading: str, finding: Finding, found: Evidence) -> None:
-        """Raise FileError if the disk of the job's output cannot be written to."""
+        """Save the evidence. Raise FileError if the disk of the job's output cannot be written."""
         if self._has_flags and self._path:
             evidence.save(self._path.with_name(stall.evidence), heading, finding, found)
             return
@@ -205,7 +205,7 @@ class Watchdog:
         evidence.tell(self._script.outputs, f"{heading}{where}")
 
     def _is_excused(self, job: Job) -> bool:
-        """It is suspended, is ending, checkpoints at a signal, or is being dealt with already."""
+        """Whether the job is suspended, ending, checkpointing, or being dealt with already."""
         now, node = time.time(), self._script.variables.get("SLURMD_NODENAME")
         if job.state != "RUNNING" or job.preempted or job.batch_host not in ("", node):
             return True
@@ -224,7 +224,7 @@ class Watchdog:
         return stall
 
     def _ask(self, kind: Cause | Notice, node: str = "") -> bool:
-        """Another tag in the job's Comment comes first."""
+        """Put a request in the job's Comment, and return True, unless a graver tag is there."""
         if kind in self._said and kind != Cause.STALL:
             return True
         self._said.add(kind)
@@ -237,7 +237,7 @@ class Watchdog:
         return False
 
     def _withdraw(self) -> None:
-        """Not once a swap has begun, whose new step may be what shows the progress."""
+        """Withdraw a stall's request, unless a swap has begun: the progress may be its step's."""
         with contextlib.suppress(SlurmError):
             job = self._slurm.job(self._script.job_id)
             if job and job.request and job.request.kind == Cause.STALL and not job.swaps.leaving:

@@ -46,7 +46,7 @@ class WatchedScript:
         return processes.stat_of(self._pid)[:1] == ["T"]
 
     def asked_for(self, work_folder: Path) -> Watch:
-        """Raises UsageError."""
+        """Return how the job asks to be watched. Raise UsageError if a hint is wrong."""
         found = Watch.of(self._wrapped() or self._written() | watch.from_variables(self.variables))
         path = found.heartbeat.replace("%j", self.job_id)
         return found._replace(heartbeat=path and str(work_folder / path))
