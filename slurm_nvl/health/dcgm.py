@@ -1,7 +1,7 @@
 """What ``dcgmi health -c`` prints, as a signal for each incident.
 
 Its table has a row for each entity and, below that, for each of the entity's systems. The rows
-under a system hold that system's incidents, joined by commas and then wrapped.
+under a system list that system's incidents, joined by commas and then wrapped.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ def _systems(text: str) -> list[tuple[str, str]]:
 
 
 def _name_of(incident: str) -> str | None:
-    """None leaves the node suspect. So does a grave Xid: only the log knows if it was repaired."""
+    """Name an incident's signal, or return None, which leaves the node suspect."""
     if asked := _ACTION.search(incident):
         action = action_named(asked[2], int(asked[1]))
         return action.in_dcgm if action else None
@@ -75,4 +75,5 @@ def _name_of(incident: str) -> str | None:
     if xid and Signal(f"xid-{xid[1]}", "").outcome({}) == HEALTHY:
         return "dcgm-harmless-xid"
     name = next((name for name, words in _KNOWN.items() if re.search(words, incident)), None)
+    # A grave Xid gets None too, as only the kernel log knows whether it was repaired.
     return None if xid and name != "dcgm-gpu-lost" else name

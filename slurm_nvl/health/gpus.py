@@ -45,7 +45,7 @@ class Gpus:
 
 
 def read_gpus(text: str, expected: int | None) -> Gpus:
-    """`expected` is the number of GPUs. With None, neither GPUs nor a fabric are expected."""
+    """Parse the XML. `expected` is the GPU count; with None, no GPU or fabric is expected."""
     try:
         # From the root on, which leaves out the document type and any entities that it declares.
         body = text[text.index("<nvidia_smi_log") : text.rindex("</nvidia_smi_log>")]
@@ -98,14 +98,14 @@ def _value_as_printed(gpu: ElementTree.Element, path: str) -> str:
 
 
 def _value(gpu: ElementTree.Element, path: str) -> str:
-    """Empty if the board has no such thing, or it could not be read."""
+    """Return a field's text, or "" if the board has no such thing or it could not be read."""
     text = _value_as_printed(gpu, path)
     unknown = text.lower() in _NOT_GIVEN or _NOT_READ.search(text) or "requires reset" in text
     return "" if unknown else text
 
 
 def _memory(gpu: ElementTree.Element, name: str) -> Iterator[Signal]:
-    """Counts since the last reset. The lifetime counts include errors that were repaired."""
+    """Yield memory faults. Counts are since the last reset, as lifetime ones include repairs."""
     tags = [each.tag for each in gpu.iterfind("ecc_errors/volatile/*") if "uncorrect" in each.tag]
     counts = [_value(gpu, f"ecc_errors/volatile/{tag}") or "0" for tag in tags]
     if not all(re.fullmatch("[0-9]{1,20}", count) for count in counts):
@@ -122,7 +122,7 @@ def _memory(gpu: ElementTree.Element, name: str) -> Iterator[Signal]:
 
 
 def _recovery(gpu: ElementTree.Element, name: str, values: str) -> Iterator[Signal]:
-    """Drivers that have no recovery action have two flags in its place."""
+    """Yield the recovery action that the GPU asks for. Older drivers have two flags instead."""
     words = _value(gpu, "gpu_recovery_action") or "None"
     action = action_named(words)
     reset = _value(gpu, "gpu_reset_status/reset_required").lower() == "yes"
@@ -137,7 +137,7 @@ def _recovery(gpu: ElementTree.Element, name: str, values: str) -> Iterator[Sign
 
 
 def _heat(gpu: ElementTree.Element, name: str) -> Iterator[Signal]:
-    """The reasons are "event" reasons or, in earlier drivers, "throttle" reasons."""
+    """Yield a signal for a thermal "event" reason, or "throttle" reason in earlier drivers."""
     reasons = (each for each in gpu.iterfind("*/*") if each.tag.endswith("_thermal_slowdown"))
     if any((each.text or "").strip().lower() == "active" for each in reasons):
         yield Signal("gpu-hot", f"{name} is slowed down by heat")

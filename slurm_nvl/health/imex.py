@@ -31,7 +31,7 @@ class _Domain:
         self.connections = dict(zip(heading.split(), cells, strict=False))  # of this node
 
     def cut_off(self) -> bool:
-        """Both ends see a bad connection, so the smaller side is blamed."""
+        """Whether this node is on the smaller side of a split. Both ends see a bad connection."""
         ready = [n for n in self.connections if n != self.own and self.statuses.get(n) == "READY"]
         reached = sum(self.connections[number] == _CONNECTED for number in ready)
         return 2 * (reached + 1) <= len(ready) + 1
@@ -42,7 +42,7 @@ def is_stopped(text: str) -> bool:
 
 
 def read_imex(text: str, busy: bool, spans_nodes: bool | None = None) -> Iterator[Signal]:
-    """Where it is not known whether a job spans nodes, a domain of one node says that none does."""
+    """Yield IMEX's signal. With `spans_nodes` unknown, a one-node domain means one-node jobs."""
     domain = _Domain(text)
     if spans_nodes is None:
         spans_nodes = len(domain.statuses) != 1

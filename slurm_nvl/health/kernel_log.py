@@ -29,14 +29,14 @@ class Reading:
 
 
 class KernelLog:
-    """`position` is where the last reading stopped, as text that a later run can go on from."""
+    """A kernel log. `position` is where the last reading stopped, as text for a later run."""
 
     def __init__(self, path: Path, position: str = "") -> None:
         self.path, self.position = path, position
         self._device: int | None = None
 
     def read(self, to_the_end: bool = False) -> Reading:
-        """What is new. Unless `to_the_end`, an unfinished last line is left for next time."""
+        """Read what is new. Unless `to_the_end`, an unfinished last line is left for next time."""
         reading, rest = Reading(), b""
         with file_errors(self.path, "read"):
             for chunk in self._chunks(to_the_end):
@@ -61,7 +61,7 @@ class KernelLog:
         return self._whole() if to_the_end else self._appended()
 
     def _records(self, device: int) -> Iterator[bytes]:
-        """The kernel gives one record a read, and numbers them from the boot on."""
+        """Yield the device's new records. The kernel gives one a read, numbered from the boot."""
         last = int(self.position) if self.position.isdigit() else -1
         while True:
             try:
@@ -124,7 +124,7 @@ def _scan(data: bytes, end: int, reading: Reading) -> None:
 
 
 def _lines_with(word: bytes, data: bytes, start: int, end: int) -> Iterator[tuple[str, int]]:
-    """Each such line and where it ends. No other line is decoded, or even split off."""
+    """Yield each line with `word`, and its end. No other line is decoded, or even split off."""
     while (at := data.find(word, start, end)) >= 0:
         first = max(start, data.rfind(b"\n", start, at) + 1)
         first = max(first, data.rfind(b"\r", first, at) + 1)

@@ -22,7 +22,7 @@ def _by_gpu(text: str) -> dict[str, str]:
 
 
 def nvlink_state(text: str, starting: bool = False) -> Iterator[Signal]:
-    """``nvidia-smi nvlink -s``, for GB200 and GB300 only: other boards have idle links.
+    """Read ``nvidia-smi nvlink -s``, for GB200 and GB300 only: other boards have idle links.
 
     While the fabric is `starting`, as after a boot, a GPU may have no link up yet.
     """
@@ -42,7 +42,7 @@ def nvlink_state(text: str, starting: bool = False) -> Iterator[Signal]:
 
 
 def nvlink_recoveries(text: str, links: dict[str, list[int]], now: int) -> Iterator[Signal]:
-    """``nvidia-smi nvlink -e``. A link is reported once its count of recoveries has risen twice.
+    """Read ``nvidia-smi nvlink -e``, and report each link whose recoveries have risen twice.
 
     `links` is updated: for each link, its count and then the times of its last two rises.
     """
@@ -65,7 +65,7 @@ def nvlink_recoveries(text: str, links: dict[str, list[int]], now: int) -> Itera
 
 
 def infiniband(text: str, expected: int, were_active: list[str]) -> Iterator[Signal]:
-    """Each port's state file, as ``grep -H`` prints it. A port that was never up is not in use."""
+    """Read the ports' states, as ``grep -H`` prints them. A port that was never up is unused."""
     found = re.findall(r"/([^/\n]+)/ports/(\d+)/state:\d+: (\w+)", text)
     active = [f"{card}:{port}" for card, port, state in found if state == "ACTIVE"]
     if len(active) < expected:

@@ -95,7 +95,7 @@ def imex_is_stopped(results: dict[str, Result]) -> bool:
 
 
 def _script(name: str, result: Result) -> Iterator[Signal]:
-    """Status 1 is how NHC fails a node. Any other may be the script's own trouble."""
+    """Yield a script's signal. Status 1 fails the node, as in NHC; others may be its own fault."""
     last = (result.output.strip() or result.errors.strip()).rpartition("\n")[2][:100]
     if result.status == 1:
         yield Signal(name, f"{name}: {last or 'it failed'}")

@@ -26,7 +26,7 @@ _RESET = re.compile("((gpu|bus|node|os|system) )?(reset|reboot)( required)?|pf f
 
 
 def action_named(name: str, number: int | None = None) -> RecoveryAction | None:
-    """Names differ between tools and driver releases, so the number stands in for a new one."""
+    """Return the action by its name, or else its number, as tools and drivers differ in names."""
     words = " ".join(name.lower().replace("_", " ").split())
     if _RESET.fullmatch(words):
         return RESET

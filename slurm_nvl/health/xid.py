@@ -22,7 +22,7 @@ _EVENT = re.compile(
     r"NVRM: Xid \((?:PCI: ?)?[0-9a-fA-F]+:[0-9a-fA-F:.]{4,}[^)\[]*\): *(\d{1,4})\b(.*)"
 )
 _PROCESS = re.compile(r"\[\d+]")
-# These are matched as a whole, because the process name before them can hold any word.
+# These are matched as a whole, because the process name before them can contain any word.
 _LINK = re.compile(r"\b(Fatal|Nonfatal)\s+XC\d+\s+i\d+\s+Link\s+-?\d+\s*\(\s*(0x[0-9a-fA-F]+)")
 _OLDER_LINK = re.compile(
     r"NVLink: (?:failed to train link|fatal error detected on link \d+ ?(\([^)]*\))?)", re.I
