@@ -17,7 +17,7 @@ USES = ("busy", "free", "spare", "lent", "fenced", "reserved", "drained")
 
 
 def retiring_nodes(snapshot: Snapshot) -> dict[str, str]:
-    """Why each is retiring, whether or not the daemon has drained it yet."""
+    """Return why each retiring node retires, whether or not the daemon has drained it yet."""
     found = {}
     for node in snapshot.nodes.values():
         if node.retiring:
@@ -28,13 +28,13 @@ def retiring_nodes(snapshot: Snapshot) -> dict[str, str]:
 
 
 def standbys(snapshot: Snapshot) -> dict[str, list[str]]:
-    """Those that each running job has left, if it started with any."""
+    """Return the remaining standbys of each running job that started with any."""
     jobs = (job for job in snapshot.jobs.values() if job.has_standbys)
     return {job.handle: lineup_of(job, snapshot).standbys for job in jobs}
 
 
 def swapping_jobs(snapshot: Snapshot) -> dict[str, tuple[str, ...]]:
-    """With the nodes that each is leaving."""
+    """Return the nodes that each job in a swap is leaving."""
     jobs = (job for job in snapshot.jobs.values() if job.has_standbys)
     return {job.handle: job.swaps.leaving for job in jobs if job.swaps.leaving}
 
@@ -71,10 +71,10 @@ class Overview:
 
 
 def rack_uses(snapshot: Snapshot, config: Config) -> tuple[RackUse, ...]:
-    """The managed racks."""
-    held = snapshot.reservations
-    fenced = {n for fence in (*held.fences.values(), *held.moves.values()) for n in fence.nodes}
-    reserved = held.site_nodes(snapshot.now, snapshot.now)
+    """Return what each node of the managed racks is used for."""
+    booked = snapshot.reservations
+    fenced = {n for fence in (*booked.fences.values(), *booked.moves.values()) for n in fence.nodes}
+    reserved = booked.site_nodes(snapshot.now, snapshot.now)
 
     def use(name: str) -> str:
         node, jobs = snapshot.nodes[name], snapshot.occupants.get(name)
@@ -83,11 +83,11 @@ def rack_uses(snapshot: Snapshot, config: Config) -> tuple[RackUse, ...]:
         if not (node.healthy or (node.in_service and "powering_up" in node.states)):
             return "drained"
         if jobs or node.completing or node.busy:
-            lent = jobs and name in held.spare_nodes and all(is_borrower(j, config) for j in jobs)
+            lent = jobs and name in booked.spare_nodes and all(is_borrower(j, config) for j in jobs)
             return "lent" if lent else "busy"
         if name in fenced:
             return "fenced"
-        if name in held.spare_nodes:
+        if name in booked.spare_nodes:
             return "spare"
         return "reserved" if name in reserved or node.reserved else "free"
 

@@ -34,7 +34,7 @@ def _rhythm(record: ProgressRecord, now: float) -> Iterator[str]:
             )
     if record.last_progress:
         yield (
-            f"At the last look, {span(now - record.written)} ago, it had shown none for "
+            f"When last checked, {span(now - record.written)} ago, it had shown no progress for "
             f"{span(record.written - record.last_progress)}."
         )
     if record.restarts_after:

@@ -115,8 +115,8 @@ def _past_swaps(job: Job, snapshot: Snapshot) -> Iterator[str]:
 
 
 def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Iterator[str]:
-    held = snapshot.reservations
-    fence = held.fences.get(job.id) or held.moves.get(job.id)
+    booked = snapshot.reservations
+    fence = booked.fences.get(job.id) or booked.moves.get(job.id)
     if fence and fence.serves:
         doing = "Jobs are being moved for it" if fence.serves == job.id else "It is being moved"
         yield f"{doing}, and it will start on {brief(fence.nodes)}."
@@ -132,11 +132,11 @@ def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Ite
         yield f"{next(known, 'It does not wait for nodes')} (Slurm says: {job.reason})."
     elif fence:
         return
-    elif snapshot.partitions_of(held.guarded_nodes & snapshot.nodes.keys()) & set(job.partitions):
+    elif snapshot.partitions_of(booked.guarded_nodes & snapshot.nodes.keys()) & set(job.partitions):
         yield "No job starts for the moment, so that one that is restarting keeps its quota."
     elif job.reservation:
         offered = job.reservation == SPARES
-        yield "It has been offered spares." if offered else "It waits for its reservation's nodes."
+        yield "It may start on idle spares." if offered else "It waits for its reservation's nodes."
     elif snapshot.hidden:
         unseen = " and ".join(snapshot.hidden)
         yield f"It waits for nodes. Slurm hides {unseen} from users, so no more can be said."
@@ -199,7 +199,7 @@ def _restarts(job: Job, snapshot: Snapshot, config: Config) -> Iterator[str]:
     if job.state == "PENDING" or is_borrower(job, config):
         return
     if config.daemon.observe_only or snapshot.reservations.pause is not None:
-        yield "slurm-nvl takes no action at present, so a failed node would cost it its racks."
+        yield "slurm-nvl is paused or only observing, so the job loses its racks if a node fails."
     elif exposure := survey(snapshot, config).unprotected.get(job.handle):
         yield f"If a node fails it does not restart in place, as {exposure}."
     elif not job.has_standbys:
