@@ -23,7 +23,7 @@ _FOLLOWED = ("REQUEUED", "RESIZING", "NODE_FAIL", "PREEMPTED")  # states that an
 
 
 class Assumed(NamedTuple):
-    """In seconds."""
+    """What the estimates assume of every job, in seconds."""
 
     checkpoint_interval: float
     restart_time: float
@@ -31,7 +31,7 @@ class Assumed(NamedTuple):
 
 @dataclass
 class JobTime:
-    """In seconds. `elapsed` is sacct's, which `productive` and `lost` add up to."""
+    """A job's time in seconds. `elapsed` is sacct's, which `productive` and `lost` add up to."""
 
     job: str
     user: str
@@ -56,7 +56,7 @@ class JobTime:
 
 
 class Costs:
-    """Runs that began before `since` count whole, as they do in sacct."""
+    """Adds up lost time. A run that began before the report's start counts whole, as in sacct."""
 
     def __init__(self, config: Config, assumed: Assumed, now: float) -> None:
         self._config, self._assumed, self._now = config, assumed, now
@@ -71,7 +71,7 @@ class Costs:
             self._add_incident(incident, None, None, JobTime(incident.job, "", incident.size))
 
     def add(self, runs: Iterable[Run], incidents: Sequence[PastIncident] | None) -> None:
-        """With no incidents from the journal, they are inferred from the runs."""
+        """Add the runs and their incidents, which are inferred from the runs if None."""
         by_job: dict[str, list[PastIncident]] = defaultdict(list)
         for incident in incidents or ():
             by_job[incident.job].append(incident)
@@ -97,7 +97,7 @@ class Costs:
         return max(0, (run.end or int(self._now)) - run.start)
 
     def _hold(self, run: Run) -> float:
-        """A job that fails by itself waits for a verdict on its nodes."""
+        """Estimate the seconds for which a run that failed by itself waited for a verdict."""
         if run.state != "FAILED" or self._config.daemon.observe_only:
             return 0
         return min(self._config.recovery.fault_grace, self._length(run) / 2)
@@ -163,7 +163,7 @@ class Costs:
             self._charge(time, "starting_up", min(self._assumed.restart_time, next_run))
 
     def _charge(self, time: JobTime, name: str, seconds: float) -> None:
-        """No estimate takes more than the job had."""
+        """Book lost seconds to a job and a class, but never more than the job had."""
         seconds = min(seconds, time.productive) if time.user else seconds
         if seconds > 0:
             time.lost_by_class[name] = time.lost_by_class.get(name, 0) + seconds
@@ -171,15 +171,16 @@ class Costs:
 
 
 def _is_the_restart(run: Run, incident: PastIncident) -> bool:
-    """A start is cut down to a whole second, so a quick restart can seem to precede the notice."""
+    """Whether the run is the one in which the job restarted after the incident."""
     if incident.outcome != RESTARTED or incident.ended is None:
         return False
     outlasts_it = not run.end or run.end > incident.ended
+    # A start is cut down to a whole second, so a quick restart can seem to precede the notice.
     return outlasts_it and incident.noticed <= run.start + 1
 
 
 def _across_resizes(runs: list[Run]) -> list[Run]:
-    """Accounting starts a row when a job loses a node, though its script runs on."""
+    """Join the rows that accounting starts when a job loses a node, as its script runs on."""
     joined: list[Run] = []
     for run in runs:
         resized = joined and joined[-1].state == "RESIZING"
@@ -188,6 +189,6 @@ def _across_resizes(runs: list[Run]) -> list[Run]:
 
 
 def expected_loss(worked: float, assumed: Assumed) -> float:
-    """All of it before the first checkpoint, and then half an interval."""
+    """Return the seconds of work lost: all before the first checkpoint, else half an interval."""
     interval = assumed.checkpoint_interval
     return max(0, worked) if worked < interval else interval / 2

@@ -47,7 +47,7 @@ def gather(config: Config, length: float, job: str, assumed: Assumed) -> Report:
             ) from None
         costs, has_accounting = Costs(config, assumed, now), False
         costs.add_without_accounting(incidents)
-        notes.append(f"Jobs' times and holds are left out, as {error}.")
+        notes.append(f"Jobs' run times and waits for health checks are left out, as {error}.")
     if has_accounting and (backlog := accounting_jam.backlog()) >= accounting_jam.LONG_BACKLOG:
         notes.append(
             f"Slurm's accounting is {backlog:,} records behind, so jobs' times may be out of date: "
@@ -59,7 +59,7 @@ def gather(config: Config, length: float, job: str, assumed: Assumed) -> Report:
             "listed: --job gives any one."
         )
     notes.append(
-        f"Estimates take a checkpoint every {span(assumed.checkpoint_interval)} and "
+        f"Estimates assume a checkpoint every {span(assumed.checkpoint_interval)} and "
         f"{span(assumed.restart_time)} to start up."
     )
     return Report(
@@ -68,13 +68,13 @@ def gather(config: Config, length: float, job: str, assumed: Assumed) -> Report:
 
 
 def _runs(since: float, job: str, everyones: bool) -> Iterator[Run]:
-    """A user gets their own jobs, unless they name another that Slurm shows them."""
+    """Return the runs to report on. A user gets their own, or a job they name that Slurm shows."""
     me = "" if everyones or job or not os.getuid() else pwd.getpwuid(os.getuid()).pw_name
     return read_runs(since, job, me)
 
 
 def _racks(config: Config) -> tuple[Rack, ...]:
-    """None while the controller is down, which costs only the map."""
+    """Return the racks, or none while the controller is down, which costs only the map."""
     try:
         return connect(config).topology().blocks
     except SlurmError:

@@ -34,7 +34,7 @@ _OVER_AFTER = 3600  # seconds after its last step, if none has closed it
 
 @dataclass
 class PastIncident:
-    """Times are in seconds since the epoch."""
+    """One incident as the report lists it. Times are in seconds since the epoch."""
 
     id: str
     job: str
@@ -59,13 +59,13 @@ class PastIncident:
 def from_journal(
     steps: Iterable[Step], stored: Mapping[str, StoredIncident], faults: Sequence[Fault], now: float
 ) -> list[PastIncident]:
-    """`faults` are in order of time. Moves, and failures that blamed no node, are left out."""
+    """Return the journal's incidents, less moves and failures that blamed no node."""
     grouped: dict[str, list[Step]] = defaultdict(list)
     for step in steps:
         if step.incident and not step.serves and step.outcome in ("done", "interrupted"):
             grouped[step.incident].append(step)
     by_node: dict[str, list[Fault]] = defaultdict(list)
-    for fault in faults:
+    for fault in faults:  # which must be in order of time
         by_node[fault.node].append(fault)
     seen: dict[str, set[Fault]] = defaultdict(set)
     found = (
@@ -76,7 +76,7 @@ def from_journal(
 
 
 def _joined(grouped: dict[str, list[Step]], faults: dict[str, list[Fault]]) -> list[list[Step]]:
-    """One fault has two ids if its job gets a fence only after its requeue, or a swap fails."""
+    """Join the ids of one fault: it has two if its fence follows its requeue, or a swap fails."""
     joined: list[list[Step]] = []
     latest: dict[str, list[Step]] = {}
     for name, steps in grouped.items():
@@ -113,7 +113,7 @@ def _cuts_swap_short(earlier: list[Step], later: list[Step]) -> bool:
 
 
 def _has_a_requeue(steps: list[Step]) -> bool:
-    """Ours, or one of Slurm's that we have fenced."""
+    """Whether the steps show a requeue: ours, or one of Slurm's that we have fenced."""
     return any(step.kind in ("Requeue", "SetFence", "DropFence") for step in steps)
 
 
@@ -123,7 +123,7 @@ def _lets_the_job_in(step: Step) -> bool:
 
 
 def _blamed(steps: list[Step]) -> set[str]:
-    """The nodes of a step that sets a fence are those that it holds."""
+    """Return the nodes that the steps blame. A SetFence's are left out, as it lists sound ones."""
     on_job = _on_the_job(steps)
     blaming = (step for step in on_job if step.code in _KIND_BY_CODE or step.kind == "Tell")
     return {node for step in blaming if step.kind != "SetFence" for node in expand(step.node)}
@@ -161,7 +161,7 @@ def _incident(
     seen: dict[str, set[Fault]],
     now: float,
 ) -> PastIncident | None:
-    """`seen` has the faults behind each job's earlier incidents, and gets those behind this one."""
+    """Build the incident, if it is reported. `seen` collects each job's faults as they are used."""
     on_job, (kind, outcome) = _on_the_job(steps), summary
     blames = any(s.code in _KIND_BY_CODE or (s.kind == "Tell" and s.node) for s in on_job)
     if kind in _UNREPORTED or not blames:
@@ -199,7 +199,7 @@ def _incident(
 
 
 def _only_lost_a_standby(steps: list[Step]) -> bool:
-    """Its work then went on undisturbed."""
+    """Whether the job lost only a standby, so that its work went on undisturbed."""
     codes = {step.code for step in steps if step.kind == "Mark"}
     return Code.STANDBY_LOST.value in codes and codes.isdisjoint(_KIND_BY_CODE)
 
@@ -236,15 +236,14 @@ def _times(steps: list[Step], outcome: str) -> tuple[float, float | None]:
 
 
 def from_runs(runs: Sequence[Run]) -> Iterator[PastIncident]:
-    """One job's. Accounting does not say why, or when the fault came."""
+    """Infer one job's incidents from its runs. Accounting has no fault's cause or time."""
     yield from _swaps_with_no_resize(runs)
     for before, after in pairwise(runs):
         old, new = Marks.parse(before.admin_comment), Marks.parse(after.admin_comment)
         left = sorted(set(expand(before.nodes)).difference(expand(after.nodes)))
         swapped = before.state == "RESIZING" and new.standby
-        ours = (
-            new.restarts > old.restarts or not after.end
-        )  # a running job has no comment there yet
+        # Accounting has no comment yet for a run that has not ended.
+        ours = new.restarts > old.restarts or not after.end
         if swapped or before.state == "NODE_FAIL" or (before.state == "REQUEUED" and ours):
             kind = Cause.NODE_FAULT.value if left else Cause.OWNER.value
             yield PastIncident(
@@ -262,7 +261,7 @@ def from_runs(runs: Sequence[Run]) -> Iterator[PastIncident]:
 
 
 def _swaps_with_no_resize(runs: Sequence[Run]) -> Iterator[PastIncident]:
-    """Only the job's marks tell of these, and accounting has those once the run is over."""
+    """Yield the swaps that only the job's marks show, which accounting has once the run is over."""
     kept = {each for run in runs for each in Marks.parse(run.admin_comment).swaps.kept}
     for at in sorted({at for _, at in kept}):
         yield PastIncident(

@@ -79,7 +79,7 @@ class Report:
         }
 
     def _faults(self) -> list[Record]:
-        """A fault that a whole rack has shared is one."""
+        """Return the period's faults. One that a whole rack has shared counts once."""
         blamed = {node for incident in self.costs.incidents for node in incident.nodes}
         found: list[Record] = []
         shared: dict[str, Record] = {}  # by rack: its latest
@@ -103,7 +103,7 @@ class Report:
         return score_nodes(self.records.signs, self.until, self.config.lemons, fleet)
 
     def _estimates(self, faults: list[Record]) -> Record:
-        """In node-hours. Stock Slurm is given a perfect health check, and room to restart."""
+        """Compare node-hours with stock Slurm, given a perfect health check and room to restart."""
         ours = stock = 0.0
         for incident in self.costs.incidents:
             if incident.kind == Cause.NODE_FAULT.value and incident.seconds is not None:

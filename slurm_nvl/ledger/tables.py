@@ -46,8 +46,8 @@ def summary(record: Record) -> Iterator[str]:
     )
     if guess["with_stock_slurm"]:
         yield (
-            f"After node faults, jobs spent {hours(guess['until_running_again'])} node-hours on "
-            f"running again. Stock Slurm would have taken {hours(guess['with_stock_slurm'])} "
+            f"After node faults, jobs spent {hours(guess['until_running_again'])} node-hours "
+            f"restarting. Stock Slurm would have taken {hours(guess['with_stock_slurm'])} "
             "(estimated), or more if they had lost their racks."
         )
     if guess["acting_would_have_saved"]:
@@ -58,7 +58,7 @@ def summary(record: Record) -> Iterator[str]:
 
 
 def tables(record: Record, most: int) -> Iterator[tuple[str, Rows]]:
-    """Those that have rows, each with at most so many."""
+    """Yield the title and rows of each table that has any. The long lists stop at `most` rows."""
     for title, heading, rows in _tables(record, most):
         if rows:
             yield title, [heading.split(","), *rows]
