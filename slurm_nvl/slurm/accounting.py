@@ -14,7 +14,7 @@ _FIELDS = "JobID,User,Partition,Start,End,State,NNodes,NodeList,AdminComment"
 
 
 class Run(NamedTuple):
-    """A requeue starts a new one, and so does a swap that gives a node back."""
+    """One run of a job. A requeue starts a new one, as does a swap that gives a node back."""
 
     job: str
     user: str
@@ -31,7 +31,7 @@ class Run(NamedTuple):
 
 
 def read_runs(since: float, job: str = "", user: str = "") -> Iterator[Run]:
-    """Those that this user may see. Raises SlurmError, as on a site with no slurmdbd."""
+    """Yield the runs that this user may see. Raise SlurmError if sacct fails (no slurmdbd)."""
     which = [f"--jobs={job}"] if job else [f"--user={user}" if user else "--allusers"]
     command = ["sacct", "-XDPn", "--noconvert", f"--starttime=uts{max(int(since), 1)}", *which]
     variables = {k: v for k, v in os.environ.items() if not k.startswith("SACCT_")}
@@ -55,7 +55,7 @@ def read_runs(since: float, job: str = "", user: str = "") -> Iterator[Run]:
 
 
 def _run(line: str) -> Run | None:
-    """None for a job that never started, or the rest of a site's comment of several lines."""
+    """Parse a row, or return None for a job that never started or a comment's further lines."""
     cells = line.rstrip("\n").split("|", 8)
     if len(cells) < 9:
         return None

@@ -21,7 +21,7 @@ _PATIENCE = 10  # seconds
 
 
 def backlog() -> int:
-    """The records that the controller has yet to get into the database, or 0 if it does not say."""
+    """Return how many records the controller has yet to send to slurmdbd, or 0 if unknown."""
     ((_, result),) = run_all({"sdiag": ["sdiag"]}, _PATIENCE)
     found = re.search(r"^DBD Agent queue size: *(\d+)", result.output, re.M)
     return int(found[1]) if found else 0

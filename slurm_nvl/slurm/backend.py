@@ -1,6 +1,6 @@
 """All that slurm-nvl asks of Slurm, in its own terms.
 
-Every form of it is held to the same tests, in tests/contract. A call that fails raises
+Every implementation passes the same tests, in tests/contract. A call that fails raises
 SlurmError. The failures that callers act on have subclasses: NoAnswer, JobStarted and JobEnded.
 """
 
@@ -24,77 +24,77 @@ class Backend(Protocol):
     # Reading
 
     def snapshot(self) -> Snapshot:
-        """The whole cluster. Nodes that look free are never seen without their fence."""
+        """Return the whole cluster. Nodes that look free are never seen without their fence."""
 
     def nodes(self) -> dict[str, Node]:
-        """Every node that is in a partition, by name."""
+        """Return every node that is in a partition, by name."""
 
     def node(self, name: str) -> Node:
-        """An unknown name is an error."""
+        """Return one node. An unknown name is an error."""
 
     def down_nodes(self) -> set[str]:
-        """The names of the nodes that are down."""
+        """Return the names of the nodes that are down."""
 
     def jobs(self) -> dict[str, Job]:
-        """By id, with those that have ended but that Slurm still lists."""
+        """Return the jobs by id, including those that have ended but that Slurm still lists."""
 
     def job(self, job_id: str) -> Job | None:
-        """None if Slurm does not know it, or no longer does."""
+        """Return the job with this id, or None if Slurm does not know it, or no longer does."""
 
     def find(self, name: str) -> Job | None:
-        """By any name that a user has for it, such as 7_2 or 7+1."""
+        """Return a job by any name that a user has for it, such as 7_2 or 7+1, or None."""
 
     def reservations(self) -> Reservations:
-        """Ours and the site's."""
+        """Return our reservations and the site's."""
 
     def topology(self) -> Topology:
-        """The controller's blocks: its default topology's, or else those that partitions use."""
+        """Return the default topology's blocks, or else those that the partitions use."""
 
     def blockless_partitions(self) -> set[str]:
-        """Those whose own topology has no blocks."""
+        """Return the partitions whose own topology has no blocks."""
 
     def racks(self, nodes: Collection[str]) -> tuple[Rack, ...]:
-        """The blocks, cut to these nodes."""
+        """Return the blocks, each reduced to those of its nodes that are in `nodes`."""
 
     def settings(self) -> dict[str, str]:
-        """What the controller runs with, by the keys of slurm.conf."""
+        """Return the settings that the controller runs with, by the keys of slurm.conf."""
 
     def setting(self, name: str) -> str:
-        """One of the settings. It is empty if the controller has no such key."""
+        """Return one of the controller's settings, or "" if it has no such key."""
 
     def weights(self) -> dict[str, str]:
-        """Each node's scheduling weight."""
+        """Return each node's scheduling weight."""
 
     def step_nodes(self, job_id: int, step: int) -> tuple[str, ...]:
-        """A step's nodes in the order of their ranks, or none if Slurm does not know the step."""
+        """Return a step's nodes in the order of their ranks, or () for an unknown step."""
 
     def steps(self, job: Job) -> tuple[JobStep, ...]:
-        """Those that srun has started, and that have not ended on all of their nodes."""
+        """Return the job's steps that srun has started, and that have not ended on all nodes."""
 
     def launch_order(self) -> list[str]:
-        """Inside a job: the node of each task that a plain srun starts."""
+        """Return the node of each task that a plain srun starts. Call it inside a job."""
 
     # Changing nodes
 
     def drain_node(self, name: str, reason: str, comment: str) -> None:
-        """Its jobs run on, and it gets no new ones."""
+        """Drain a node and set its comment. Its jobs run on, and it gets no new ones."""
 
     def set_node_down(self, name: str, reason: str) -> None:
-        """Slurm stops waiting for it. Its running jobs are requeued, or else ended."""
+        """Set a node DOWN. Slurm stops waiting for it, and requeues or ends its running jobs."""
 
     def resume_node(self, name: str, comment: str) -> None:
-        """Refused if the node is in service. Slurm 24.11 may leave its reason in place."""
+        """Resume a node. Refused if it is in service. Slurm 24.11 may leave its reason set."""
 
     def set_node_comment(self, name: str, comment: str) -> None:
-        """Replaces the whole comment."""
+        """Replace a node's whole comment."""
 
     # Changing jobs
 
     def requeue(self, job: Job) -> None:
-        """If `job` is on its nodes and the real one has ended meanwhile, nothing happens."""
+        """Requeue a job. If `job` is on its nodes but has really ended since, do nothing."""
 
     def release(self, job: Job) -> None:
-        """End a hold."""
+        """End Slurm's hold on a job, as 'scontrol release' does."""
 
     def update_job(
         self,
@@ -119,41 +119,41 @@ class Backend(Protocol):
         """Write to the output of a running job."""
 
     def signal(self, job: str, name: str, script: bool) -> None:
-        """To the batch script's own process, or else to its steps' tasks. May raise JobEnded."""
+        """Signal the batch script's own process, or else the steps' tasks. May raise JobEnded."""
 
     def end_steps(self, job: Job, steps: Collection[int]) -> None:
-        """Kill those that still run. A batch script's processes then get SIGURG."""
+        """Kill those of the steps that still run. A batch script's processes then get SIGURG."""
 
     def shrink(self, job: Job, without: Collection[str]) -> None:
         """Take nodes out of a running job. Refused for the node of its script."""
 
     def cancel(self, job: Job) -> None:
-        """As its owner would."""
+        """Cancel a job, as its owner would."""
 
     def submit_test(
         self, nodes: Collection[str], words: Sequence[str], options: Sequence[str]
     ) -> None:
-        """A job that has these nodes whole, and runs one command there. `options` are sbatch's."""
+        """Submit a job that takes these nodes whole and runs `words`. `options` are sbatch's."""
 
     # Changing our reservations
 
     def create_fence(self, fence: Fence) -> None:
-        """Refused if the job has one, or if another reservation that bars overlaps has a node."""
+        """Create a job's fence. Refused if it has one, or if it may not overlap a reservation."""
 
     def update_fence(self, fence: Fence) -> None:
-        """Its nodes, its end and its comment. Refused if there is none, or likewise."""
+        """Set a fence's nodes, end and comment. Refused if there is none, or for an overlap."""
 
     def delete_fence(self, fence: Fence) -> None:
-        """Refused while a job that has not ended is in it."""
+        """Delete a fence. Refused while a job that has not ended is in it."""
 
     def create_guard(self, guard: Guard) -> None:
-        """No job starts on its nodes. It may overlap any reservation. Refused if there is one."""
+        """Keep jobs from starting on the guard's nodes, reserved or not. Refused if it exists."""
 
     def update_guard(self, guard: Guard) -> None:
-        """Its nodes, its end and its jobs. Refused if there is none."""
+        """Set the guard's nodes, end and jobs. Refused if there is none."""
 
     def delete_guard(self) -> None:
-        """Refused if there is none."""
+        """Delete the guard. Refused if there is none."""
 
     def create_spares(self, nodes: Collection[str]) -> None:
         """Reserve these nodes, so that only the jobs that we let in can use them."""
@@ -162,27 +162,27 @@ class Backend(Protocol):
         """Replace the nodes, and renew the reservation."""
 
     def delete_spares(self) -> None:
-        """Refused while a job that has not ended is in the reservation."""
+        """Delete the spares' reservation. Refused while a job that has not ended is in it."""
 
     def create_closure(self, closure: Closure) -> None:
-        """For a year, no job starts on its nodes, not even from another reservation."""
+        """Close a rack: for a year no job starts there, not even from another reservation."""
 
     def update_closure(self, closure: Closure) -> None:
-        """Its nodes and its comment, and a new year. Refused if there is none."""
+        """Set a closure's nodes and comment, and renew its year. Refused if there is none."""
 
     def delete_closure(self, closure: Closure) -> None:
-        """Refused if there is none."""
+        """Open a closed rack. Refused if it is not closed."""
 
     def pause(self, why: str) -> None:
         """Record a pause, where every node sees it and only administrators can change it."""
 
     def unpause(self) -> None:
-        """Refused if there is no pause."""
+        """End the pause. Refused if there is none."""
 
     # The controller
 
     def reconfigure(self) -> None:
-        """Have it read its files again."""
+        """Have the controller read its files again."""
 
 
 def controller_start(slurm: Backend) -> int:

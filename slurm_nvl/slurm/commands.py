@@ -54,7 +54,7 @@ class CommandBackend(Scontrol):
         self._all_jobs = output.RecordReader(output.JOB_FIELDS, output.job)
 
     def snapshot(self) -> Snapshot:
-        """The whole cluster, in four calls, and one for each job that may need a swap.
+        """Read the whole cluster in four calls, and one more for each job that may need a swap.
 
         Reservations follow nodes: a hook fences a failed job before its nodes finish, so nodes that
         look free are never seen without their fence.
@@ -71,9 +71,10 @@ class CommandBackend(Scontrol):
         return Snapshot(now, self.racks(nodes), nodes, jobs, reservations)
 
     def _with_may_resize(self, job: Job) -> Job:
-        """Slurm counts the resize of an array's task as that task's end, with exit code 9.
+        """Return the job, with `may_resize` false if it has standbys and a resize is unsafe.
 
-        Only snapshots are told, so that a job which asks about itself makes no second call.
+        Slurm counts the resize of an array's task as that task's end, with exit code 9. Only
+        snapshots get this, so that a job which asks about itself makes no second call.
         """
         if job.marks.standby and (job.array or self._version < MENDED_IN):
             return replace(job, may_resize=False)
@@ -81,7 +82,7 @@ class CommandBackend(Scontrol):
 
     @property
     def _version(self) -> tuple[int, ...]:
-        """The controller's."""
+        """The controller's version, which is read again after `_VERSION_LASTS`."""
         if time.monotonic() >= self._version_due:
             numbers = re.findall("[0-9]+", self.setting("SLURM_VERSION"))
             self._known_version = tuple(map(int, numbers[:3]))
@@ -115,7 +116,7 @@ class CommandBackend(Scontrol):
         return {partition for partition, name in uses.items() if name in blockless}
 
     def _topology(self, name: str) -> Topology:
-        """By its name in topology.yaml, or "" for the cluster's default."""
+        """Return the topology of this name in topology.yaml, or for "" the cluster's default."""
         try:
             with _reading("scontrol"):
                 return output.topology(self._run("scontrol", "show", "topology", *name.split()))
@@ -128,7 +129,7 @@ class CommandBackend(Scontrol):
         return dict(re.findall(r"^PartitionName=(\S+)(?:.* Topology=(\S+))?", listed, re.M))
 
     def launch_order(self) -> list[str]:
-        """Found by running a step."""
+        """Return the node of each task, by running a step in which each prints its own."""
         said = self._run("srun", "--overlap", "--label", "--job-name=nvl-verify", *_NODE_NAME)
         found = sorted((int(n), node) for n, node in re.findall(r"^ *(\d+): (\S+)$", said, re.M))
         if not found or [number for number, _ in found] != list(range(len(found))):
@@ -184,7 +185,7 @@ class CommandBackend(Scontrol):
             return output.reservations(self._run("scontrol", "--oneliner", "show", "reservation"))
 
     def settings(self) -> dict[str, str]:
-        """A key that is given several times has all of its values."""
+        """Return the settings. A repeated key has all of its values, joined by spaces."""
         found: dict[str, list[str]] = {}
         listed = self._run("scontrol", "show", "config")
         for key, value in re.findall(r"^(\w+)(?:\[\d+])? *= (.*)", listed, re.M):
@@ -201,7 +202,7 @@ class CommandBackend(Scontrol):
         return {row["NodeList"]: row["Weight"] for row in rows}
 
     def addresses(self, node: str = "") -> dict[str, Address]:
-        """Where each slurmd listens, or that of one node."""
+        """Return where each slurmd listens, or only that of `node`."""
         reader = output.RecordReader(("NodeList", "NodeAddr", "Port"), lambda row: row)
         rows = self._read(reader, "sinfo", "--Node", *([f"--nodes={node}"] if node else []))
         with _reading("sinfo"):
@@ -215,9 +216,8 @@ class CommandBackend(Scontrol):
             wake_daemons(self._wake_port)
 
     def signal(self, job: str, name: str, script: bool) -> None:
-        """Without --ctld, scancel reads every job. And while an array has tasks that wait, it takes
-        a signal to one that runs for refused, and sends it again and again.
-        """
+        # Without --ctld, scancel reads every job. And while an array has waiting tasks, it takes
+        # a signal to a running one for refused, and sends it again and again.
         target = ["--batch", job] if script else [job]
         self._run("scancel", "--ctld", "--verbose", f"--signal={name}", *target)
 
@@ -230,8 +230,8 @@ class CommandBackend(Scontrol):
                 self._run("scancel", "--ctld", "--signal=URG", "--full", job.handle)
 
     def shrink(self, job: Job, without: Collection[str]) -> None:
-        """Had the job just been requeued, the same update would tie it to these nodes."""
         self.set_required_nodes(job, job.nodes.difference(without))
+        # If the job has just been requeued, that update has tied it to those nodes instead.
         if (after := self.job(job.id)) and after.required and not job.required:
             self.set_required_nodes(job, ())
 
@@ -241,7 +241,7 @@ class CommandBackend(Scontrol):
     def submit_test(
         self, nodes: Collection[str], words: Sequence[str], options: Sequence[str]
     ) -> None:
-        """A recovery waits for its end, so Slurm's SIGTERM is passed on as SIGKILL."""
+        # A recovery waits for the test to end, so Slurm's SIGTERM is passed on as SIGKILL.
         script = f"trap 'kill -KILL $test' TERM; {shlex.join(words)} & test=$!; wait $test"
         where = (f"--nodelist={fold(nodes)}", f"--nodes={len(nodes)}", "--exclusive", "--mem=0")
         plain = ("--no-requeue", "--chdir=/", "--output=/dev/null")
@@ -291,12 +291,12 @@ class CommandBackend(Scontrol):
 
 
 def connect(config: Config) -> Backend:
-    """The cluster that this machine belongs to. Nothing is asked of it yet."""
+    """Return a Backend for the cluster that this machine belongs to, without calling it yet."""
     return CommandBackend(config.daemon.command_timeout, config.daemon.wake_port)
 
 
 def installed_version() -> tuple[int, ...]:
-    """Of the commands on this machine. It needs neither a controller nor a slurm.conf."""
+    """Return the version of this machine's Slurm commands. Needs no controller or slurm.conf."""
     with tempfile.NamedTemporaryFile("w") as conf:
         print("ClusterName=none", "SlurmctldHost=localhost", sep="\n", file=conf, flush=True)
         client = CommandBackend()

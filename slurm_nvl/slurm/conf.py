@@ -38,7 +38,7 @@ class SlurmConf:
 
 
 def read_slurm_conf(folder: Path) -> SlurmConf:
-    """An empty one if the folder has none."""
+    """Read the folder's slurm.conf, or return an empty SlurmConf if it has none."""
     path, conf = folder / "slurm.conf", SlurmConf()
     for line in slurmconf.lines(path, read_text(path) if path.exists() else ""):
         values = line.values
@@ -67,7 +67,7 @@ class Controllers(NamedTuple):
 
 
 def read_controllers(path: Path) -> Controllers:
-    """From a slurm.conf. No node list is expanded, as hooks call this."""
+    """Read the controllers from a slurm.conf. No node list is expanded, as hooks call this."""
     hosts, settings = dict[str, str](), dict[str, str]()
     for line in slurmconf.lines(path, read_text(path)):
         settings |= line.values
@@ -85,7 +85,7 @@ def read_controllers(path: Path) -> Controllers:
 
 
 def read_own_controllers() -> Controllers:
-    """From the slurm.conf that Slurm's commands use on this machine, if it has one."""
+    """Read the controllers from the slurm.conf that this machine's commands use, if any."""
     usual = Path(DEFAULT_CONFIG).parent, Path(SHIPPED_FOLDER)
     for path in (Path(os.environ.get("SLURM_CONF", "")), *(each / "slurm.conf" for each in usual)):
         if os.path.isfile(path):

@@ -1,4 +1,4 @@
-"""Carrying actions out. Those that could do harm look again just before they write."""
+"""Carries actions out. Those that could do harm read Slurm again just before they write."""
 
 from __future__ import annotations
 
@@ -23,21 +23,21 @@ _log = logging.getLogger(__name__)
 
 
 def execute(action: actions.Action, slurm: Backend) -> None:
-    """Raises Outdated if the cluster has changed so that the action is no longer right."""
+    """Carry out one action. Raise Outdated if the cluster has changed so that it is wrong."""
     match action:
         case actions.Drain(node, reason):
-            comment = _unchanged(node, slurm).comment
+            comment = _reread(node, slurm).comment
             if report_in(node.comment) and not report_in(comment):
                 raise Outdated("it no longer reports a fault")
             if reason.startswith(RETIRING_PREFIX) and not report_in(comment, RETIRING):
                 raise Outdated("its verdict has changed")
             slurm.drain_node(node.name, reason, without_report(comment))
         case actions.Resume(node):
-            if _unchanged(node, slurm).comment != node.comment:
+            if _reread(node, slurm).comment != node.comment:
                 raise Outdated("its verdict has changed")
             slurm.resume_node(node.name, without_report(node.comment))
         case actions.Repair(node, command):
-            _unchanged(node, slurm)
+            _reread(node, slurm)
             words = [word.replace("{node}", node.name) for word in shlex.split(command)]
             run_in_background({f"the repair of {node.name}": words}, _REPAIR_LIMIT)
         case actions.StartTest(node, nodes, command, options):
@@ -56,13 +56,13 @@ def execute(action: actions.Action, slurm: Backend) -> None:
                 raise Outdated("an administrator has closed or opened it")
             slurm.delete_closure(closure)
         case actions.SetDown(node):
-            if not _unchanged(node, slurm).completing:
+            if not _reread(node, slurm).completing:
                 raise Outdated("the node has finished by itself")
             slurm.set_node_down(node.name, node.reason)
         case actions.ClearReport(node):
-            slurm.set_node_comment(node.name, without_report(_unchanged(node, slurm).comment))
+            slurm.set_node_comment(node.name, without_report(_reread(node, slurm).comment))
         case actions.Accuse(node, text):
-            if _unchanged(node, slurm).comment != node.comment:
+            if _reread(node, slurm).comment != node.comment:
                 raise Outdated("it has a verdict of its own")
             slurm.set_node_comment(node.name, with_report(node.comment, text, SUSPECT))
         case actions.SetFence(fence, new):
@@ -135,7 +135,7 @@ def execute(action: actions.Action, slurm: Backend) -> None:
 
 
 def log_step(action: actions.Action) -> None:
-    """With the fields that a JSON log can be searched by."""
+    """Log an action, with the fields that a JSON log can be searched by."""
     subject, incident = actions.subject_of(action), action.incident
     fields = {
         "action": type(action).__name__,
@@ -191,7 +191,7 @@ def _same_run(job: Job, slurm: Backend) -> Job:
     return current
 
 
-def _unchanged(node: Node, slurm: Backend) -> Node:
+def _reread(node: Node, slurm: Backend) -> Node:
     current = slurm.node(node.name)
     if current.reason != node.reason:
         raise Outdated(f"its reason is now {current.reason!r}")

@@ -1,4 +1,4 @@
-"""Which release of Slurm a step daemon belongs to, found without a word to it or the controller.
+"""Finds which release of Slurm a step daemon belongs to, asking neither it nor the controller.
 
 Every batch job's exit imports this, so it imports little.
 """
@@ -21,7 +21,7 @@ def daemon_pid(path: str) -> int:
     """
     owners = {0, os.getuid(), os.stat(os.path.dirname(path)).st_uid}
     sockets: dict[str, set[str]] = {}  # by network namespace
-    holders = set()
+    listening = set()
     for pid in processes.all_ids():
         if processes.read(pid, "comm") == b"slurmstepd\n" and _real_user(pid) in owners:
             with contextlib.suppress(OSError):  # it has ended meanwhile
@@ -29,9 +29,9 @@ def daemon_pid(path: str) -> int:
                 if not sockets.get(network):
                     sockets[network] = _listeners(pid, path)
                 if not sockets[network].isdisjoint(_open_files(pid)):
-                    holders.add(pid)
-    for pid in holders:  # a child that it has just forked has the socket too
-        if (stat := processes.stat_of(pid)) and int(stat[1]) not in holders:
+                    listening.add(pid)
+    for pid in listening:  # a child that it has just forked has the socket too
+        if (stat := processes.stat_of(pid)) and int(stat[1]) not in listening:
             return pid
     raise OSError(f"no step daemon listens on {path}")
 
@@ -44,10 +44,10 @@ def release_of(path: str) -> str:
 
 @functools.lru_cache(4096)
 def _release_of(path: str, *identity: int) -> str:
-    """Each new step daemon is looked at anew, as Slurm may have been upgraded since the last."""
+    """Return the release, cached for one socket only: Slurm may be upgraded before the next."""
     program = next(filter(os.path.isfile, _programs(path)), "scontrol")
     installed = os.stat(program) if os.path.isabs(program) else None
-    return _said_by(program, installed and (installed.st_ino, installed.st_ctime_ns))
+    return _release_printed_by(program, installed and (installed.st_ino, installed.st_ctime_ns))
 
 
 def _programs(path: str) -> list[str]:
@@ -69,7 +69,7 @@ def _programs(path: str) -> list[str]:
 
 
 @functools.lru_cache(8)
-def _said_by(program: str, identity: object) -> str:
+def _release_printed_by(program: str, identity: object) -> str:
     words = (output_of([program, "-V"]) or "").split()  # slurm 26.05.5
     if len(words) < 2:
         raise OSError(f"{program} does not name its release")

@@ -59,8 +59,8 @@ class RecordReader(Generic[_Item]):
         self._fields, self._parse, self._known = fields, parse, dict[str, _Item]()
 
     def read(self, run: Callable[[str], str]) -> list[_Item]:
-        """`run` gives the output for a --Format."""
-        # New each time, so that no user's text can hold them.
+        """Return a parsed item for each record. `run` returns the output for a --Format."""
+        # The separators are new each time, so that no user's text can contain them.
         between, after = (f"|{os.urandom(6).hex()}|" for _ in range(2))
         columns = f":{between},".join(self._fields) + f":{after}"
         *records, rest = run(columns).replace(between, "\0").split(after)
@@ -75,7 +75,7 @@ class RecordReader(Generic[_Item]):
 
 
 def by_name(found: Iterable[Node]) -> dict[str, Node]:
-    """sinfo gives a node once for each of its partitions."""
+    """Return the nodes by name, merging the rows that sinfo prints for each partition."""
     result: dict[str, Node] = {}
     for each in found:
         if earlier := result.get(each.name):
@@ -97,7 +97,7 @@ def node(row: Row) -> Node:
 
 
 def by_id(found: Iterable[Job]) -> dict[str, Job]:
-    """An array's waiting tasks share one id, and the first stands for them all."""
+    """Return the jobs by id. An array's waiting tasks share one, and the first stands for all."""
     result: dict[str, Job] = {}
     later: dict[str, list[str]] = {}
     for each in found:
@@ -127,8 +127,8 @@ def job(row: Row) -> Job:
         requeue=row["Requeue"] != "0",
         submitted=_leading_number(row["SubmitTime"]),
         time_limit=_seconds(row["TimeLimit"]),
-        required=_asked(row["ReqNodes"]),
-        excluded=_asked(row["ExcNodes"]),
+        required=_user_nodes(row["ReqNodes"]),
+        excluded=_user_nodes(row["ExcNodes"]),
         array_task=f"{row['ArrayJobID']}_{task}" if task.isdigit() else "",
         het_leader=row["HetJobID"].lstrip("0"),
         marks=_marks(row["admin_comment"]),
@@ -152,7 +152,7 @@ def job(row: Row) -> Job:
 
 
 def steps(rows: Iterable[Row], of: Job) -> tuple[JobStep, ...]:
-    """The batch, extern and interactive steps have names in place of numbers."""
+    """Return the job's numbered steps in order. Batch, extern and interactive ones have names."""
     found = []
     for row in rows:
         job_name, _, number = row["StepID"].rpartition(".")
@@ -162,8 +162,8 @@ def steps(rows: Iterable[Row], of: Job) -> tuple[JobStep, ...]:
 
 
 @lru_cache(maxsize=4096)
-def _asked(listed: str) -> frozenset[str]:
-    """The owner's own words, which must not make every other job unreadable."""
+def _user_nodes(listed: str) -> frozenset[str]:
+    """Expand a node list that a user wrote. A bad one must not make every job unreadable."""
     try:
         return frozenset(expand(listed))
     except HostlistError:
@@ -182,7 +182,7 @@ def _seconds(text: str) -> float:
 
 
 def topology(text: str) -> Topology:
-    """Larger blocks are listed too, under another key, and give only their size."""
+    """Parse 'scontrol show topology'. Larger blocks, under another key, give only their size."""
     found = re.findall(r"^BlockName=(\S+) BlockIndex=\d+(?: Nodes=([^\s(]*))?", text, re.M)
     sizes = {int(size) for size in re.findall(r" BlockSize=(\d+)", text)}
     return Topology(tuple(Rack(name, expand(listed)) for name, listed in found), (*sorted(sizes),))

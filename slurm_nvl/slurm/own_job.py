@@ -19,13 +19,13 @@ _NO_CONTROLLER = "Connection reset|Zero Bytes|Unable to contact|Socket timed out
 
 
 def srun_lost_the_controller(said: str, job: Job) -> bool:
-    """Whether, by these words of srun's, a step of this job was never started for that reason."""
+    """Whether srun's output says that a step of this job never started, for want of slurmctld."""
     call = f"Unable to (confirm allocation|create step) for job {job.id}"
     return bool(re.search(f"^srun: error: {call}: ({_NO_CONTROLLER})", said, re.M))
 
 
 def srun_was_too_early(said: str, job: Job) -> bool:
-    """Likewise, or for what a controller says of a named node that it has yet to hear from."""
+    """Whether srun lost the controller, or named a node that slurmctld has yet to hear from."""
     unheard = f"^srun: error: Unable to create step for job {job.id}: Memory required by task"
     return srun_lost_the_controller(said, job) or bool(re.search(unheard, said, re.M))
 
@@ -37,13 +37,13 @@ class Folders(NamedTuple):
 
 class OwnJob(CommandBackend):
     def components(self, job_id: str) -> list[Job]:
-        """The job, and then any other components of a heterogeneous one."""
+        """Return the job, and then any other components of a heterogeneous one."""
         found = self._asked_for(job_id).values()
         own = (job for job in found if job_id in (job.id, job.het_leader))
         return sorted(own, key=lambda job: int(job.id))
 
     def nodes_refusing(self, job: Job, path: str) -> frozenset[str]:
-        """Make a file of this name on each of the job's nodes, and give those that may lack it.
+        """Make a file at `path` on each of the job's nodes, and return those that may lack it.
 
         No step is started for this: one that is killed while it launches delays the job's end.
         """
@@ -105,8 +105,9 @@ class OwnJob(CommandBackend):
         self._run("scontrol", "update", f"JobId={job.handle}", "Requeue=0")
 
     def errors_file(self, job: Job) -> str:
-        """Empty if Slurm names none. 26.05 leaves StdErr empty if errors go with the output."""
+        """Return the path of the job's standard error, or "" if Slurm names none."""
         paths = self._paths(job.handle)
+        # 26.05 leaves StdErr empty if errors go with the output.
         return paths.get("StdErr") or paths.get("StdOut", "")
 
     def folders(self, handle: str) -> Folders:
@@ -119,5 +120,5 @@ class OwnJob(CommandBackend):
         return dict(re.findall("^ +(StdErr|StdOut|WorkDir)=(.+)", said, re.M))
 
     def controller_started(self) -> int:
-        """A reconfigure starts it anew too. 0 if it does not say."""
+        """Return when the controller last started or was reconfigured, or 0 if it does not say."""
         return controller_start(self)

@@ -11,7 +11,10 @@ _HIDES = {"jobs": "other users' jobs", "reservations": "reservations"}
 
 
 def hidden_from_user(slurm: Backend) -> tuple[str, ...]:
-    """In words. An operator sees everything too, but only Slurm's database says who is one."""
+    """Return, in words, what Slurm hides from this user.
+
+    An operator sees everything, as root does, but only Slurm's database says who is one.
+    """
     if os.geteuid() == 0:
         return ()
     settings = slurm.settings()
@@ -22,7 +25,7 @@ def hidden_from_user(slurm: Backend) -> tuple[str, ...]:
 
 
 def require_reservations(slurm: Backend, question: str) -> None:
-    """For a command that has found no reservation of ours, before it says that there is none."""
+    """Raise NvlError if reservations are hidden. Call it before saying that we have none."""
     if _HIDES["reservations"] in hidden_from_user(slurm):
         raise NvlError(
             f"cannot tell whether {question}, as Slurm hides reservations from this user "

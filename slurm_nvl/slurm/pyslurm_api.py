@@ -1,7 +1,7 @@
 """The part of pyslurm that we use, as types of our own, and loading it.
 
 pyslurm ships no types, and installs only beside its own release of Slurm, so these protocols are
-what mypy checks against. tests/contract holds them to the real library.
+what mypy checks against. tests/contract checks them against the real library.
 """
 
 from __future__ import annotations
@@ -140,7 +140,7 @@ class Pyslurm(Protocol):
 
 
 def load(slurm_version: tuple[int, ...]) -> Pyslurm:
-    """The library, if it suits this Slurm. It has not read slurm.conf yet: `slurm_init` does."""
+    """Import pyslurm, if it suits this Slurm. It reads slurm.conf only at `slurm_init`."""
     release = "{}.{:02}".format(*slurm_version)
     fix = f"run pip install 'pyslurm=={release}.*' against this Slurm, {_OR_COMMANDS}"
     os.environ["PYSLURM_DISABLE_AUTO_INIT"] = "1"
@@ -161,7 +161,7 @@ def load(slurm_version: tuple[int, ...]) -> Pyslurm:
 
 
 def _keep_values_whole(library: Pyslurm) -> bool:
-    """Replace three of pyslurm's conversions, which it has no way around. False if that fails.
+    """Replace three of pyslurm's conversions, which it has no way around. Return success.
 
     It drops a singleton from a job's dependencies, takes exit status 128 for 0, and raises an
     error for a reservation with a flag that it has no name for, such as REPLACE.

@@ -52,12 +52,12 @@ class PyslurmBackend(CommandBackend):
         super().__init__(timeout)
         self._lock = threading.RLock()
         self._worker: Worker | None = None
-        # As the worker has last told them. It sends only the records that have changed.
+        # As the worker last sent them. It sends only the records that have changed.
         self._known_nodes: dict[str, Node] = {}
         self._known_jobs: dict[str, Job] = {}
 
     def require_usable(self) -> str:
-        """pyslurm's version, or a SlurmError with the fix. The controller is not asked."""
+        """Return pyslurm's version, or raise SlurmError with the fix. Needs no controller."""
         with self._lock:
             return self._running_worker().version
 
@@ -67,7 +67,7 @@ class PyslurmBackend(CommandBackend):
         return self._read_changes("changed_nodes", self._known_nodes, _node)
 
     def jobs(self, *options: str) -> dict[str, Job]:
-        """pyslurm's call for one job also fetches its steps, which can wait for a dead node."""
+        # pyslurm's call for one job also fetches its steps, which can wait for a dead node.
         if options:
             return super().jobs(*options)
         return self._read_changes("changed_jobs", self._known_jobs, _job)
@@ -125,8 +125,8 @@ class PyslurmBackend(CommandBackend):
 
 
 def _call_for(words: tuple[str, ...], fields: Mapping[str, str]) -> tuple[Any, ...] | None:
-    """The worker's method and arguments, if pyslurm can do exactly what this scontrol would."""
-    # It cannot send an empty text, or bytes that are not UTF-8.
+    """Return the worker's method and arguments, if pyslurm can do exactly what scontrol would."""
+    # pyslurm cannot send an empty text, or bytes that are not UTF-8.
     if not all(text and text.isprintable() for text in (*words, *fields.values())):
         return None
     match words, list(fields):

@@ -21,7 +21,7 @@ _Record = TypeVar("_Record")
 
 
 def with_values(records: Iterable[_Record], kind: type) -> Iterator[tuple[_Record, object]]:
-    """Each record, and all that the protocol `kind` can read of it, to tell if it has changed."""
+    """Yield each record with its values for the fields of `kind`, which show if it has changed."""
     values = attrgetter(*kind.__annotations__)
     for record in records:
         try:
@@ -33,7 +33,7 @@ def with_values(records: Iterable[_Record], kind: type) -> Iterator[tuple[_Recor
 
 
 def _with_any_bytes(record: object, kind: type) -> SimpleNamespace:
-    """pyslurm raises an error for text that is not UTF-8, and any user can name a job so."""
+    """Copy a record with text that is not UTF-8, which pyslurm rejects and any user can write."""
     copy = SimpleNamespace()
     for name, annotation in kind.__annotations__.items():
         try:
@@ -53,12 +53,12 @@ def user_name(uid: int) -> str:
 
 
 def has_no_end(job: JobRecord, now: float) -> bool:
-    """Slurm gives a job without a time limit an end a year away, which squeue does not show."""
+    """Whether the job's end is the year ahead that stands for no time limit. squeue hides that."""
     return job.time_limit is None and (job.end_time or 0) > now
 
 
 def job_rows(job: JobRecord, user: str, now: float) -> list[list[str]]:
-    """An array's waiting tasks are one record, for which squeue has a row each."""
+    """Return squeue's rows for a job: several if it stands for an array's waiting tasks."""
     cells: dict[str, str | int | None] = {
         "JobID": job.id,
         "ArrayJobID": job.array_id,
@@ -101,7 +101,8 @@ def job_rows(job: JobRecord, user: str, now: float) -> list[list[str]]:
 
 
 def _array_tasks(job: JobRecord) -> Iterator[int | None]:
-    """Slurm cuts a long list short, with dots and perhaps in the middle of a number."""
+    """Yield the ids of the array's tasks that a record stands for, or one None for no array."""
+    # Slurm cuts a long list short, with dots and perhaps in the middle of a number.
     waiting = re.sub(r",[^,]*[.]{3}$", "", job.array_tasks_waiting or "")
     if not waiting:
         yield (job.array_task_id or 0) if job.array_id else None
@@ -114,7 +115,7 @@ def _clock(minutes: int) -> str:
 
 
 def node_rows(node: NodeRecord) -> list[list[str]]:
-    """One for each of its partitions."""
+    """Return sinfo's rows for a node, one for each of its partitions."""
     cells: dict[str, str | int | None] = {
         "NodeList": node.name,
         "StateComplete": _state(node),
@@ -127,7 +128,7 @@ def node_rows(node: NodeRecord) -> list[list[str]]:
 
 
 def _state(node: NodeRecord) -> str:
-    """sinfo calls a node mixed if its jobs hold no CPU, as when they are suspended."""
+    """Return sinfo's state, which is MIXED if the node's jobs have no CPU, as when suspended."""
     if node.allocated_tres and not node.allocated_cpus:
         return "+".join(["MIXED", *node.state.split("+")[1:]])
     return node.state

@@ -33,7 +33,7 @@ def command_line() -> list[str]:
 
 
 class Worker:
-    """Raises SlurmError at once if pyslurm cannot be used. After NoAnswer it has ended."""
+    """The child process. Raises SlurmError if pyslurm is unusable, and ends after NoAnswer."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self.started = time.monotonic()

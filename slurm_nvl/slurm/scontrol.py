@@ -36,7 +36,7 @@ _ERRORS = {
 
 
 def error_for(message: str) -> SlurmError:
-    """The error for what a failed command said. Slurm gives no code that would tell them apart."""
+    """Return the error for what a failed command printed. Slurm has no codes to tell them by."""
     kind = next((kind for words, kind in _ERRORS.items() if words in message), SlurmError)
     return kind(message)
 
@@ -114,7 +114,7 @@ class Scontrol(ABC):
         return True
 
     def set_required_nodes(self, job: Job, nodes: Collection[str]) -> None:
-        """A running job is cut down to them."""
+        """Set a job's ReqNodeList. A running job shrinks to those nodes."""
         self.control("update", JobId=job.handle, ReqNodeList=fold(nodes))
 
     def notify(self, job: Job, message: str) -> None:
@@ -162,7 +162,7 @@ class Scontrol(ABC):
         self.control("delete", ReservationName=closure.name)
 
     def pause(self, why: str) -> None:
-        """As a reservation that is too far in the future to be in any job's way."""
+        """Record a pause, as a reservation too far in the future to be in any job's way."""
         self.control(
             "create",
             ReservationName=PAUSE,

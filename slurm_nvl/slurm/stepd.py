@@ -31,7 +31,7 @@ _TREE_WIDTH = 7
 
 
 def child_ranges(rank: int, count: int) -> list[range]:
-    """For each child of a rank in a step of `count` nodes: that child and its descendants.
+    """Return, for each child of a rank in a step of `count` nodes, the ranks of its subtree.
 
     Ranks number a full tree of the least depth in pre-order. A small step has no tree.
     """
@@ -50,17 +50,17 @@ def child_ranges(rank: int, count: int) -> list[range]:
 
 
 def is_numbered(step: str) -> bool:
-    """Of a SLURM_STEP_ID. Some releases give a batch script one too."""
+    """Whether a SLURM_STEP_ID is that of srun's step. Some releases give a batch script one too."""
     return step.isascii() and step.isdigit() and int(step[:11]) < FIRST_SPECIAL_STEP
 
 
 def spool_of(node: str, setting: str) -> str:
-    """The folder of a node's sockets, from SlurmdSpoolDir."""
+    """Return the folder of a node's sockets, given the setting SlurmdSpoolDir."""
     return setting.replace("%n", node).replace("%h", socket.gethostname().split(".")[0])
 
 
 def steps_on(node: str, spool: str) -> list[tuple[int, int, str]]:
-    """The job, the step and the socket of each step daemon on this node."""
+    """Return the job, the step and the socket of each step daemon on this node."""
     found = []
     for name in os.listdir(spool) if os.path.isdir(spool) else ():
         # A third number is the component of a heterogeneous job.
@@ -97,11 +97,11 @@ class StepDaemon:
         return self._ask(_ASK_STATE) == _ENDING
 
     def is_cancelled(self) -> bool:
-        """Slurm has told it to end its tasks."""
+        """Whether Slurm has told the daemon to end its tasks."""
         return self._ask(_ASK_STATE) == _CANCELLED
 
     def statuses(self) -> list[int | None]:
-        """The wait status of each of its tasks, or None for one that is still running."""
+        """Return the wait status of each task, or None for one that is still running."""
         tasks = (_TASK.unpack(self._bytes(_TASK.size)) for _ in range(self._ask(_ASK_TASKS)))
         return [status if ended else None for *_, ended, status in tasks]
 

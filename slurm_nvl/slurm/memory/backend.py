@@ -96,7 +96,7 @@ class MemoryBackend:
         return dict.fromkeys(self.cluster.nodes, "1")
 
     def step_nodes(self, job_id: int, step: int) -> tuple[str, ...]:
-        """A running job has one step, over all of its nodes."""
+        """Return a step's nodes. Here a running job has one step, over all of its nodes."""
         job = self.job(str(job_id))
         return tuple(sorted(job.nodes)) if job and job.on_nodes and step == 0 else ()
 
@@ -288,7 +288,7 @@ class MemoryBackend:
         self._delete(PAUSE)
 
     def reconfigure(self) -> None:
-        """There are no files to read again."""
+        """Do nothing, as there are no files to read again."""
 
     def _require_nodes(self, names: Collection[str]) -> None:
         unknown = [name for name in names if name not in self.cluster.nodes]

@@ -46,7 +46,7 @@ class _Ending(NamedTuple):
 
 
 class MemoryCluster:
-    """It is also a clock for the daemon: time passes only in `sleep`."""
+    """A cluster's state. It is also a clock for the daemon: time passes only in `sleep`."""
 
     def __init__(self, racks: Iterable[Rack], now: float = 1_800_000_000) -> None:
         self.racks, self.now = tuple(racks), now
@@ -60,7 +60,7 @@ class MemoryCluster:
         self.reservations: dict[str, StoredReservation] = {}
         self.start_times: dict[str, float] = {}  # by job: it starts no sooner
         self.output: dict[str, list[str]] = {}  # by job: the messages and signals that it got
-        # As EpilogSlurmctld, it is given the job's variables while its nodes are still COMPLETING.
+        # Stands for EpilogSlurmctld: it gets a job's variables while the job is still COMPLETING.
         self.epilog: Callable[[Mapping[str, str]], None] = lambda variables: None
         self._ending: dict[str, _Ending] = {}
         self._epilogs_due: list[Mapping[str, str]] = []
@@ -84,7 +84,7 @@ class MemoryCluster:
     # What users and administrators do
 
     def submit(self, size: int, **fields: Any) -> str:
-        """`fields` are those of a Job. Gives its id."""
+        """Queue a job of `size` nodes and return its id. `fields` are those of a Job."""
         number = str(next(self._ids))
         job = Job(number, "PENDING", USER, (PARTITION,), size=size, submitted=int(self.now))
         self.jobs[number] = replace(job, **fields)
@@ -96,7 +96,7 @@ class MemoryCluster:
         return step
 
     def end_job(self, job_id: str, state: str) -> None:
-        """Its script exits (COMPLETED, FAILED), or it is CANCELLED."""
+        """End a job, by its script's exit (COMPLETED, FAILED) or as CANCELLED."""
         job = self.jobs[job_id]
         if job.on_nodes:
             self._stop(job, state)
@@ -143,7 +143,7 @@ class MemoryCluster:
     # What Slurm does by itself
 
     def listed_nodes(self) -> dict[str, Node]:
-        """With all of their states, as Slurm shows them."""
+        """Return the nodes with all of their states, as Slurm shows them."""
         running = {n for job in self.jobs.values() if job.on_nodes for n in job.nodes}
         ending = {name for job_id in self._ending for name in self.jobs[job_id].nodes}
         found = {}
@@ -157,12 +157,12 @@ class MemoryCluster:
         return found
 
     def take_out(self, job: Job, nodes: Collection[str]) -> None:
-        """The job runs on, and the steps that used those nodes end."""
+        """Take nodes out of a job. It runs on, and the steps that used them end."""
         self.change_job(job.id, nodes=job.nodes.difference(nodes))
         self.steps[job.id] = [s for s in self.steps.get(job.id, ()) if s.nodes.isdisjoint(nodes)]
 
     def has_finished(self, job: Job) -> bool:
-        """A job that is COMPLETING after a requeue has not: it will wait again."""
+        """Whether a job has ended for good, unlike one that is COMPLETING after a requeue."""
         ending = self._ending.get(job.id)
         return job.ended and not (ending and ending.state == "PENDING")
 
@@ -195,7 +195,7 @@ class MemoryCluster:
         self._schedule()
 
     def _finish(self, job: Job, ending: _Ending) -> None:
-        """A node that does not answer keeps the job COMPLETING, until it is set down."""
+        """End a job's COMPLETING, unless a node of it is silent and not yet set down."""
         nodes = map(self.nodes.__getitem__, job.nodes)
         if left := frozenset(n.name for n in nodes if n.silent and "down" not in n.states):
             self.change_job(job.id, nodes=left)
@@ -225,7 +225,7 @@ class MemoryCluster:
                 self.change_job(job.id, reason="Resources")
 
     def _place(self, job: Job, free: set[str]) -> frozenset[str]:
-        """In its reservation if there is room, and else wherever the job may go."""
+        """Choose a job's nodes: in its reservation if there is room, else wherever it may go."""
         usable = {name for name in free if job.suits(self.nodes[name])}
         usable &= job.required or usable
         active = [each for each in self.reservations.values() if each.start <= self.now]
