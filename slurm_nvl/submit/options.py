@@ -24,7 +24,7 @@ class Component:
         self.watch: watch.Flags = {}
         self.words: list[str] = []  # Slurm's own options, as typed
         self.command: list[str] = []  # the script or program, and its arguments
-        # For each option: its name, its words, and any other options that its first word holds.
+        # For each option: its name, its words, and any other options bundled into its first word.
         self.typed: list[tuple[str, list[str], list[str]]] = []
 
     def words_without(self, names: Collection[str]) -> list[str]:
@@ -86,7 +86,7 @@ class CommandLine:
         return name, value if equals else None
 
     def _short(self, word: str, part: Component) -> tuple[str, str | None]:
-        """The last option of a bundle such as -vN32."""
+        """Read a bundle such as -vN32: record its switches, and return its last option."""
         for index, letter in enumerate(word[1:], 2):
             option = self.tool.short.get(letter, letter)
             if option.endswith(("=", "?")):
@@ -95,7 +95,7 @@ class CommandLine:
         return option, ""
 
     def _value_follows(self) -> bool:
-        """A guess for an option that we do not know, such as a SPANK plugin's.
+        """Guess whether an option that we do not know, such as a SPANK plugin's, has a value.
 
         The next word is its value unless it looks like an option, or like the thing to run.
         """
@@ -114,7 +114,7 @@ class CommandLine:
 
 
 def find_program(name: str, mode: int) -> str | None:
-    """The path of such a file in the current folder, or else on PATH."""
+    """Return the path of such a file in the current folder, or else on PATH, or None."""
     folders = [""] if "/" in name else ["", *os.environ.get("PATH", "").split(":")]
     paths = (os.path.join(folder, name) for folder in folders)
     return next((path for path in paths if os.path.isfile(path) and os.access(path, mode)), None)

@@ -31,7 +31,7 @@ def render_plugin(
     site_plugin: Path | None = None,
     site_source: bytes | None = None,
 ) -> str:
-    """`site_source` is the site's plugin, for machines that do not have its file."""
+    """Return a plugin's Lua. `site_source` is the site's own, for machines that lack its file."""
     settings = {
         "others": policy.others._asdict(),
         "partitions": {name: limits._asdict() for name, limits in policy.partitions.items()},

@@ -26,7 +26,7 @@ class Policy(NamedTuple):
     default_partition: str | None
 
     def limits(self, listed: str | None) -> Limits | None:
-        """The strictest limits among a job's partitions.
+        """Return the strictest limits among a job's partitions, given as a comma-separated list.
 
         None if the job names no partition, the default one is not known, and partitions differ.
         """

@@ -62,7 +62,7 @@ def rejections(part: Part) -> list[Rejection]:
 
 
 def doubts(tool: Tool, part: Part) -> Iterator[str]:
-    """What only the site can settle."""
+    """Yield a warning for each option that Slurm may reject, depending on the site."""
     for name in part.options:
         if name not in tool.takes_value:
             spelled = f"-{name}" if len(name) == 1 else f"--{name}"
@@ -81,7 +81,7 @@ def doubts(tool: Tool, part: Part) -> Iterator[str]:
 
 
 def script_fault(script: bytes) -> str | None:
-    """What is wrong with how a script was saved. Its request can be read all the same."""
+    """Return what is wrong with how a script was saved, if anything. It can still be parsed."""
     if script.startswith(b"\xef\xbb\xbf"):
         return "it starts with a byte order mark: save it without one"
     if b"\0" in script:
@@ -223,7 +223,8 @@ class _Job:
             )
 
     def _racks_without_a_node_count(self, limits: Limits) -> Iterator[Rejection]:
-        """The block plugin counts racks by the job's least nodes, which GPUs a task leave at 1."""
+        # The block plugin counts racks by the job's minimum of nodes, which --gpus-per-task
+        # leaves at 1.
         uncounted = self.gpus_per_task and not (self.nodes or self.named or self.tasks_per_node)
         if uncounted and (needed := sizes.needed(self.options, limits.gpus_per_node)) > limits.rack:
             yield Rejection(

@@ -39,7 +39,7 @@ class Submission:
         script: Sequence[Component],
         policy: Policy,
     ) -> None:
-        """The command line wins over the environment, and that over the script."""
+        """Decide each component. The command line overrides variables, and they the script."""
         self._tool, self._policy = line.tool, policy
         variables = line.tool.variables.items()
         ambient = {option: text for name, option in variables if (text := environment.get(name))}
@@ -61,7 +61,7 @@ class Submission:
         return [*self._misspelled, *(decision.notice for decision in decisions if decision.notice)]
 
     def words(self) -> list[str]:
-        """The real command's arguments. Ours go last in each component: Slurm takes the last."""
+        """Return the real command's arguments. Ours go last, as Slurm takes the last of two."""
         needs_handover = self.notices or any(part.hints for part in self.parts)
         words: list[str] = []
         for index, part in enumerate(self.parts):
@@ -125,7 +125,7 @@ class Submission:
 
 
 def _sizing(part: Part) -> dict[str, str]:
-    """The options that carry out the decision."""
+    """Return the options to add, which carry out the decision."""
     added = _nodes_and_segment(part)
     gpus, per_task = sizes.gpus_per_job(part.options), sizes.gpus_per_task(part.options)
     # Given a node count, Slurm assumes one task a node, which these two may contradict.
@@ -152,7 +152,7 @@ def _nodes_and_segment(part: Part) -> dict[str, str]:
 
 
 def _handover(part: Part) -> str:
-    """The user's --extra with the handover, a last word such as ``nvl:wrapped,told,tp=8``.
+    """Return the user's --extra with the handover, a last word such as ``nvl:wrapped,told,tp=8``.
 
     It passes the hints to job_submit.lua, which removes it again. lua/hints.lua lists its fields.
     """

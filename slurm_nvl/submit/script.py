@@ -14,7 +14,7 @@ MAX_BYTES = 64 * 2**20
 
 
 def load(command: list[str]) -> tuple[str, bytes]:
-    """The script's name and text.
+    """Return the script's name and text.
 
     Reading a pipe uses it up, so sbatch is then given a copy in memory: as standard input, or as a
     /dev/fd path that replaces the script's in `command`.
@@ -44,7 +44,7 @@ def load(command: list[str]) -> tuple[str, bytes]:
 
 
 def directives(tool: Tool, name: str, script: bytes) -> list[Component]:
-    """Read as sbatch does: down to the first command. A hint below that is an error."""
+    """Parse the directives down to the first command, as sbatch does. A later hint is an error."""
     words: list[list[str]] = [[]]
     found: list[hints.Hints] = [{}]
     watched: watch.Flags = {}
@@ -90,7 +90,7 @@ def _hints(text: str) -> hints.Hints:
 
 
 def _split(text: str) -> list[str]:
-    """A directive's words. Unlike a shell, sbatch takes a # inside a word as a comment too."""
+    """Split a directive into words. Unlike in a shell, a # inside a word starts a comment too."""
     words, quote, letters = [""], "", iter(text)
     for letter in letters:
         if letter == "\\":

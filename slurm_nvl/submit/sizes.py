@@ -12,7 +12,7 @@ MAX_NODES = 65_536
 
 
 def number(text: str) -> int:
-    """Slurm's counts may end in k or m. 0 if this is not one."""
+    """Parse one of Slurm's counts, which may end in k or m. Return 0 if it is not one."""
     text = text.strip().lower().removeprefix("+")
     digits, shift = (
         (text[:-1], {"k": 10, "m": 20}[text[-1]]) if text[-1:] in ("k", "m") else (text, 0)
@@ -21,7 +21,7 @@ def number(text: str) -> int:
 
 
 def segment(options: Mapping[str, str]) -> int | None:
-    """The user's own. Slurm takes 0, or an empty value, as none."""
+    """Return the user's own --segment, if any. Slurm takes 0, or an empty value, as none."""
     text = options.get("segment", "")
     digits = text.lstrip().removeprefix("+")
     if text and not (digits.isdigit() and digits.isascii() and len(digits) < 13):
@@ -46,7 +46,7 @@ def tasks_per_gpu(options: Mapping[str, str]) -> int:
 
 
 def node_counts(options: Mapping[str, str], node_gpus: int) -> tuple[int, ...]:
-    """The node counts that the job accepts, in rising order.
+    """Return the node counts that the job accepts, in rising order.
 
     Empty if the count depends on something that is not known here, such as a node's CPUs.
     """
@@ -62,12 +62,12 @@ def node_counts(options: Mapping[str, str], node_gpus: int) -> tuple[int, ...]:
 
 
 def _gpus(text: str) -> int:
-    """The total of a list such as ``gb200:4``."""
+    """Return the total of a list such as ``gb200:4``."""
     return sum(number(item.rpartition(":")[2]) for item in text.split(","))
 
 
 def gpus_among(text: str) -> int:
-    """The GPUs in a list such as ``gpu:gb200:4,nic:1`` or ``cpu=8,gres/gpu=1``."""
+    """Count the GPUs in a list such as ``gpu:gb200:4,nic:1`` or ``cpu=8,gres/gpu=1``."""
     items = [item.replace("=", ":").replace("/", ":") for item in text.split(",")]
     parts = [item.removeprefix("gres:").split(":") for item in items]
     counts = [item[-1] for item in parts if item[0] == "gpu"]
@@ -75,7 +75,7 @@ def gpus_among(text: str) -> int:
 
 
 def needed(options: Mapping[str, str], node_gpus: int) -> int:
-    """The fewest nodes that hold the job's tasks and GPUs, or 0."""
+    """Return the fewest nodes that have room for the job's tasks and GPUs, or 0 if unknown."""
     node_gpus = gpus_per_node(options) or node_gpus
     per_task, per_gpu = gpus_per_task(options), tasks_per_gpu(options)
     gpus, tasks = gpus_per_job(options), number(options.get("ntasks", ""))
@@ -88,7 +88,7 @@ def needed(options: Mapping[str, str], node_gpus: int) -> int:
 
 
 def named(options: Mapping[str, str]) -> int:
-    """How many nodes -w or -F names."""
+    """Return how many nodes -w or -F names."""
     text = options.get("nodefile") or options.get("nodelist")
     if not text:
         return 0
@@ -105,7 +105,7 @@ def named(options: Mapping[str, str]) -> int:
 
 
 def listed(text: str) -> tuple[int, ...]:
-    """Every count in ``32``, ``16-32``, ``16,32`` or ``16-64:16``.
+    """Return every count in ``32``, ``16-32``, ``16,32`` or ``16-64:16``.
 
     Slurm leaves out the upper end of a range that has a step, so the last of these ends at 48.
     """

@@ -18,7 +18,7 @@ _WAY_OUT = "or add --nvl-off for a plain srun, on any of the job's nodes and wit
 def step_request(line: CommandLine, srun: str) -> StepRequest:
     part, *others = line.components
     if others:
-        raise UsageError(f"a supervised step has one command: run each alone, {_WAY_OUT}")
+        raise UsageError(f"with standbys, nvl-srun takes one command: run each alone, {_WAY_OUT}")
     for name in _REFUSED:
         if name in part.options and (name, part.options[name]) != ("distribution", "block"):
             raise UsageError(f"--{name} does not go with standbys: leave it out, {_WAY_OUT}")

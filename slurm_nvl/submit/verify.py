@@ -31,7 +31,7 @@ class Layout:
     cuts: list[Cut]
 
     def variables(self, node: str) -> dict[str, str]:
-        """For launchers: lists indexed by SLURM_NODEID, and this node's own entries."""
+        """Return variables for launchers: lists indexed by SLURM_NODEID, and `node`'s entries."""
         found = {
             "SLURM_NVL_RACKS": ",".join(place.rack for place in self.places),
             "SLURM_NVL_SEGMENTS": ",".join(str(place.segment) for place in self.places),
@@ -44,7 +44,10 @@ class Layout:
 def layout(
     environment: Mapping[str, str], group: int | None, config: Config, slurm: Backend
 ) -> Layout:
-    """`group` overrides what the job declared. With neither, whole segments are checked."""
+    """Return where this job's nodes are, and which of its groups are cut.
+
+    `group` overrides what the job declared. With neither, whole segments are checked.
+    """
     job_id = environment.get("SLURM_JOB_ID")
     job = slurm.job(job_id) if job_id else None
     if not job or not job.on_nodes:
@@ -70,14 +73,14 @@ def layout(
 
 
 def _supervised_tasks(job: Job, slurm: Backend) -> list[str]:
-    """Where nvl-srun puts them."""
+    """Return the node of each task, as nvl-srun places them in a job with standbys."""
     lineup = Lineup(slurm.racks(job.ran_on), job.ran_on, job.marks, job.shunned)
     lineup.drop([*job.swaps.left, *job.swaps.leaving, *sorted(job.lost_nodes)])
     return [node for node in lineup.working for _ in range(job.marks.tasks or 1)]
 
 
 def _step_tasks(environment: Mapping[str, str]) -> list[str]:
-    """The node of each task of this step, from the environment.
+    """Return the node of each task of this step, from the environment.
 
     Every task of the step runs this, so it must not start another step to ask Slurm.
     """

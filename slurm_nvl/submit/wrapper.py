@@ -45,7 +45,7 @@ class _Wrapper:
     def __init__(self, tool: tools.Tool, words: Sequence[str]) -> None:
         self._tool, self._words = tool, list(words)
         self._script = ("", b"")
-        self._written: list[Component] = []
+        self._directives: list[Component] = []
         self._variables: dict[str, str] = {}  # to add to the real command's
 
     def say(self, message: str) -> None:
@@ -61,13 +61,13 @@ class _Wrapper:
             if self._may_have_standbys(line):
                 return self._supervise(line)
             self._read_script(line)
-            self._hand_over_the_watch(line)
-            submission = self._judged(line)
-            warnings = self._as_slurm_would(submission) if line.explain else []
+            self._pass_watch_flags(line)
+            submission = self._submission(line)
+            warnings = self._check_as_slurm(submission) if line.explain else []
         except Unreadable:
             if self._has_hints():
                 raise
-            return self._become(self._words)
+            return self._exec_real(self._words)
         except Refused as refusal:
             self.say(f"refused: {refusal}{self._ways_out(refusal)}")
             sys.exit(refusal.exit_status)
@@ -76,13 +76,13 @@ class _Wrapper:
         if not line.explain:
             if self._tool.name == "salloc" and submission.parts[0].hints.get("standby"):
                 self._variables[_STANDBY_VARIABLES[0]] = "1"  # which no plugin can do for salloc
-            return self._become(submission.words())
+            return self._exec_real(submission.words())
         from slurm_nvl.submit.explain import explanation
 
         return print(explanation(self._tool.name, submission, line.explain, warnings))
 
     def _may_have_standbys(self, line: CommandLine) -> bool:
-        """Whether this is a step of such a job, and not one inside a supervised step."""
+        """Whether this srun is in a job that may have standbys, and not in a supervised step."""
         if self._tool.name != "srun" or not any(map(os.environ.get, _STANDBY_VARIABLES)):
             return False
         own_job = os.environ.get("SLURM_JOB_ID")
@@ -102,12 +102,12 @@ class _Wrapper:
             os.environ.update(environment)
             self._variables = {"NVL_OFF": "1"} if given.get("off") else {}  # for cli_filter.lua
             parts = ((":", *part.words, *part.command) for part in line.components)
-            return self._become([word for words in parts for word in words][1:])
+            return self._exec_real([word for words in parts for word in words][1:])
         return _end_as(code)
 
-    def _hand_over_the_watch(self, line: CommandLine) -> None:
-        """In a SLURM_ variable, which sbatch passes on whatever --export says."""
-        flags = self._written[0].watch if self._written else {}
+    def _pass_watch_flags(self, line: CommandLine) -> None:
+        """Pass on the watchdog's flags, in a SLURM_ variable: --export cannot drop those."""
+        flags = self._directives[0].watch if self._directives else {}
         flags = flags | (watch.from_variables(os.environ) if self._tool.name == "sbatch" else {})
         for part in line.components:
             flags |= part.watch
@@ -118,11 +118,11 @@ class _Wrapper:
         elif watch.WRAPPED in os.environ:
             self._variables[watch.WRAPPED] = ""
 
-    def _judged(self, line: CommandLine) -> Submission:
-        return Submission(line, os.environ, self._written, load_policy())
+    def _submission(self, line: CommandLine) -> Submission:
+        return Submission(line, os.environ, self._directives, load_policy())
 
-    def _as_slurm_would(self, submission: Submission) -> list[str]:
-        """Raises Refused for a request that Slurm would reject, and warns of what else it may."""
+    def _check_as_slurm(self, submission: Submission) -> list[str]:
+        """Raise Refused if Slurm would reject the request, or else return any warnings."""
         from slurm_nvl.submit.rejections import doubts, rejections, script_fault
 
         found = [each for part in submission.parts for each in rejections(part)]
@@ -140,11 +140,11 @@ class _Wrapper:
         return warnings
 
     def _release(self) -> tuple[int, int] | None:
-        """That of the real command, if there is one."""
+        """Return the release of the real command, or None if it cannot be told."""
         import re
         import subprocess
 
-        path = _real(self._tool.name)
+        path = _find_real(self._tool.name)
         if not path:
             return None
         try:
@@ -166,10 +166,10 @@ class _Wrapper:
             return
         if command or not line.explain or _is_piped():
             self._script = script.load(command)
-            self._written = script.directives(self._tool, *self._script)
+            self._directives = script.directives(self._tool, *self._script)
 
     def _ways_out(self, refusal: Refused) -> str:
-        """The user's command with each suggested fix, leaving out those that are still refused."""
+        """Return the user's command with each suggested fix, unless it would still be refused."""
         from slurm_nvl.submit.explain import shown
 
         at = len(self._words) - len(CommandLine(self._tool, self._words).components[-1].command)
@@ -177,7 +177,7 @@ class _Wrapper:
         for fix in refusal.fixes:
             words = [*self._words[:at], *fix, *self._words[at:]]
             try:
-                self._as_slurm_would(self._judged(CommandLine(self._tool, words)))
+                self._check_as_slurm(self._submission(CommandLine(self._tool, words)))
             except NvlError:
                 continue
             found.append(f"\n  {shown([f'nvl-{self._tool.name}', *words])}")
@@ -188,16 +188,16 @@ class _Wrapper:
             from slurm_nvl.submit.explain import help_for
 
             print(help_for(self._tool.name), flush=True)
-            if not _real(self._tool.name):
+            if not _find_real(self._tool.name):
                 return
-        self._become(first.words)
+        self._exec_real(first.words)
 
     def _real_path(self) -> str:
-        if path := _real(name := self._tool.name):
+        if path := _find_real(name := self._tool.name):
             return path
         raise SlurmError(f"{name} is not on PATH: add it, or use --nvl-explain, which needs none")
 
-    def _become(self, words: list[str]) -> None:
+    def _exec_real(self, words: list[str]) -> None:
         import signal
 
         name, path = self._tool.name, self._real_path()
@@ -211,7 +211,7 @@ class _Wrapper:
 
 
 def _end_as(code: int) -> None:
-    """As the process did that had this return code."""
+    """Exit as the process with this return code did: with its status, or by its signal."""
     import signal
 
     if code < 0:
@@ -232,8 +232,8 @@ def _is_piped() -> bool:
         return False
 
 
-def _real(name: str) -> str | None:
-    """The first such command on PATH that is not a link to us, a copy of us or a shim for us."""
+def _find_real(name: str) -> str | None:
+    """Return the first such command on PATH that is not our link, copy or shim."""
     for folder in os.environ.get("PATH", os.defpath).split(":"):
         path = os.path.join(folder or ".", name)
         if os.path.isfile(path) and os.access(path, os.X_OK):
@@ -249,12 +249,12 @@ def _real(name: str) -> str | None:
 
 
 def _original_environment() -> dict[bytes, bytes]:
-    """Without the LC_CTYPE that Python adds under the C locale, which the job would inherit."""
+    """Return the environment without the LC_CTYPE that Python adds, which a job would inherit."""
     environment = dict(os.environb)
     try:
         with open("/proc/self/environ", "rb") as file:
             entries = [entry for entry in file.read().split(b"\0") if entry[:9] == b"LC_CTYPE="]
     except OSError:
         return environment
-    environment.pop(b"LC_CTYPE", None)
+    environment.pop(b"LC_CTYPE", None)  # Python sets it under the C locale
     return environment | ({b"LC_CTYPE": entries[0][9:]} if entries else {})
