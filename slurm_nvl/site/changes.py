@@ -15,12 +15,12 @@ from slurm_nvl.topology.store import content
 @dataclass(frozen=True)
 class Change:
     summary: str
-    make: Callable[[], list[str]]  # gives what to tell the administrator
+    make: Callable[[], list[str]]  # returns what to tell the administrator
     diff: tuple[str, ...] = ()
 
 
 def writing(path: Path, data: bytes, mode: int = 0o644) -> list[Change]:
-    """The change that gives a file this content, or an empty list if it has it already."""
+    """Return the change that gives a file this content, or [] if it has it already."""
 
     def make() -> list[str]:
         with file_errors(path.parent, "make"):
@@ -58,7 +58,7 @@ def restoring(copy: Path, path: Path) -> Change:
 
 
 def removing(path: Path) -> Change:
-    """A file, or a folder that is empty by then."""
+    """Return the change that removes a file, or a folder if it is empty by then."""
 
     def make() -> list[str]:
         if path.is_dir() and any(path.iterdir()):

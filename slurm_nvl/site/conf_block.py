@@ -18,14 +18,14 @@ from slurm_nvl.topology.store import content
 
 _BEGIN = "\n# Added by slurm-nvl init. 'slurm-nvl uninstall' takes these lines out.\n"
 _END = "# End of slurm-nvl's lines.\n"
-_WAS = "#before-slurm-nvl# "
+_COMMENTED_OUT = "#before-slurm-nvl# "
 _BLOCK = re.compile(f"{re.escape(_BEGIN)}(.*?){re.escape(_END)}".replace("\\\n", "\r?\n"), re.S)
 _LISTS = ("jobsubmitplugins", "clifilterplugins", "schedulerparameters")
 _KEYS = (*_LISTS, "topologyplugin", "jobfileappend")
 
 
-def _without(path: Path) -> str:
-    """The file's text without our lines, decoded as Latin-1 so that every byte survives.
+def _text_without_ours(path: Path) -> str:
+    """Return the file's text without our lines, decoded as Latin-1 so that every byte survives.
 
     Lines that the site has put inside our block are kept.
     """
@@ -39,23 +39,23 @@ def _without(path: Path) -> str:
         return f"\n{kept}" if kept or joins else ""
 
     text = _BLOCK.sub(foreign, content(path).decode("latin-1"))
-    return re.sub(f"^{_WAS}", "", text, flags=re.M)
+    return re.sub(f"^{_COMMENTED_OUT}", "", text, flags=re.M)
 
 
 def removing(folder: Path) -> list[Change]:
     path = folder / "slurm.conf"
-    return writing(path, _without(path).encode("latin-1")) if path.exists() else []
+    return writing(path, _text_without_ours(path).encode("latin-1")) if path.exists() else []
 
 
 def lines_left(folder: Path) -> list[slurmconf.Line]:
-    """slurm.conf as it will be without our block."""
+    """Return the lines that slurm.conf will have without our block."""
     path = folder / "slurm.conf"
-    return list(slurmconf.lines(path, _without(path).replace("\r", "")))
+    return list(slurmconf.lines(path, _text_without_ours(path).replace("\r", "")))
 
 
 def includes_left(folder: Path) -> list[Path]:
     path = folder / "slurm.conf"
-    return slurmconf.included(path, _without(path).replace("\r", ""))
+    return slurmconf.included(path, _text_without_ours(path).replace("\r", ""))
 
 
 def is_present(folder: Path) -> bool:
@@ -66,18 +66,18 @@ def adding(folder: Path, lines: list[str]) -> list[Change]:
     path = folder / "slurm.conf"
     if "\0" in read_text(path) or b"\0" in content(path):
         raise FileError(path, "Slurm cannot read this encoding: save it as UTF-8")
-    text = _without(path)
+    text = _text_without_ours(path)
     added = _lacking(lines, path, text.replace("\r", ""))
     for key in (line.partition("=")[0] for line in added if "=" in line):
         if key != "Epilog":
             alone = rf"^(?=[ \t]*{key}[ \t]*=[ \t]*[^\s\\#]*[ \t]*(#.*)?\r?$)"
-            text = re.sub(alone, _WAS, text, flags=re.M | re.I)
+            text = re.sub(alone, _COMMENTED_OUT, text, flags=re.M | re.I)
     block = "".join([_BEGIN, *(f"{line}\n" for line in added), _END]) if added else ""
     return writing(path, text.encode("latin-1") + block.encode())
 
 
 def missing(folder: Path, lines: list[str]) -> list[str]:
-    """Those of the lines that slurm.conf lacks as it is, each with the site's own values."""
+    """Return those of the lines that slurm.conf lacks, each merged with the site's own values."""
     path = folder / "slurm.conf"
     return _lacking(lines, path, read_text(path) if path.exists() else "")
 
@@ -99,7 +99,7 @@ def _lacking(lines: list[str], path: Path, text: str) -> list[str]:
 
 
 def _merged(key: str, value: str, old: str) -> str:
-    """The value to write. Ours is added to a site's list, unless that already has the option."""
+    """Return the value to write: ours, or the site's list with our option added if it lacks it."""
     if key.lower() not in _LISTS or not old:
         return value
     names = [item.partition("=")[0].rpartition("/")[2].lower() for item in old.split(",")]

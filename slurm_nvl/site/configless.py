@@ -22,5 +22,5 @@ def on_a_node(name: str) -> Path:
 
 
 def shipped_config(text: str) -> bytes:
-    """Each line keeps its number, so that an error names the same line as in nvl.yaml."""
+    """Return nvl.yaml as comments for slurm.conf to include. Errors keep their line numbers."""
     return "".join([*(f"#{line}\n" for line in text.split("\n")), _FOOTER]).encode()

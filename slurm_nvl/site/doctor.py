@@ -54,7 +54,7 @@ def _check(name: str, good: object, found: str, fix: str, otherwise: str = FAILU
 def examine(
     folder: Path, config: Config, config_path: Path, slurm: Backend, nodes: bool = False
 ) -> Iterator[Check]:
-    """A part that cannot be read is a failure, and the other parts are still checked.
+    """Yield every check. A part that cannot be read fails, and the others are still checked.
 
     With `nodes`, each compute node is asked too, through topology.remote_shell.
     """
@@ -154,7 +154,7 @@ class _Doctor:
             )
 
     def controllers(self) -> Iterator[Check]:
-        """Each of these appears only on a site that has the feature."""
+        """Check stepmgr, EpilogSlurmctld and failover, each only on a site that has it."""
         if "enable_stepmgr" in self.live.get("SlurmctldParameters", ""):
             fix = "if a job's first node dies, its restart waits about 70 s for the old steps"
             yield Check("stepmgr", WARNING, "enabled", f"{fix}: nothing else is affected")
@@ -254,7 +254,7 @@ class _Doctor:
         needed = (p for path in (*code, self.config_path) for p in (path, *path.parents))
         hidden = [str(p) for p in needed if p in infos and not _open_to_all(infos[p])]
         found = f"users may not read {hidden[0]}" if hidden else "open to all"
-        fix = "the TaskEpilog runs as each job's owner, and without it a failed job's chain goes on"
+        fix = "the TaskEpilog runs as a job's owner, and keeps a failed job's dependents waiting"
         yield _check("users", not hidden, found, f"{fix}: chmod o+rX it", WARNING)
 
     def topology(self) -> Iterator[Check]:

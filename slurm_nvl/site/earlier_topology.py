@@ -14,7 +14,10 @@ from slurm_nvl.topology.store import TopologyFile
 
 
 def misfit(backup: Path, ours: TopologyFile, configured: Collection[str]) -> str:
-    """In words. Empty if it fits, or if that cannot be told. `configured` is from slurm.conf."""
+    """Say how the backup no longer fits `configured`, the nodes of slurm.conf.
+
+    Return "" if it fits, or if that cannot be told.
+    """
     with contextlib.suppress(FileError, HostlistError):
         before, now = _nodes_in(backup, ours), ours.topology().homes.keys()
         if added := {node for node in now - before if node in configured}:

@@ -26,7 +26,7 @@ def script(folder: Path, name: str) -> Path:
 
 
 def hook_settings(folder: Path, shipped: bool = False) -> list[tuple[str, str]]:
-    """The keys of slurm.conf that name our hooks, and their values.
+    """Return the keys of slurm.conf that name our hooks, and their values.
 
     Configless Slurm sends its nodes each Epilog that is named without a path, and drains a node
     that lacks one. Not every release sends the TaskEpilog, so ours goes as an Epilog.
@@ -39,7 +39,7 @@ def hook_settings(folder: Path, shipped: bool = False) -> list[tuple[str, str]]:
 
 
 def conf_lines(folder: Path, shipped: bool = False) -> list[str]:
-    """`shipped` is for a configless site."""
+    """Return the lines that slurm.conf needs. `shipped` is for a configless site."""
     return [
         "TopologyPlugin=topology/block",
         *(f"{key}=lua" for key in plugins.PLUGINS),
@@ -51,7 +51,7 @@ def conf_lines(folder: Path, shipped: bool = False) -> list[str]:
 
 
 def slurm_user(conf: SlurmConf) -> pwd.struct_passwd:
-    """SlurmUser, who runs the daemon and the controller's hook."""
+    """Return the account of SlurmUser, who runs the daemon and the controller's hook."""
     for name in (conf.settings.get("slurmuser", "slurm"), "slurm"):
         try:
             return pwd.getpwnam(name)
@@ -65,7 +65,7 @@ def is_ours(plugin: Path) -> bool:
 
 
 def sites_task_epilog(folder: Path) -> str:
-    """Slurm takes only one, so ours runs the site's. Empty if the site has none."""
+    """Return the site's own TaskEpilog, or "". Slurm takes only one, so ours runs it."""
     ours = script(folder, hooks.HOOKS["TaskEpilog"])
     lines = conf_block.lines_left(folder) if (folder / "slurm.conf").exists() else []
     given = [line.values["taskepilog"] for line in lines if "taskepilog" in line.values]
@@ -83,7 +83,7 @@ def changes(
     version: tuple[int, ...],
     config_text: str | None = None,
 ) -> list[Change]:
-    """The changes that bring the generated files up to date. Empty if they all are.
+    """Return the changes that bring the generated files up to date, or [] if they all are.
 
     `config_text` is for a config that has yet to be written.
     """

@@ -45,7 +45,7 @@ def render_hook(
     run_in_job: bool = False,
     accounted: bool = True,
 ) -> str:
-    """Slurm gives a hook no PATH, so this machine's paths are written into it.
+    """Return a hook's script, with this machine's paths in it, as Slurm gives it no PATH.
 
     `spool` is SlurmdSpoolDir, and `chained` the site's own TaskEpilog.
     """
@@ -67,7 +67,7 @@ def render_hook(
 
 
 def chained_by(script: str) -> str:
-    """The site's TaskEpilog that a rendered one of ours runs."""
+    """Return the site's TaskEpilog that this rendered hook runs, or ""."""
     found = re.search("^chained=(.*)", script, re.M)
     return shlex.split(found[1])[0] if found else ""
 

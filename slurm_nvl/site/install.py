@@ -52,7 +52,7 @@ def install(
     edit_conf: bool = False,
     approve: Callable[[list[Change], list[str]], bool] = lambda changes, warnings: True,
 ) -> Installation:
-    """All input is read and checked before the first write. No file of the site's is lost.
+    """Install slurm-nvl's files. All input is checked before any write, and no site file is lost.
 
     `overrides` replace the config's topology settings. With `observe`, a config that has to be
     created gets daemon.observe_only and submit.mode: advise. Nothing is written unless `approve`,

@@ -23,7 +23,7 @@ class Findings(NamedTuple):
 
 
 def ask(commands: Mapping[str, list[str]], files: Mapping[Path, bytes], limit: float) -> Findings:
-    """`commands` run a program on each node, and `files` are what it should have."""
+    """Check that each node has our release and `files`. `commands` are its remote shell."""
     digests = {str(path): hashlib.sha256(data).hexdigest() for path, data in files.items()}
     # One word that no shell changes, as ssh passes it through one and srun does not.
     wanted = base64.b32encode(json.dumps([slurm_nvl.__version__, digests]).encode()).decode()

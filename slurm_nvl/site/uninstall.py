@@ -52,7 +52,7 @@ class Removal:
     def run(
         self, purge: bool, approve: Callable[[list[Change], list[str]], bool]
     ) -> tuple[list[str], bool]:
-        """Run whichever round is due. Returns its messages, and whether it was the last."""
+        """Run whichever round is due. Return its messages, and whether it was the last."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(sole_writer(self._folder, lambda _: None))
             turn = time.monotonic() + 3
@@ -100,15 +100,15 @@ class Removal:
         return changes
 
     def _earlier_topology(self) -> tuple[list[Change], list[str]]:
-        """The changes that put it back, and what to say of one that no longer fits."""
+        """Return the changes that restore the site's topology, and notes if it no longer fits."""
         folder, changes, notes = self._folder, list[Change](), list[str]()
         lines = conf_block.lines_left(folder)
         wants_blocks = any("block" in line.values.get("topologyplugin", "") for line in lines)
         for name in () if self._keep_topology else (store.CONF, store.YAML):
-            sites = [path for path in self._backups(name) if not _generated(path)]
+            sites = [path for path in self._backups(name) if not _is_generated(path)]
             old = store.content(sites[-1]).lower() if sites else b""
             # With the block plugin still asked for, a tree would keep the controller from starting.
-            if not (old and (b"block" in old or not wants_blocks) and _generated(folder / name)):
+            if not (old and (b"block" in old or not wants_blocks) and _is_generated(folder / name)):
                 continue
             ours = store.TopologyFile(folder / name)
             why = misfit(sites[-1], ours, read_slurm_conf(folder).nodes)
@@ -137,7 +137,7 @@ class Removal:
             )
 
     def _in_slurm(self, snapshot: Snapshot) -> list[Change]:
-        slurm, held, changes = self._slurm, snapshot.reservations, list[Change]()
+        slurm, reservations, changes = self._slurm, snapshot.reservations, list[Change]()
 
         def add(summary: str, call: Callable[[], None]) -> None:
             def make() -> list[str]:
@@ -150,18 +150,18 @@ class Removal:
             if job.reservation == SPARES and (job.on_nodes or job.state == "PENDING"):
                 take_out = partial(slurm.update_job, job, reservation="")
                 add(f"take job {job.handle} out of {SPARES}", take_out)
-        if held.spares:
+        if reservations.spares:
             add(f"delete the reservation {SPARES}", slurm.delete_spares)
-        if held.guard:
+        if reservations.guard:
             add(f"delete the reservation {GUARD}", slurm.delete_guard)
-        if held.pause is not None:
+        if reservations.pause is not None:
             add(f"delete the reservation {PAUSE}", slurm.unpause)
-        for closure in held.closed.values():
+        for closure in reservations.closed.values():
             add(f"open rack {closure.rack}", partial(slurm.delete_closure, closure))
         for node in snapshot.nodes.values():
             if (comment := without_report(node.comment)) != node.comment:
                 clear = partial(slurm.set_node_comment, node.name, comment)
-                add(f"clear our verdict on {node.name}", clear)
+                add(f"clear the health report from the Comment of {node.name}", clear)
         return changes
 
     def _our_files(self, purge: bool) -> list[Change]:
@@ -175,8 +175,8 @@ class Removal:
         in_use = self._keep_topology or self._slurm.setting("TopologyPlugin").endswith("block")
         for name in (store.CONF, store.YAML):
             copies = [*self._backups(name), folder / f"{name}.undone"]
-            paths += [path for path in copies if _generated(path) or not store.content(path)]
-            if _generated(folder / name) and not in_use:
+            paths += [path for path in copies if _is_generated(path) or not store.content(path)]
+            if _is_generated(folder / name) and not in_use:
                 paths.append(folder / name)
         if not purge:
             changes = [removing(path) for path in paths if path.exists()]
@@ -192,7 +192,7 @@ class Removal:
         return [removing(path) for path in paths if path.exists()]
 
 
-def _generated(path: Path) -> bool:
+def _is_generated(path: Path) -> bool:
     return store.content(path).startswith(render.HEADER.encode())
 
 
