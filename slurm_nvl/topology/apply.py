@@ -55,7 +55,7 @@ class Installer:
 
     def apply(self, inventory: Inventory, config: Config, form: str | None = None) -> Outcome:
         cluster = self._cluster
-        with self._turn():
+        with self._locked():
             file = store.to_write(cluster.folder, cluster.version, form)
             wanted, findings = cluster.propose(inventory, config)
             if not (file.is_yaml or cluster.conf.has_blocks):
@@ -65,15 +65,15 @@ class Installer:
                 findings.append(lint.Finding(lint.Level.ERROR, problem))
             if not file.is_yaml and (cluster.folder / store.YAML).exists():
                 findings.append(lint.warning(f"from Slurm 25.05 on, {store.YAML} will shadow this"))
-            data = store.content(file.path) if _holds(file, wanted) else file.render(wanted)
+            data = store.content(file.path) if _already_has(file, wanted) else file.render(wanted)
             outcome = self._change(file, data, wanted, findings)
             if outcome.writes and not self._dry_run:
                 outcome.backup = file.commit()
             return outcome
 
     def rollback(self) -> Outcome:
-        """Each call goes one change further back."""
-        with self._turn():
+        """Restore the topology before the last change. Each call goes one further back."""
+        with self._locked():
             last = store.last_backup(self._cluster.folder)
             if last is None:
                 raise TopologyError(f"{self._cluster.folder} has no earlier topology to go back to")
@@ -93,7 +93,7 @@ class Installer:
             return outcome
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         if self._dry_run:
             yield
             return
@@ -182,7 +182,7 @@ class Installer:
                 time.sleep(0.5)
 
 
-def _holds(file: TopologyFile, wanted: Topology) -> bool:
+def _already_has(file: TopologyFile, wanted: Topology) -> bool:
     try:
         return file.path.exists() and file.topology() == wanted
     except FileError:

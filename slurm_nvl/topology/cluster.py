@@ -16,7 +16,7 @@ from slurm_nvl.topology import layout, lint, store
 
 
 class Cluster:
-    """Each part is read once, when it is first needed."""
+    """One cluster's files and controller. Each part is read once, when it is first needed."""
 
     def __init__(self, folder: Path, slurm: Backend, version: tuple[int, ...]) -> None:
         if not (folder / "slurm.conf").is_file():
@@ -61,7 +61,7 @@ class Cluster:
         return layout.Proposal(topology, [*findings, *self.findings(topology)])
 
     def findings(self, topology: Topology) -> list[lint.Finding]:
-        """The problems that loading this topology would cause on this cluster."""
+        """Return the problems that loading this topology would cause on this cluster."""
         staying = {name: node for name, node in self.nodes.items() if name in self.known}
         return [
             *lint.unknown_nodes(topology, self.known, self.version),

@@ -10,7 +10,7 @@ from slurm_nvl.model.snapshot import Job
 
 
 def changes(old: Topology, new: Topology) -> list[str]:
-    """The changes from `old` to `new`, a line each. Empty if Slurm would treat them alike."""
+    """Return the changes from `old` to `new`, a line each, or [] if Slurm treats them alike."""
     before, after = ({block.name: set(block.nodes) for block in t.blocks} for t in (old, new))
     lines = []
     for name in {**before, **after}:
@@ -33,7 +33,10 @@ def changes(old: Topology, new: Topology) -> list[str]:
 
 
 def sizes_in_use(topology: Topology) -> tuple[int, ...]:
-    """Slurm fills in missing sizes, and drops those past the first that holds every block."""
+    """Return the block sizes that Slurm works with.
+
+    It fills in missing sizes, and drops those past the first that covers every block.
+    """
     first = next((len(block.nodes) for block in topology.blocks if block.nodes), 0)
     sizes = topology.sizes or tuple(first << level for level in range(5))
     enough = sizes[0] * len(topology.blocks)
@@ -41,7 +44,7 @@ def sizes_in_use(topology: Topology) -> tuple[int, ...]:
 
 
 def touched(jobs: Iterable[Job], old: Topology, new: Topology) -> dict[str, str]:
-    """The jobs that have nodes whose block changes, and those nodes."""
+    """Return, for each job that has nodes whose block changes, the list of those nodes."""
     before, after = old.homes, new.homes
     moved = {node for node in before.keys() | after.keys() if before.get(node) != after.get(node)}
     ordered = sorted(jobs, key=lambda job: int(job.id))

@@ -31,7 +31,7 @@ class Discovery:
 
 
 def remote_shells(nodes: Collection[str], settings: TopologySettings) -> dict[str, list[str]]:
-    """For each node, the words that run a program there."""
+    """Return, for each node, the words that run a program there."""
     try:
         shell = shlex.split(settings.remote_shell)
     except ValueError:
@@ -96,7 +96,7 @@ def compare(expected: Inventory, answers: Answers) -> Discovery:
 
 
 def grouped(remarks: Mapping[str, str]) -> Iterator[str]:
-    """One line for all the nodes with the same remark."""
+    """Yield one line for each remark, with all the nodes that it is about."""
     nodes: dict[str, list[str]] = {}
     for node in sorted(remarks, key=natural):
         nodes.setdefault(remarks[node], []).append(node)

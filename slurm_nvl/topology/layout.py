@@ -34,9 +34,9 @@ def propose(
     known: Collection[str] | None = None,
     ranked_by_block: bool = False,
 ) -> Proposal:
-    """Blocks that this release of Slurm loads. `known` is the nodes that it has."""
+    """Lay out blocks that this release of Slurm loads. `known` is the nodes that Slurm has."""
     racks = _with_installed_names(inventory.racks, installed)
-    kept = _silent_nodes(inventory, racks, installed, known)
+    kept = _kept_nodes(inventory, racks, installed, known)
     racks = _with_nodes(racks, kept)
     counts = [len(rack.nodes) for rack in racks if rack.nodes]
     shape = next((s for s in _shapes(config) if s.nodes >= max(counts)), _shapes(config)[-1])
@@ -60,7 +60,7 @@ def propose(
 
 
 def remarks_on(inventory: Inventory) -> list[str]:
-    """What was left out or assumed in reading it, for a caller that lays out no blocks."""
+    """Return what reading the inventory left out or assumed, for a caller that makes no blocks."""
     return [*inventory.notes, *(finding.text for finding in _unplaced(inventory, {}))]
 
 
@@ -69,7 +69,7 @@ def _shapes(config: Config) -> list[Shape]:
 
 
 def _with_installed_names(racks: tuple[Rack, ...], installed: Topology) -> list[Rack]:
-    """A rack that its source does not name takes that of the block that has most of its nodes."""
+    """Name each unnamed rack after the installed block that has most of its nodes."""
     taken = {rack.name for rack in racks if rack.named}
     free = {node: name for node, name in installed.homes.items() if name not in taken}
     paired = match_racks({rack.name: rack.nodes for rack in racks if not rack.named}, free)
@@ -83,10 +83,10 @@ def _with_installed_names(racks: tuple[Rack, ...], installed: Topology) -> list[
     return renamed
 
 
-def _silent_nodes(
+def _kept_nodes(
     inventory: Inventory, racks: list[Rack], installed: Topology, known: Collection[str] | None
 ) -> dict[str, str]:
-    """The nodes that keep their blocks because nothing places them elsewhere."""
+    """Return the nodes that keep their blocks as nothing places them elsewhere, with each block."""
     placed = homes(racks) if installed.blocks else {}
     observed = {rack.name for rack in racks if not (rack.named and inventory.declared)}
     catch_alls = {block.name for block in installed.blocks if is_catch_all(block.name)}
@@ -117,7 +117,7 @@ def _unplaced(inventory: Inventory, kept: dict[str, str]) -> Iterator[lint.Findi
 
 
 def _in_order(racks: list[Rack], installed: Topology, multiples: list[int]) -> list[Rack]:
-    """The blocks in their installed order, then the new ones, with each group of racks together.
+    """Order the blocks: installed ones as they were, then new ones, each rack group together.
 
     Slurm makes a larger block out of consecutive blocks, so a short group is padded with empty ones
     to keep the next group aligned.

@@ -82,7 +82,7 @@ def rank_order(topology: Topology) -> Iterator[Finding]:
 
 
 def loss(installed: Topology, wanted: Topology, known: Collection[str] | None) -> Iterator[Finding]:
-    """A risk if a whole block, or many nodes, would drop out of the topology.
+    """Yield a risk if a whole block, or many nodes, would drop out of the topology.
 
     Nodes that Slurm no longer has do not count, since they were removed on purpose.
     """

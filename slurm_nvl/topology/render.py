@@ -28,7 +28,7 @@ def render_conf(topology: Topology) -> str:
 
 
 def render_yaml(topology: Topology, replacing: Path | None = None, old_text: str = "") -> str:
-    """The form that Slurm reads from 25.05 on.
+    """Return the text of topology.yaml, which Slurm reads from 25.05 on.
 
     The old file's other topologies are kept, and the default stays the one that it was.
     """
@@ -53,7 +53,7 @@ def render_yaml(topology: Topology, replacing: Path | None = None, old_text: str
 
 
 def _default_of(topologies: list[Value]) -> Value:
-    """With none marked, Slurm takes the first."""
+    """Return the default topology. With none marked, Slurm takes the first."""
     return next(filter(from_slurm.is_default, topologies), topologies[0])
 
 

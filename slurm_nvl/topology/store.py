@@ -37,7 +37,7 @@ class TopologyFile:
         return self.path.with_name(f"{self.path.name}.pending")
 
     def topology(self, copy: Path | None = None) -> Topology:
-        """What Slurm reads with the file as it is, or as it is in a copy."""
+        """Return the topology that Slurm reads with this file, or with `copy` in its place."""
         text = read_text(copy or self.path) if (copy or self.path).exists() else ""
         if self.is_yaml and not text:
             return TopologyFile(self.path.with_name(CONF)).topology()
@@ -61,7 +61,7 @@ class TopologyFile:
         self._write(data)
 
     def commit(self) -> Path | None:
-        """Keep the new content. Returns the old one's backup, if there was anything to back up."""
+        """Keep the new content. Return the old one's backup, if there was anything to back up."""
         old = content(self.pending)
         if old == content(self.path) or not (old or self.is_yaml):
             _remove(self.pending)
@@ -72,14 +72,14 @@ class TopologyFile:
             return self.pending.rename(folder / f"{self.path.name}.{number}.bak")
 
     def commit_rollback(self, backup: Path) -> Path:
-        """Keep the restored content and delete its backup. Returns the copy of what was undone."""
+        """Keep the restored content and delete its backup. Return the copy of what was undone."""
         with file_errors(self.pending, "rename"):
             undone = self.pending.rename(self.pending.with_suffix(".undone"))
         _remove(backup)
         return undone
 
     def abort(self) -> Path:
-        """Put the old content back. Gives the copy of what that replaces."""
+        """Put the old content back. Return the copy of what that replaces."""
         undone = self.pending.with_suffix(".undone")
         if (old := content(self.pending)) != content(self.path):
             self._copy(content(self.path), undone)
@@ -115,19 +115,19 @@ def backups(folder: Path) -> Iterator[tuple[int, Path, TopologyFile]]:
 
 
 def last_backup(folder: Path) -> tuple[TopologyFile, Path] | None:
-    """The file that was changed last, and what it was before."""
+    """Return the file that was changed last and its newest backup, or None."""
     newest = max(backups(folder), key=lambda backup: backup[:2], default=None)
     return newest and (newest[2], newest[1])
 
 
 def in_use(folder: Path, version: tuple[int, ...]) -> TopologyFile:
-    """The file that Slurm reads."""
+    """Return the topology file that Slurm reads."""
     shadowed = version >= lint.FLEXIBLE and (folder / YAML).exists()
     return TopologyFile(folder / (YAML if shadowed else CONF))
 
 
 def to_write(folder: Path, version: tuple[int, ...], form: str | None = None) -> TopologyFile:
-    """The file of this form, if Slurm would read it. A site's own YAML must be asked for."""
+    """Return the file to write, if Slurm would read it. A site's own YAML needs `form` "yaml"."""
     current = in_use(folder, version)
     if form == "yaml":
         if version < lint.FLEXIBLE:
