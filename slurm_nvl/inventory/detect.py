@@ -25,7 +25,7 @@ _UNKNOWN = "no inventory found: start a CSV with the header 'node,rack', or YAML
 
 
 def sources(paths: Iterable[Path], where: Mapping[str, str]) -> Iterator[tuple[Path, Source]]:
-    """One for each file. A folder stands for the files in it."""
+    """Yield each file with its Source. A folder stands for the files in it."""
     dumps: set[tuple[Path, str]] = set()
     unknown = []
     for path in (file for named in paths for file in _files(named)):
@@ -41,7 +41,7 @@ def sources(paths: Iterable[Path], where: Mapping[str, str]) -> Iterator[tuple[P
         else:
             unknown.append(path)
     for path in unknown:
-        # Among one file a node, a node that is down leaves an empty file or an error.
+        # Where there is one file for each node, a node that is down leaves it empty or an error.
         if _family(path) not in dumps:
             raise FileError(path, _UNKNOWN)
         unplaced = {from_smi.node_of(path): from_smi.Fabric.why_none}
@@ -101,7 +101,7 @@ def _platform(path: Path, documents: list[Any]) -> Source:
 
 
 def _json_documents(path: Path, text: str) -> list[Any]:
-    """Several, if pages were saved one after another."""
+    """Parse the JSON documents in a file: several, if pages were saved one after another."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         fields: dict[str, Any] = {}

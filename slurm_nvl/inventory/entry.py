@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 @dataclass
 class Source:
-    """One file. Its entries may be read lazily, and the rest is whole only once they have been."""
+    """What one file says. The other fields are whole only once the lazy entries have been read."""
 
     entries: Iterable[Entry] = ()
     witness: str = ""  # who identifies the domains, if the racks are not named

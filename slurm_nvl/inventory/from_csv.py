@@ -36,14 +36,14 @@ def read(path: Path, text: str, where: Mapping[str, str]) -> Source | None:
     return without_catch_alls(source)
 
 
-def _at(table: Table, names: tuple[str, ...]) -> int:
-    """The column's index. For a missing column it is -1, where every row has an empty cell."""
+def _column(table: Table, names: tuple[str, ...]) -> int:
+    """Return a column's index, or -1 if it is missing: there every row has an empty cell."""
     found = table.column(*names)
     return -1 if found is None else found
 
 
 def _trays(table: Table, where: Mapping[str, str], notes: list[str]) -> Iterator[Row]:
-    """The rows that `where` picks. Unless it names roles, those of other equipment are left out."""
+    """Yield the rows that `where` picks, less other equipment's unless it names roles."""
     wanted: dict[int, set[str]] = {}
     for heading, values in where.items():
         column = table.column(letters(heading))
@@ -51,7 +51,7 @@ def _trays(table: Table, where: Mapping[str, str], notes: list[str]) -> Iterator
             problem = f"there is no column {heading!r} to pick rows by"
             raise FileError(table.path, f"{problem}: {suggest(heading, table.header)}", table.line)
         wanted[column] = {value.strip().lower() for value in values.split(",")}
-    role, node, rack, domain = (_at(table, names) for names in (_ROLE, NODE, _RACK, _DOMAIN))
+    role, node, rack, domain = (_column(table, names) for names in (_ROLE, NODE, _RACK, _DOMAIN))
     roles = Roles()
     for line, cells in table.rows():
         if wanted and any(cells[at].lower() not in values for at, values in wanted.items()):
@@ -63,10 +63,10 @@ def _trays(table: Table, where: Mapping[str, str], notes: list[str]) -> Iterator
 
 
 def _entries(table: Table, rows: Iterator[Row], notes: list[str]) -> Iterator[Entry]:
-    node, rack, domain, group = (_at(table, names) for names in (NODE, _RACK, _DOMAIN, _GROUP))
+    node, rack, domain, group = (_column(table, names) for names in (NODE, _RACK, _DOMAIN, _GROUP))
     # In NetBox a rack's name is unique only within its site and location.
-    site = _at(table, ("site",))
-    location = _at(table, ("location",)) if site >= 0 and _at(table, _ROLE) >= 0 else -1
+    site = _column(table, ("site",))
+    location = _column(table, ("location",)) if site >= 0 and _column(table, _ROLE) >= 0 else -1
     names: dict[str, tuple[str, tuple[str, str], int]] = {}  # as given: block, site, first line
     given: dict[str, str] = {}
     joined: dict[str, bool] = {}  # is the cabinet part of a named domain?

@@ -27,7 +27,7 @@ class _Seen(NamedTuple):
 
 
 def _get(record: Any, *keys: str) -> Any:
-    """A nested field. Commands and APIs spell keys differently: instance-id, instanceId."""
+    """Return a nested field, however its keys are spelled: instance-id, instanceId."""
     for key in map(letters, keys):
         fields = record.items() if isinstance(record, dict) else ()
         record = next((value for name, value in fields if letters(name) == key), None)
@@ -35,7 +35,7 @@ def _get(record: Any, *keys: str) -> Any:
 
 
 def _text(record: Any, *keys: str) -> str:
-    """Empty if there is none. AWS writes that as the word "null", in quotes."""
+    """Return a nested text field, or "" if there is none, which AWS writes as "null"."""
     value = _get(record, *keys)
     return value.strip() if isinstance(value, str) and not is_blank(value.strip()) else ""
 
@@ -64,7 +64,7 @@ def _google(record: Any) -> _Seen:
 
 
 def _oracle(record: Any) -> _Seen | None:
-    """None for a host that runs no instance."""
+    """Read a host's record, or return None if it runs no instance."""
     fabric, block = _text(record, "gpuMemoryFabricId"), _text(record, "networkBlockId")
     return _Seen(node, fabric, block) if (node := _text(record, "instanceId")) else None
 
@@ -85,7 +85,7 @@ _PLATFORMS = (
 
 
 def _records(document: Any) -> Iterator[Any]:
-    """The nodes, out of the lists and envelopes that they come in."""
+    """Yield the nodes' records, out of the lists and envelopes that they come in."""
     inner = next((got for key in ("data", "items", "Instances") if (got := _get(document, key))), 0)
     if isinstance(document, list):
         for member in document:
@@ -97,7 +97,7 @@ def _records(document: Any) -> Iterator[Any]:
 
 
 def read(path: Path, documents: list[Any]) -> Source | None:
-    """None if these are no platform's records."""
+    """Read a platform's list of nodes, or return None if these are no platform's records."""
     records = list(_records(documents))
     for platform in _PLATFORMS:
         if any(_get(record, key) for record in records for key in platform.telltales):
@@ -123,7 +123,7 @@ def read(path: Path, documents: list[Any]) -> Source | None:
 
 
 def read_kubectl_table(path: Path, text: str) -> Source | None:
-    """What ``kubectl get nodes`` prints in columns, under any headings or none."""
+    """Read the columns that ``kubectl get nodes`` prints, under any headings or none."""
     rows = [
         (number, cells)
         for number, line in enumerate(text.split("\n"), 1)
@@ -157,12 +157,12 @@ def _cliques(cells: list[str]) -> set[str]:
 
 
 def _is_node_row(cells: list[str]) -> bool:
-    """With no header to go by: a name and a clique, or the usual columns, where status is next."""
+    """Whether a row with no header is a node's: a name and a clique, or a name and a status."""
     return len(cells) == 2 or any(cell in ("Ready", "NotReady") for cell in cells[1:2])
 
 
 def _is_header(cells: list[str]) -> bool:
-    """Kubernetes has no capitals in its nodes' names."""
+    """Whether a row is a header. Kubernetes has no capitals in its nodes' names."""
     is_capitals = all(re.fullmatch("[A-Z][A-Z._/-]*", cell) for cell in cells)
     return is_capitals or letters(cells[0]) in NODE
 

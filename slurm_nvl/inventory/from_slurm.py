@@ -52,7 +52,7 @@ def is_default(topology: Value) -> bool:
 
 
 def block_topology(top: Value) -> Value | None:
-    """The one that describes the racks, out of a topology.yaml's list."""
+    """Return the topology that describes the racks, out of a topology.yaml's list."""
     found = [item for item in top.items() if "block" in item.fields("a topology")]
     if len(found) > 1 and not any(map(is_default, found)):
         raise found[1].error("a second block topology: give one of them 'cluster_default: true'")
@@ -60,7 +60,7 @@ def block_topology(top: Value) -> Value | None:
 
 
 def read_yaml(top: Value) -> Source:
-    """The one block topology that we keep up to date in an installed file."""
+    """Read the one block topology that we keep up to date in an installed file."""
     topology = block_topology(top)
     if topology is None:
         raise top.error(_NO_BLOCKS)
@@ -68,7 +68,7 @@ def read_yaml(top: Value) -> Source:
 
 
 def read_every_topology(top: Value) -> Source:
-    """As an inventory: the default block topology's racks, and then those that the others add."""
+    """Read the default block topology's racks, and then those that the others add."""
     found = [item for item in top.items() if "block" in item.fields("a topology")]
     if not found:
         raise top.error(_NO_BLOCKS)
@@ -93,7 +93,7 @@ def read_every_topology(top: Value) -> Source:
 
 
 def _added_by(entry: Entry, topology: str, homes: dict[str, str], source: Source) -> Entry | None:
-    """What a block of a further topology adds to the racks that are known so far."""
+    """Return what a block of a further topology adds to the racks known so far, if anything."""
     nodes = nodes_of(entry)
     known = {homes[node] for node in nodes if node in homes}
     new = [node for node in nodes if node not in homes]

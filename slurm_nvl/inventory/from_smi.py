@@ -73,7 +73,7 @@ def looks_like(text: str) -> bool:
 
 
 def node_of(path: Path) -> str:
-    """The node that a file is named for, as in n1.xml, nvidia-smi-n1.txt or n1/nvidia-smi.xml."""
+    """Return the node that a file is named for: n1.xml, nvidia-smi-n1.txt or n1/nvidia-smi.xml."""
     return _COMMAND.sub("", _SUFFIXES.sub("", path.name)) or path.absolute().parent.name
 
 
@@ -98,7 +98,7 @@ def read(path: Path, text: str) -> Source:
 
 
 def _owned_lines(path: Path, text: str) -> Iterable[tuple[int, str, str]]:
-    """Each line's number, the nodes that printed it, and the line."""
+    """Return each line's number, the nodes that printed it, and the line."""
     if _BANNER.search(text):
         return _under_banners(text)
     mark = _MARK.search(text)
@@ -112,7 +112,7 @@ def _owned_lines(path: Path, text: str) -> Iterable[tuple[int, str, str]]:
 
 
 def _under_banners(text: str) -> Iterator[tuple[int, str, str]]:
-    """What clush -b and dshbak print."""
+    """Yield the numbered lines under each banner that clush -b or dshbak prints, with its nodes."""
     before, *parts = _BANNER.split(text)
     number = before.count("\n")
     for nodes, body in zip(parts[::2], parts[1::2], strict=True):

@@ -18,7 +18,7 @@ _RACK_NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 
 
 def name_for(domain: str) -> str:
-    """It hangs on nothing but the domain, so other racks can come and go."""
+    """Return a rack's name from its domain alone, so that other racks can come and go."""
     return f"nvl-{hashlib.sha256(domain.encode(errors='replace')).hexdigest()[:10]}"
 
 
@@ -37,7 +37,7 @@ class Merger:
         self._notes: list[str] = []
 
     def add(self, path: Path, source: Source) -> int:
-        """Gives the number of entries."""
+        """Take in a source, and return its number of entries."""
         count = 0
         entries = self._with_names(source) if self._settings.names else source.entries
         for count, entry in enumerate(entries, 1):  # noqa: B007
@@ -57,7 +57,10 @@ class Merger:
         return count
 
     def _with_names(self, source: Source) -> Iterator[Entry]:
-        """An instance id that the table of names lacks is no node. Any other name may be one."""
+        """Yield the entries, less the instance ids that the table of names lacks.
+
+        Such an id is no node. Any other name that it lacks may be one.
+        """
         lacking: list[str] = []
         renamed = False
         for entry in source.entries:
@@ -141,7 +144,7 @@ class Merger:
                 )
 
     def _place(self, witness: str) -> None:
-        """Each domain joins the rack that has most of its nodes, or becomes a rack."""
+        """Put each domain's nodes in the rack that has most of them, or else in a new rack."""
         seen = self._seen[witness]
         domains: dict[str, list[str]] = {}
         for node, entry in seen.items():

@@ -1,4 +1,4 @@
-"""From what a source calls a node to what Slurm does."""
+"""Translates the names that a source has for nodes into Slurm's."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ class Names:
         self._known = {*self._map, *self._map.values()}
         self._short = settings.short_names
         self._mentions = 0
-        self._before: dict[str, str] = {}
+        self._full_names: dict[str, str] = {}
 
     def of(self, entry: Entry) -> tuple[str, ...]:
-        """The entry's nodes."""
+        """Return the entry's nodes, by their names in Slurm."""
         nodes = nodes_of(entry)
         self._mentions += len(nodes)
         if self._mentions > MAX_MENTIONS:
@@ -37,7 +37,7 @@ class Names:
         return nodes
 
     def lacking(self, entry: Entry) -> list[str]:
-        """The entry's nodes that are in neither column of the table of names."""
+        """Return the entry's nodes that are in neither column of the table of names."""
         return [node for node in nodes_of(entry) if node not in self._known]
 
     def renames(self, entry: Entry) -> bool:
@@ -47,13 +47,13 @@ class Names:
         if not self._short or "." not in node:
             return node
         short = node.partition(".")[0]
-        if not short or self._before.setdefault(short, node) != node:
+        if not short or self._full_names.setdefault(short, node) != node:
             raise entry.error(f"{node} has no short name of its own: map it with --names")
         return short
 
 
 def nodes_of(entry: Entry) -> tuple[str, ...]:
-    """As the source calls them."""
+    """Return the entry's nodes, as the source names them."""
     try:
         nodes = hostlist.expand(entry.nodes)
         # Without commas, "tray 1" is far likelier to be a label than the nodes "tray" and "1".

@@ -25,7 +25,7 @@ def is_catch_all(rack: str) -> bool:
 
 
 def without_catch_alls(source: Source) -> Source:
-    """The nodes of a block such as 'unknown' share no NVLink, so they are in no rack."""
+    """Move the nodes of blocks such as 'unknown' to `unplaced`, since they share no NVLink."""
 
     def racks(entries: Iterable[Entry]) -> Iterator[Entry]:
         for entry in entries:

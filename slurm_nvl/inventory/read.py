@@ -1,4 +1,4 @@
-"""Files in, inventory out."""
+"""Reads a list of files into one inventory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def read_inventory(
     max_rack_nodes: int | None = None,
     settings: TopologySettings | None = None,
 ) -> Inventory:
-    """The racks that the files describe together. There is at least one node in them."""
+    """Return the racks that the files describe together. Raise FileError if they have no node."""
     paths, settings = list(paths), settings or TopologySettings()
     merger = Merger(settings, max_rack_nodes)
     for path, source in sources(paths, settings.where):

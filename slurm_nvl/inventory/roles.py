@@ -19,7 +19,7 @@ _MOST_LISTED = 20
 
 
 class Roles:
-    """Decides row by row, and then says what it decided."""
+    """Decides row by row which devices are compute trays, and then says what it decided."""
 
     def __init__(self) -> None:
         self._taken, self._left, self._unfit = Counter[str](), Counter[str](), list[str]()

@@ -21,7 +21,7 @@ Row = tuple[int, list[str]]
 
 
 def letters(text: str) -> str:
-    """A heading or key without its case, spaces and punctuation."""
+    """Return a heading or key without its case, spaces and punctuation."""
     return re.sub("[^a-z0-9]", "", text.lower())
 
 
@@ -36,7 +36,7 @@ class Table:
     _repeats: set[tuple[int, int]] = field(default_factory=set)  # columns with one heading
 
     def column(self, *names: str) -> int | None:
-        """The first of these headings that the table has. If it has it twice, both must agree."""
+        """Return the column of the first heading that the table has. Duplicates must agree."""
         headings = list(map(letters, self.header))
         for name in names:
             if found := [at for at, heading in enumerate(headings) if heading == name]:
@@ -45,7 +45,7 @@ class Table:
         return None
 
     def rows(self) -> Iterator[Row]:
-        """The rows, padded to the header's width plus one, so that index -1 is always empty."""
+        """Yield the rows, padded to the header's width plus one, so that index -1 is empty."""
         width = len(self.header)
         for line, cells in self._rest:
             if _SPREADSHEET_ERROR.fullmatch(cells[0]) and any(cells[1:]):
@@ -68,7 +68,7 @@ class Table:
 
 
 def find_table(path: Path, text: str, *needed: tuple[str, ...]) -> Table | None:
-    """The table whose header has one heading out of each tuple."""
+    """Return the table whose header has one heading out of each tuple, or None."""
     # The right delimiter is the one that gives the headings we need. csv.Sniffer goes by counts
     # instead, and is misled by a title above the header or by a line of spaces.
     for delimiter in _DELIMITERS:
