@@ -17,7 +17,7 @@ HIGHEST_RATE = 0.2  # the curves end here
 
 
 def healthy_chances(rack: int, unavailable: float) -> list[float]:
-    """The chance of each number of healthy nodes in a rack."""
+    """Return the chance of each number of healthy nodes in a rack."""
     if not 0 < unavailable < 1:
         certain = rack if unavailable == 0 else 0
         return [1.0 if healthy == certain else 0.0 for healthy in range(rack + 1)]
@@ -29,13 +29,13 @@ def healthy_chances(rack: int, unavailable: float) -> list[float]:
 
 
 def usable_by_size(rack: int, unavailable: float, sizes: Iterable[int]) -> dict[int, float]:
-    """The expected nodes of one rack that lie in whole slices."""
+    """Return, for each size, the expected number of a rack's nodes that lie in whole slices."""
     chances = [(h, p) for h, p in enumerate(healthy_chances(rack, unavailable)) if p > 1e-15]
     return {size: math.fsum(p * (h - h % size) for h, p in chances) for size in sizes}
 
 
 def fitting_sizes(rack: int, groups: Sequence[int]) -> list[int]:
-    """Sizes that hold a whole number of each group of nodes and take most of a rack."""
+    """Return the sizes that are a multiple of each group's nodes and take most of a rack."""
     unit = math.lcm(*groups)
     if unit > rack:
         raise UsageError(
@@ -47,7 +47,7 @@ def fitting_sizes(rack: int, groups: Sequence[int]) -> list[int]:
 
 @dataclass(frozen=True)
 class Switch:
-    """Above this unavailability, another size is best."""
+    """The unavailability at which the best size changes from `below` to `above`."""
 
     unavailable: float
     below: int
@@ -85,7 +85,7 @@ class Capacity:
 
     @cached_property
     def switches(self) -> list[Switch]:
-        """A smaller size wins as failures grow, so each change is found by bisection."""
+        """The points where the best size changes. It only falls, so bisection finds them."""
         found, low = [], 0.0
         while (size := self.best_at(low)) != self.best_at(high := HIGHEST_RATE):
             while high - low > 1e-7:

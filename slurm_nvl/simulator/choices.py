@@ -20,7 +20,7 @@ _MOST_SPARES = 3
 
 
 def run_until_settled(study: Study, most_seeds: int, run: Runner) -> tuple[Study, Findings]:
-    """The seeds are doubled until `Findings.is_settled`, or there are so many."""
+    """Run a study, doubling its seeds until `Findings.is_settled` or `most_seeds`."""
     figures = run(study)
     while len(study.seeds) < most_seeds and not Findings(figures).is_settled:
         first, count = max(study.seeds) + 1, min(len(study.seeds), most_seeds - len(study.seeds))
@@ -34,7 +34,7 @@ def run_until_settled(study: Study, most_seeds: int, run: Runner) -> tuple[Study
 def gains_by_cut_loss(
     study: Study, findings: Findings, run: Runner
 ) -> dict[float, dict[str, Estimate | None]]:
-    """The goodput that our best policy has over each stock one, as a share, at each penalty."""
+    """Return our best policy's gain in goodput over each stock one, at each cut penalty."""
     ours = next(name for name in findings.ranked if ALL_POLICIES[name].spares)
     stock = [name for name in study.policies if not ALL_POLICIES[name].spares]
     # The penalty changes nothing for a policy that cuts no group.
@@ -56,7 +56,7 @@ class Recommendation(NamedTuple):
 
 
 def recommend(study: Study, run: Runner) -> Recommendation:
-    """The site's present spares, and no standby, stay unless another choice is clearly better."""
+    """Choose spares and standbys: the present spares and none, unless others are clearly better."""
     shape, present = study.config.rack, study.config.rack.spares
 
     def with_spares(count: int, *policies: str) -> dict[str, list[Figures]]:

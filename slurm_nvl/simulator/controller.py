@@ -46,7 +46,7 @@ class SimulatedController:
         self._awaiting_spares: set[int] = set()  # racks with a spare that a job has yet to leave
         self._job_was_hit, self._next_run = False, math.inf
         self._next_defrag = 0.0, 0  # when, and for which job
-        world.on_change = self._show
+        world.on_change = self._update_view
 
     def node_changed(self, name: str) -> None:
         world = self._world
@@ -59,7 +59,7 @@ class SimulatedController:
             self._job_was_hit = True
 
     def _score(self, name: str) -> None:
-        """All scores fade alike, so those of a rack are made anew only when one of them changes."""
+        """Score this node's rack anew. Scores fade alike, so only a change calls for that."""
         world, signs = self._world, self._signs.setdefault(name, [])
         if name in world.down:
             signs.append(Sign(name, FAULT, world.now))
@@ -71,7 +71,7 @@ class SimulatedController:
         self._risks |= dict.fromkeys(rack, 0.0) | {each.node: each.score for each in scores}
 
     def _has_a_lemon_at_work(self, rack: Rack) -> bool:
-        """One that is riskier than a spare there."""
+        """Whether a job in this rack runs on a node that is riskier than a spare there."""
         world, risks = self._world, self._risks
         if not risks:
             return False
@@ -79,14 +79,14 @@ class SimulatedController:
         return any(risks.get(node, 0) > least for node in rack.nodes if node in world.holder)
 
     def recover_and_move(self) -> None:
-        """Before Slurm has noticed a fault. Passes follow each other until one has no step."""
+        """Make passes until one has no step. Call it before Slurm has noticed a fault."""
         while self._job_was_hit or self._fences:
             self._job_was_hit = False
             if not self._make_pass():
                 break
 
     def choose_spares(self) -> None:
-        """After Slurm has requeued the jobs that no recovery did."""
+        """Make a pass if a rack has changed. Call it after Slurm's own requeues."""
         if self._changed:
             self._make_pass()
 
@@ -98,7 +98,7 @@ class SimulatedController:
             self._defragment(head)
 
     def _make_pass(self) -> bool:
-        """Over the racks that have changed, or where a fence has lost a node. True if it acted."""
+        """Plan for racks that changed or where a fence lost a node. Return whether it acted."""
         world = self._world
         lost = (node for fence in self._fences.values() for node in fence.involved & world.down)
         numbers = sorted(self._changed.union(map(world.rack_number.__getitem__, lost)))
@@ -111,8 +111,8 @@ class SimulatedController:
         for step in plan.actions:
             self._take(step)
         for number, rack in zip(numbers, racks, strict=True):
-            holders = map(world.holder.get, world.spares.intersection(rack.nodes))
-            in_use = any(task and not task.work.borrow for task in holders)
+            on_spares = map(world.holder.get, world.spares.intersection(rack.nodes))
+            in_use = any(task and not task.work.borrow for task in on_spares)
             if in_use or self._has_a_lemon_at_work(rack):
                 self._awaiting_spares.add(number)
             else:
@@ -123,7 +123,10 @@ class SimulatedController:
         return bool(plan.actions)
 
     def _lend(self) -> bool:
-        """An offer is taken up at once or not at all, so no job is put in a reservation."""
+        """Start borrowers on idle spares, and return whether any started.
+
+        An offer is taken up at once or not at all, so no job is put in a reservation.
+        """
         world, scheduler, idle = self._world, self._scheduler, self._world.idle_spares
         if not idle.total:
             return False
@@ -167,18 +170,18 @@ class SimulatedController:
     def _snapshot(
         self, jobs: Mapping[str, Job], spares: Iterable[str], fences: Collection[Fence] = ()
     ) -> Snapshot:
-        held = Reservations(
+        reserved = Reservations(
             Reservation(SPARES, frozenset(spares), 0, _NEVER),
             {fence.job: fence for fence in fences if not fence.serves},
             moves={fence.job: fence for fence in fences if fence.serves},
         )
         snapshot = Snapshot(
-            self._world.now, self._world.racks, self._nodes, jobs, held, risks=self._risks
+            self._world.now, self._world.racks, self._nodes, jobs, reserved, risks=self._risks
         )
         vars(snapshot).update(rack_of=self._rack_of, occupants=self._occupants)  # its caches
         return snapshot
 
-    def _show(self, task: Task) -> None:
+    def _update_view(self, task: Task) -> None:
         """Bring the planners' view of a job up to date."""
         number = str(task.number)
         if old := self._jobs.pop(number, None):
@@ -196,7 +199,7 @@ class SimulatedController:
             self._occupants |= {node: [job] for node in task.nodes}
 
     def _rechoose_spares(self, nodes: Iterable[str]) -> None:
-        """A job has started or stopped there, so another node may now be free sooner."""
+        """Mark for a pass the racks of these nodes that await a spare: a job came or went."""
         if self._awaiting_spares:
             self._changed |= self._awaiting_spares.intersection(
                 map(self._world.rack_number.__getitem__, nodes)
@@ -210,7 +213,7 @@ class SimulatedController:
             case actions.DropFence(fence):
                 self._set_fence(fence.job, None)
                 if task := self._tasks.get(fence.job):
-                    self._show(task)
+                    self._update_view(task)
             case actions.SetSpares(nodes):
                 changed, world.spares = world.spares ^ nodes, set(nodes)
                 world.refresh(changed)
@@ -221,10 +224,10 @@ class SimulatedController:
             case actions.Tell(job, message):
                 if task := self._tasks.get(job.id):  # an evicted borrower is not in view
                     task.marks = replace(task.marks, note=message)
-                    self._show(task)
+                    self._update_view(task)
             case actions.Mark(job, marks):
                 self._tasks[job.id].marks = marks
-                self._show(self._tasks[job.id])
+                self._update_view(self._tasks[job.id])
                 self._job_was_hit = self._job_was_hit or bool(marks.swaps.leaving)
             case actions.EndSteps(job, steps):
                 if steps:
@@ -252,7 +255,7 @@ class SimulatedController:
 
     def _has_stopped(self, task: Task) -> None:
         self._stopping.discard(str(task.number))
-        self._show(task)
+        self._update_view(task)
 
     def _set_fence(self, job: str, fence: Fence | None) -> None:
         world, old = self._world, self._fences.pop(job, None)
@@ -267,7 +270,7 @@ class SimulatedController:
     def _assign(self, step: actions.Assign) -> None:
         world, task, fence = self._world, self._tasks[step.job.id], self._fences.get(step.job.id)
         task.reservation, task.marks = step.reservation, step.marks
-        self._show(task)
+        self._update_view(task)
         if step.start_at and not step.reservation:
             self._scheduler.enqueue(task)
         elif step.start_at and fence:

@@ -18,7 +18,7 @@ class Outage(NamedTuple):
 
 
 def merged(outages: Iterable[Outage]) -> list[Outage]:
-    """A node's outages that overlap or touch are one."""
+    """Return the outages in order, joining those of one node that overlap or touch."""
     result: list[Outage] = []
     for outage in sorted(outages):
         if result and result[-1].node == outage.node and outage.start <= result[-1].end:
@@ -47,7 +47,7 @@ class FaultLog:
         return sorted({outage.node for outage in self.outages})
 
     def rates(self, fleet: int) -> tuple[float, float]:
-        """The unavailability, and a node's seconds of service between faults."""
+        """Return the unavailability, and a node's seconds of service between faults."""
         if fleet < len(self.nodes):
             raise UsageError(
                 f"the faults name {len(self.nodes):,} nodes, of a fleet of {fleet:,}: give the "
@@ -57,7 +57,7 @@ class FaultLog:
         return down / (fleet * self.length), (fleet * self.length - down) / len(self.outages)
 
     def repeated(self, length: float, origin: float) -> list[Outage]:
-        """The outages in the `length` seconds from `origin`, with times that count from there.
+        """Return the outages in the `length` seconds from `origin`, with times counted from it.
 
         The log is repeated as often as it takes to cover that period.
         """
@@ -91,7 +91,7 @@ class FaultLog:
 def synthetic_faults(
     nodes: Sequence[str], unavailable: float, mtbf: float, length: float, seed: int
 ) -> list[Outage]:
-    """Independent nodes with exponential times up and down, in their steady state throughout."""
+    """Generate outages of independent nodes, with exponential times and in a steady state."""
     chance, result = random.Random(f"faults {seed}"), list[Outage]()
     repair = mtbf * unavailable / (1 - unavailable)
     for node in nodes if unavailable else ():

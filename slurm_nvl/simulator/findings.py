@@ -74,13 +74,13 @@ class Findings:
         return found.text(METRICS[metric].form) if found else "-"
 
     def difference(self, policy: str, other: str, metric: str) -> Estimate | None:
-        """`policy` minus `other`, paired by seed: a seed gives both the same jobs and faults."""
+        """Return `policy` minus `other`, paired by seed, which gives both the same inputs."""
         pairs = zip(self.figures[policy], self.figures[other], strict=True)
         values = ((ours[metric], theirs[metric]) for ours, theirs in pairs)
         return Estimate.of(a - b for a, b in values if a is not None and b is not None)
 
     def gain(self, policy: str, other: str) -> Estimate | None:
-        """That difference in goodput, as a share of the other's."""
+        """Return the goodput of `policy` minus that of `other`, as a share of the latter."""
         gap, base = (
             self.difference(policy, other, "goodput_nodes"),
             self.mean(other, "goodput_nodes"),
@@ -91,12 +91,12 @@ class Findings:
 
     @property
     def ranked(self) -> list[str]:
-        """By goodput, the best first."""
+        """The policies by goodput, the best first."""
         return sorted(self.figures, key=lambda name: -self.mean(name, "goodput_nodes"))
 
     @property
     def undecided(self) -> list[str]:
-        """Those that are neither clearly behind the best nor surely within `LEVEL` of it."""
+        """The policies that are neither clearly behind the best nor surely within `LEVEL`."""
         best, *others = self.ranked
         gains = ((name, self.gain(best, name)) for name in others)
         return [
@@ -146,7 +146,7 @@ class Findings:
         return f"{metric.label} {mine}, not {theirs}" if worse else ""
 
     def rows(self) -> list[dict[str, object]]:
-        """Flat, for CSV."""
+        """Return a flat row for each policy and metric, for CSV."""
         return [
             {"policy": policy, "metric": name, "mean": found.mean, "margin_95": found.margin}
             for policy in self.figures

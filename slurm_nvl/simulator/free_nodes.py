@@ -42,7 +42,7 @@ class FreeNodeIndex:
             yield self._names[number]
 
     def racks_having(self, count: int) -> int:
-        """Those with at least so many free nodes."""
+        """Return the mask of the racks that have at least `count` free nodes."""
         return sum(self._having[count:])
 
     def some_of(self, racks: Iterable[int], count: int) -> list[str]:
@@ -54,7 +54,7 @@ class FreeNodeIndex:
         return roomy and self.in_blocks(size, segment) is not None
 
     def in_blocks(self, size: int, segment: int, racks: int = EVERY_RACK) -> list[str] | None:
-        """The nodes that topology/block would give a job, or None.
+        """Return the nodes that topology/block would give a job, or None.
 
         Each segment goes to the rack with the fewest free nodes that holds it, and of several such
         racks to the last.
@@ -74,7 +74,7 @@ class FreeNodeIndex:
         return None
 
     def _in_fewest(self, size: int, racks: int) -> list[str] | None:
-        """With no segment: the roomiest racks, and the tightest for what is left."""
+        """Place a job with no segment: in the roomiest racks, and the tightest for the rest."""
         shares: list[tuple[int, int]] = []
         for _ in range(math.ceil(size / self._size)):
             rack = next(self._by_free(range(size, len(self._having)), racks), None)
@@ -88,7 +88,7 @@ class FreeNodeIndex:
         return None
 
     def anywhere(self, size: int) -> list[str] | None:
-        """With no topology: the shortest run of free nodes that will do, else the longest runs."""
+        """Place a job with no topology: the shortest free run that fits, else the longest ones."""
         if size > self.total:
             return None
         runs = sorted((run.end() - run.start(), run.start()) for run in _RUN.finditer(self._flags))

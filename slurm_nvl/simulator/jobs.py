@@ -19,7 +19,7 @@ _GROUPS = {1: 40, 2: 30, 8: 15, 16: 15}  # nodes in an NVLink group: shares of t
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """Times are in seconds, and `submit` counts from the start."""
+    """One job to replay. Times are in seconds, and `submit` counts from the start."""
 
     submit: float
     nodes: int
@@ -45,7 +45,7 @@ class JobLog:
 
 
 def usual_count(workload: str, node_seconds: float, size: int, load: float) -> int:
-    """The default number of jobs.
+    """Return the default number of synthetic jobs.
 
     It assumes that a job of one slice takes three days, and that 128 racks run 100,000 mixed jobs
     a year.
@@ -57,7 +57,7 @@ def usual_count(workload: str, node_seconds: float, size: int, load: float) -> i
 def synthetic_jobs(
     workload: str, nodes: int, size: int, length: float, load: float, count: int | None, seed: int
 ) -> list[Work]:
-    """Poisson arrivals that ask for `load` of all the nodes, on a cluster that starts that full.
+    """Generate Poisson arrivals that ask for `load` of all nodes, on a cluster that starts so full.
 
     `size` is that of a slice. Run times are lognormal, and scaled to give the load.
     """
@@ -107,7 +107,7 @@ def with_habits(jobs: Sequence[Work], borrow: float, movable: float, seed: int) 
 def with_mishaps(
     jobs: Sequence[Work], failing: float, hang_rate: float, seed: int
 ) -> Sequence[Work]:
-    """`hang_rate` is per node and second. A job hangs once at most."""
+    """Pick jobs to fail or hang, once at most. `hang_rate` is per node and second."""
     if not (failing or hang_rate):
         return jobs
     chance = random.Random(f"mishaps {seed}")
@@ -125,7 +125,7 @@ def with_mishaps(
 
 
 def backlog(seed: int) -> Iterator[Work]:
-    """One-node borrowers without end, of one to eight hours."""
+    """Yield one-node borrowers without end, of one to eight hours each."""
     chance = random.Random(f"backlog {seed}")
     while True:
         runtime = chance.uniform(HOUR, 8 * HOUR)

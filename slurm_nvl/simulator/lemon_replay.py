@@ -20,7 +20,7 @@ Risk = Callable[[str, float], float]  # of a node at a moment
 
 
 def lemon_risk(log: FaultLog, settings: LemonSettings) -> Risk:
-    """The daemon's own score, which looks at nothing later than that moment."""
+    """Return the daemon's own score as a Risk. It looks at nothing later than the given moment."""
     signs: dict[str, list[Sign]] = defaultdict(list)
     for node, start, end in log.outages:
         signs[node].append(Sign(node, FAULT, start, until=end))
@@ -33,7 +33,7 @@ def lemon_risk(log: FaultLog, settings: LemonSettings) -> Risk:
 
 
 def layout(log: FaultLog, fleet: int, shape: Shape, seed: int) -> list[list[str]]:
-    """The fleet in whole racks, at random. The log names only the nodes that failed."""
+    """Deal the fleet into whole racks at random, making up names for nodes that never failed."""
     nodes = [*log.nodes, *(f"sound-{number}" for number in range(fleet - len(log.nodes)))]
     random.Random(f"layout {seed}").shuffle(nodes)
     return [nodes[at : at + shape.nodes] for at in range(0, fleet - shape.nodes + 1, shape.nodes)]
@@ -48,9 +48,10 @@ def faults_under_jobs(
     job_length: float = 0,
     count_relapses: bool = True,
 ) -> int:
-    """Spares are chosen anew between jobs; with a `job_length` of 0, at any moment.
+    """Return how many of the faults in `period` hit a node on which a job was running.
 
-    A relapse is a fault within a day of the node's last one.
+    Spares are chosen anew between jobs; with a `job_length` of 0, at any moment. A relapse is a
+    fault within a day of the node's last one.
     """
     count = 0
     for rack in racks:

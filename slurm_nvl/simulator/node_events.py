@@ -13,7 +13,7 @@ _POWER_SAVING = re.compile(r"[~%!#]$|(^|\+)(POW(ER|ERED|ERING|RING)?_(DOWN|DN|UP
 
 
 def why_no_fault(state: str, reason: str) -> str | None:
-    """None for a fault. A node that is down or drained is one, even while it is powered down."""
+    """Return why an event is no fault, or None. DOWN and DRAIN are faults, even if powered down."""
     state = state.upper()
     if state.endswith("+") and state != "ALLOC+" and not _OUT_OF_SERVICE.search(state):
         raise ValueError(f"sacctmgr has cut the state {state[:40]!r} short: run it with -P")

@@ -13,9 +13,9 @@ _GROUPED = re.compile(
 
 
 def number(text: str, point_may_group: bool = False) -> Decimal | None:
-    """None if the text is no number, and a ValueError if it is one with two meanings.
+    """Parse a number. Return None if the text is none, and raise ValueError if it is ambiguous.
 
-    `3,600` always has two. `3.600` has where a point may separate thousands.
+    `3,600` always is. So is `3.600` with `point_may_group`, where a point may separate thousands.
     """
     grouped, plain = _GROUPED.fullmatch(text), _PLAIN.fullmatch(text)
     if grouped and plain and (point_may_group or "," in text):

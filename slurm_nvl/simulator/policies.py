@@ -85,7 +85,7 @@ class Mishaps:
     prolog_and_epilog: float = 0
 
     def notice(self, ours: bool) -> float:
-        """The mean over all faults."""
+        """Return the mean seconds until a fault is noticed, over all faults."""
         return self.crash_share * (self.our_dead_node if ours else self.stock_dead_node)
 
     def in_words(self) -> str:
@@ -108,7 +108,7 @@ USUAL_MISHAPS = Mishaps(
 
 @dataclass(frozen=True)
 class Assumptions:
-    """Times are in seconds."""
+    """What the simulator takes for granted. Times are in seconds."""
 
     checkpoint_interval: float = 3600
     restart_time: float = 300
@@ -136,7 +136,7 @@ class Assumptions:
 
     @property
     def packs_single_nodes(self) -> bool:
-        """26.05 gives a job of -N1 the first free node, without asking the block plugin."""
+        """Whether the block plugin places -N1 jobs. 26.05 gives them the first free node."""
         return self.release < "26.05"
 
     def in_words(self, config: Config) -> list[str]:
@@ -154,7 +154,7 @@ class Assumptions:
             "Where a job's groups are not known, they are drawn: none for 40% of jobs, 2 nodes for "
             "30%, and 8 and 16 nodes for 15% each, or what divides the job's size.",
             self.mishaps.in_words(),
-            f"No guardrail stops a drain. A requeued job waits {self.requeue_delay:g} s, or "
+            f"Every failed node is drained. A requeued job waits {self.requeue_delay:g} s, or "
             f"{self.expedited_delay:g} s if expedited, and keeps its place; a recovery takes "
             f"{self.recovery_time:g} s.",
             f"Under whole-racks, a job of some slices of {config.rack.slice} takes as many racks "
@@ -168,7 +168,7 @@ class Assumptions:
 
 @cache
 def shaped(policy: SimulatedPolicy, shape: Shape, nodes: int, group: int) -> tuple[int, int, int]:
-    """A job's nodes, segment (0 for none) and group under a policy."""
+    """Return a job's nodes, segment (0 for none) and group under a policy."""
     if policy.whole_racks and nodes % shape.slice == 0:
         return nodes // shape.slice * shape.nodes, shape.nodes, shape.nodes if group > 1 else 1
     if policy.own_segments and nodes % shape.slice == 0:

@@ -40,7 +40,7 @@ _UNITS = {"duration": 1, "seconds": 1, "minutes": MINUTE, "hours": HOUR, "days":
 
 
 def read_faults(path: Path) -> FaultLog:
-    """An outage with no end lasts until the log's last moment."""
+    """Read a log of faults. An outage with no end lasts until the log's last moment."""
     credit, notes = "", list[str]()
     if is_journal(path):
         steps = read_steps(path)
@@ -155,7 +155,7 @@ def _trace(path: Path, text: str, notes: list[str]) -> list[Outage]:
 
 
 def _paired(events: Iterable[tuple[float, str, bool]], nested: bool) -> list[Outage]:
-    """If faults are nested, a node is out until each that began has ended."""
+    """Pair starts with ends as outages. If `nested`, a node is out until every fault has ended."""
     since: dict[str, float] = {}
     depth, outages = Counter[str](), []
     for at, node, begins in events:

@@ -48,7 +48,7 @@ _Row = dict[str, str]
 
 
 def read_jobs(path: Path, config: Config) -> JobLog:
-    """The runs of a requeued job count as one. Steps, and jobs that never ran, are left out."""
+    """Read sacct's jobs, joining a requeued job's runs. Steps and jobs never run are left out."""
     table = table_in(path, read_text(path, MAX_BYTES), _SUBMIT, _NODES, _RUNTIME)
     if table is None:
         problem = f"it has no columns Submit, NNodes and Elapsed: save the output of '{SACCT}'"
@@ -87,7 +87,7 @@ def _joined(earlier: Work, later: Work) -> Work:
 
 
 def _job_rows(table: Table, remarks: Remarks) -> Iterator[tuple[int, _Row]]:
-    """The rows that are not steps.
+    """Yield the rows that are not steps, with their line numbers.
 
     `7.0` is the first step of job 7, or else job 7 as a spreadsheet or pandas writes it. A step has
     no partition and no time limit, and comes with a row for its job.
@@ -130,7 +130,7 @@ def _without_exponent(job: str) -> str:
 
 
 def _work(row: _Row, config: Config, times: Times) -> Work | str:
-    """The job, or why it is left out."""
+    """Return the row's job, or why it is left out."""
     submit = times.moment(row["eligible"])
     if submit is None:
         submit = times.moment(row["submit"])
@@ -159,7 +159,7 @@ def _work(row: _Row, config: Config, times: Times) -> Work | str:
 
 
 def _slurm_length(text: str, unit: float) -> float | None:
-    """sacct's bare numbers are whole, so 7.200 is as likely to be 7200."""
+    """Parse a duration from sacct. Its bare numbers are whole, so 7.200 may well be 7200."""
     check_not_days(text)
     return duration(text, unit, point_may_group=True)
 
@@ -170,7 +170,7 @@ def _check_whole(text: str) -> None:
 
 
 def _count(text: str) -> int:
-    """sacct writes 1024 as 1K, and the nodes of a job that has not run as a range."""
+    """Parse a node count. sacct writes 1024 as 1K, and a range for a job that has not run."""
     if text.lower() in UNSET:
         return 0
     least = re.sub(r"(?<=[0-9kK])-[0-9.]+[kK]?$", "", text)

@@ -58,7 +58,7 @@ def study_rows(findings: Findings, names: Sequence[str]) -> Rows:
 
 
 def comparisons(findings: Findings, gains: Gains) -> dict[str, Rows]:
-    """By title. They are made seed by seed, and so are far surer than the figures themselves."""
+    """Return tables of gains, by title. Paired by seed, they are far surer than the figures."""
 
     def cell(gain: Estimate | None) -> str:
         return gain.text("+.1%") if gain else "-"
@@ -81,7 +81,7 @@ def page(
     words: Sequence[str] = (),
     gains: Gains | None = None,
 ) -> str:
-    """Of `words`, the first three describe the study and the rest are its assumptions."""
+    """Render the page. The first three of `words` describe the study, the rest its assumptions."""
     import jinja2  # here, since the same commands mostly print to a terminal
 
     templates = jinja2.Environment(

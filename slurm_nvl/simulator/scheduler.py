@@ -135,7 +135,7 @@ class Scheduler:
         return world.room.anywhere(task.size) if racks else None
 
     def _reserve(self, task: Task) -> tuple[float, int] | None:
-        """When and in which racks time limits make room for a job; None if repairs must first."""
+        """Return when and in which racks time limits make room, or None if it takes repairs."""
         world = self._world
         if not world.policy.blocks:
             need = task.size - world.room.total

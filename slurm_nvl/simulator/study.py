@@ -25,7 +25,7 @@ MAX_EVENTS = 5_000_000  # jobs or faults in one replay
 
 @dataclass(frozen=True)
 class Study:
-    """Without a log of jobs or of faults, those are synthetic."""
+    """What to replay. Without a log of jobs or of faults, those are synthetic."""
 
     racks: Sequence[Rack]
     length: float
@@ -90,11 +90,11 @@ class Study:
         return log.laid_over(nodes, self.fleet or len(nodes), self.length, seed)
 
     def in_words(self) -> list[str]:
-        """The inputs, and then each assumption."""
+        """Describe the inputs, and then each assumption."""
         return [*self.inputs_in_words(), *self.assumptions_in_words()]
 
     def inputs_in_words(self) -> list[str]:
-        """A line each on the racks, the jobs and the faults."""
+        """Describe the racks, the jobs and the faults, in a line each."""
         if self.job_log:
             work = f"{len(self.job_log.jobs):,} jobs from a log, which arrive as they did"
             work += f" ({self.job_log.skipped:,} that never ran, or ran elsewhere, are left out)"
@@ -144,7 +144,7 @@ def _replay(slot: int, policy: str, seed: int) -> Figures:
 def run_study(
     study: Study, workers: int = 1, progress: Callable[[float], None] = lambda share: None
 ) -> dict[str, list[Figures]]:
-    """Each policy's figures, seed by seed. A seed gives every policy the same jobs and faults."""
+    """Return each policy's figures, seed by seed. A seed gives all the same jobs and faults."""
     study.check()
     runs = [(policy, seed) for policy in study.policies for seed in study.seeds]
     shares = multiprocessing.RawArray("d", len(runs))

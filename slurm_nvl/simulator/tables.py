@@ -36,7 +36,7 @@ _ONE_DEFAULT, _OTHER_DEFAULT = datetime(2000, 1, 1), datetime(2004, 3, 20)
 
 
 def table_in(path: Path, text: str, *needed: tuple[str, ...]) -> Table | None:
-    """A spreadsheet's table, or sacct's or sacctmgr's in either of their layouts."""
+    """Find a table as a spreadsheet saves it, or in either layout of sacct or sacctmgr."""
     text = undecorated(text)
     if ruler := _RULER.search(text, 0, 20_000):
         spans = [slice(*column.span()) for column in re.finditer("-+", ruler[0])]
@@ -49,7 +49,7 @@ def table_in(path: Path, text: str, *needed: tuple[str, ...]) -> Table | None:
 
 
 def _parsable(text: str, header: str) -> Iterator[list[str]]:
-    """Slurm quotes nothing, so any extra bars belong to the column that holds free text."""
+    """Split Slurm's rows at bars. It quotes nothing, so extra bars belong to the free text."""
     names = header.lower().split("|")
     free = [n for n, name in enumerate(names) if name.strip() in ("jobname", "reason", "comment")]
     free = free or [n for n, name in enumerate(names) if name.strip() == "admincomment"]
@@ -76,7 +76,7 @@ def values_of(path: Path, line: int) -> Iterator[None]:
 
 
 def moment(text: str) -> float | None:
-    """Seconds since the epoch. A time with no zone is this machine's, as Slurm prints it."""
+    """Parse a time into epoch seconds. One with no zone is local, as Slurm prints it."""
     if text.lower() in UNSET:
         return None
     if (seconds := number(text)) is not None:
@@ -97,7 +97,7 @@ def moment(text: str) -> float | None:
 
 
 def _readings(text: str) -> list[datetime]:
-    """What the text can mean. They differ if a part is missing or the parts' order is in doubt."""
+    """Return what the text can mean. They differ if a part is missing or the order is in doubt."""
     if _SLURM_TIME.fullmatch(text):  # a log has millions, and dateutil is 17 times slower
         return [datetime.fromisoformat(text)]
     if re.search(r"(UTC|GMT|Z) *[+-]", text):
@@ -114,7 +114,7 @@ def _readings(text: str) -> list[datetime]:
 
 
 def _zone(name: str | None, offset: int | None) -> int | None:
-    """Refuses a name such as CST, which stands for several zones and which dateutil ignores."""
+    """Return a zone's offset. Refuse an ambiguous name such as CST, which dateutil would ignore."""
     if name and offset is None:
         raise ValueError(f"the offset of {name} is not known")
     return offset
@@ -160,7 +160,7 @@ class Times:
 
 
 def duration(text: str, unit: float = 1, point_may_group: bool = False) -> float | None:
-    """Seconds. A bare number is in that unit."""
+    """Parse a duration into seconds, or None if it is unset. A bare number is in `unit`."""
     if text.lower() in _NO_LENGTH:
         return None
     if (seconds := read_clock(text)) is not None:
@@ -174,7 +174,7 @@ def duration(text: str, unit: float = 1, point_may_group: bool = False) -> float
 
 
 def check_not_days(text: str) -> None:
-    """For a column that Slurm fills with times such as 02:00:00, which a spreadsheet converts."""
+    """Refuse a fraction of a day, into which a spreadsheet turns Slurm's 02:00:00."""
     if re.fullmatch(r"0[.,]0*[1-9][0-9]*", text):
         problem = "looks like a spreadsheet's fraction of a day: write it as 02:00:00"
         raise ValueError(f"{text[:40]!r} {problem}, or with a unit")

@@ -28,7 +28,7 @@ PARTITION = "simulated"
 
 @dataclass(eq=False, slots=True)
 class Task:
-    """A job as the replay goes."""
+    """A job's state during a replay."""
 
     number: int  # its place in the queue too
     work: Work
@@ -54,14 +54,14 @@ class Task:
     stints: int = 0  # each begins with a start or a swap
     stint_began: float = 0
     overhead: float = 0  # the seconds of this stint that come before any work
-    hangs_with: float = 0  # so many seconds of its work left; 0 once it has, or if it never will
+    hangs_with: float = 0  # the seconds of work left when it hangs; 0 once it has, or if never
 
     @property
     def allocated(self) -> int:
         return self.size // self.segment * self.marks.segment if self.marks.standby else self.size
 
     def view(self) -> Job:
-        """As the planners would see it in Slurm."""
+        """Return the job as the planners would see it in Slurm."""
         return Job(
             str(self.number),
             "RUNNING" if self.nodes else "PENDING",
@@ -105,7 +105,7 @@ class World:
         heapq.heappush(self._events, (time, next(self._order), action, subject))
 
     def advance(self, end: float) -> bool:
-        """To the next moment at which something happens, and let it. False at the end."""
+        """Go to the next moment that has events, and run them. Return False at `end`."""
         events, tally = self._events, self.tally
         time = min(events[0][0], end) if events else end
         passed, self.now = time - self.now, time
@@ -119,7 +119,7 @@ class World:
         return time < end
 
     def refresh(self, nodes: Iterable[str]) -> None:
-        """After any change to these nodes."""
+        """Update the indexes of free nodes. Call it after any change to these nodes."""
         for node in nodes:
             rack, spare = self.rack_number[node], node in self.spares
             idle = not (node in self.holder or node in self.down or node in self.fenced)
@@ -161,7 +161,7 @@ class World:
         self._release(task, nodes)
 
     def swap(self, task: Task, working: Iterable[str]) -> None:
-        """Its step starts again from its last checkpoint, on these nodes."""
+        """Start the job's step again from its last checkpoint, on these nodes."""
         self._count_work(task, checkpoints=False)
         task.working = frozenset(working)
         self._resume(task, self.assumed.swap_time + self._notice)
@@ -193,7 +193,7 @@ class World:
         )
 
     def _hang(self, run: tuple[Task, int]) -> None:
-        """Under every policy it goes on from its last checkpoint, on the same nodes."""
+        """Restart a hung job from its last checkpoint, on the same nodes under every policy."""
         (task, stints), mishaps = run, self.assumed.mishaps
         if task.nodes and task.stints == stints:
             self._count_work(task, checkpoints=False)
@@ -227,7 +227,7 @@ class World:
         return Counter(map(self.rack_number.__getitem__, nodes))
 
     def _count_cuts(self, task: Task) -> int:
-        """Ranks follow the racks' order, and a group is a run of ranks."""
+        """Tally the job's groups, and return how many are cut. Ranks follow the racks' order."""
         if task.group < 2:
             return 0
         counts = self._by_rack(task.working or task.nodes)
