@@ -117,7 +117,7 @@ def _install_package(code: Path) -> None:
 
 
 def _set_site_up(spec: layout.Spec) -> list[str]:
-    """Run `slurm-nvl init` as an administrator would. Returns any lines that it prints."""
+    """Run `slurm-nvl init` as an administrator would, and return the lines that it prints."""
     _folder(Config().daemon.state_dir, "slurm", 0o700)
     inventory = spec.slurm_dir / "inventory.csv"
     rows = [f"{node},{rack.name}\n" for rack in spec.inventory.racks for node in rack.nodes]
@@ -228,7 +228,7 @@ def _boot(spec: layout.Spec) -> None:
 
 
 def main() -> None:
-    """In a container, the spec is the argument."""
+    """Boot the lab and keep it alive. In a container, the spec is the argument."""
     if sys.argv[1:]:
         layout.RUN_DIR.mkdir()
         layout.SPEC_FILE.write_text(sys.argv[1])

@@ -32,7 +32,7 @@ DEVICES = [f"/dev/null:/dev/nvidia{n}" for n in range(layout.SHAPE.gpus_per_node
 
 
 def recipe(packages: str) -> str:
-    """A Dockerfile. docker/Dockerfile starts with it."""
+    """Return a Dockerfile that installs these packages. docker/Dockerfile starts with it."""
     return (
         "ARG SUITE=trixie\n"
         "FROM debian:${SUITE}-slim\n"
@@ -58,7 +58,7 @@ def _engine() -> Iterator[Any]:
 
 
 def start(name: str, spec: Spec, progress: host.Progress) -> str:
-    """Boot it, and give its Slurm version."""
+    """Boot a lab in a new container, and return its Slurm version."""
     command_line(name)
     with _engine() as client:
         container = client.containers.create(

@@ -60,7 +60,7 @@ WantedBy=multi-user.target
 
 
 def _lighten_systemd() -> None:
-    """Each boot and reload runs every generator, and each `enable` a Perl script for SysV."""
+    """Remove the generators and SysV scripts, which slow each boot, reload and `enable`."""
     masks = Path("/etc/systemd/system-generators")
     masks.mkdir(exist_ok=True)
     for generator in Path("/usr/lib/systemd/system-generators").iterdir():
@@ -69,7 +69,7 @@ def _lighten_systemd() -> None:
 
 
 def _set_up_ssh(nodes: list[str]) -> None:
-    """The nodes share the loopback interface, so each has a port of its own."""
+    """Give each node an ssh port of its own, since they share the loopback interface."""
     ports = [f"Host {node}\nPort {port}\n" for port, node in enumerate(nodes, _FIRST_SSH_PORT)]
     key = Path("/etc/ssh/ssh_host_ed25519_key.pub").read_text()
     write_text(Path("/etc/ssh/ssh_known_hosts"), f"* {key}")
@@ -117,7 +117,8 @@ def _wait_until_idle(nodes: list[str]) -> None:
 
 
 def _wait_for_slurm_nvl(nodes: list[str]) -> None:
-    """A watcher makes the folder for requests once it follows its node's kernel log."""
+    """Wait for each node's watcher, and then for the daemon's spares."""
+    # A watcher makes the folder for requests once it follows its node's kernel log.
     watching = f"until [ -d {ChecksFolder().asked} ]; do sleep 1; done"
     for node in nodes:
         boot.administer("timeout", str(_BOOT_LIMIT), "ssh", "-n", node, watching)

@@ -34,14 +34,14 @@ _PACKAGES = {
 
 
 def home() -> Path:
-    """Holds ``roots/`` and ``images/`` (cached Debian systems), and ``labs/`` (a folder each)."""
+    """Return the folder of ``roots/`` and ``images/`` (cached Debian systems) and ``labs/``."""
     if named := os.environ.get(HOME_VARIABLE):
         return Path(named).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slurm-nvl"
 
 
 def program(name: str) -> str:
-    """The path of a program, or an error that says how to get it."""
+    """Return the path of a program, or raise a LabError that says how to get it."""
     found = shutil.which(name, path=f"{os.environ.get('PATH', '')}:{SYSTEM_PATH}")
     if not found:
         raise LabError(f"the lab needs {name}: run 'apt-get install {_PACKAGES[name]}'")
@@ -68,7 +68,7 @@ def check_namespaces() -> None:
 
 @contextlib.contextmanager
 def locked(path: Path, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Hold an exclusive lock, calling `waiting` first if someone else has it."""
+    """Take an exclusive lock for a with block, calling `waiting` first if someone else has it."""
     # Not filelock: scripts/test builds the roots under this lock before any library is installed.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -98,7 +98,7 @@ def reboot_rack(*nodes: str) -> None:
 
 
 def repair_rack(*nodes: str) -> None:
-    """With a check of each node, which the watcher would otherwise make only at its interval."""
+    """Reboot, check and resume the nodes. The watcher would check them only at its interval."""
     reboot_rack(*nodes)
     for node in nodes if found_config() else ():
         check = ["slurm-nvl", "health", "check", "--report", "--node", node]

@@ -55,7 +55,7 @@ class Lab:
     def up(
         self, spec: Spec, progress: host.Progress = lambda message: None, tied: bool = False
     ) -> str:
-        """Boot the cluster and give its Slurm version. A failed boot leaves nothing behind.
+        """Boot the cluster and return its Slurm version. A failed boot leaves nothing behind.
 
         A tied lab ends with the thread that started it, even if that is killed, unless it is in a
         container.
@@ -97,7 +97,7 @@ class Lab:
         return roots.slurm_version(root)
 
     def down(self) -> bool:
-        """End the cluster and delete its files. False if there was none."""
+        """End the cluster and delete its files. Return whether there was one."""
         if not self._container:
             host.check_root()
         with self._exclusive():
@@ -107,7 +107,7 @@ class Lab:
 
     @contextlib.contextmanager
     def running(self, spec: Spec, progress: host.Progress = lambda message: None) -> Iterator[str]:
-        """`up` for the length of a with block."""
+        """Keep the lab up for the length of a with block, and yield its Slurm version."""
         version = self.up(spec, progress, tied=True)
         try:
             yield version
@@ -121,7 +121,7 @@ class Lab:
         terminal: bool = False,
         user: str = layout.USER,
     ) -> list[str]:
-        """The host's command line that runs `command` in the lab."""
+        """Return the host's command line that runs `command` in the lab."""
         user, home = ("root", "/root") if root else (user, f"/home/{user}")
         variables = {name: text for name, text in os.environ.items() if _PASSED_IN.fullmatch(name)}
         variables |= {"PATH": host.SYSTEM_PATH, "LANG": "C.UTF-8", "SHELL": "/bin/bash"}
@@ -139,7 +139,7 @@ class Lab:
     def run(
         self, *command: str, root: bool = False, stdin: str = "", user: str = layout.USER
     ) -> str:
-        """Run a command in the lab and give its output. Failure is an error."""
+        """Run a command in the lab and return its output. Raise LabError if it fails."""
         line = self.command(command, root, user=user)
         done = subprocess.run(line, input=stdin, capture_output=True, text=True, errors="replace")
         if done.returncode:
@@ -157,15 +157,15 @@ class Lab:
         if how == "switch":
             self._inside("fail_switch", *self._nodes_of(node))
         elif how in network.CUTS:
-            self._inside("cut", how, *self._cabled(node))
+            self._inside("cut", how, *self._nodes_to_cut(node))
         else:
-            self._inside("fail", self._known(node), how)
+            self._inside("fail", self._checked_node(node), how)
 
     def reconnect(self, name: str) -> None:
         """End every cut of a node, or of a rack's nodes."""
-        self._inside("reconnect", *self._cabled(name))
+        self._inside("reconnect", *self._nodes_to_cut(name))
 
-    def _cabled(self, name: str) -> Sequence[str]:
+    def _nodes_to_cut(self, name: str) -> Sequence[str]:
         """Return the nodes that a cut of this node or rack concerns."""
         if not self.spec.production:
             raise LabError(
@@ -174,21 +174,21 @@ class Lab:
             )
         if self._is_rack(name):
             return self._nodes_of(name)
-        return [name if name in self.spec.cpu_nodes else self._known(name)]
+        return [name if name in self.spec.cpu_nodes else self._checked_node(name)]
 
     def _is_rack(self, name: str) -> bool:
         return any(rack.name == name for rack in self.spec.inventory.racks)
 
     def blip(self, nodes: Sequence[str], seconds: float) -> None:
-        """Freeze these nodes for so long, as a pause of each whole machine would."""
-        self._inside("blip", str(seconds), *map(self._known, nodes))
+        """Freeze these nodes for `seconds`, as a pause of each whole machine would."""
+        self._inside("blip", str(seconds), *map(self._checked_node, nodes))
 
     def repair(self, node: str, resume: bool = True) -> None:
-        """`node` may be a rack too."""
+        """Reboot a node, or each node of a rack, and with `resume` put it back in service."""
         if self._is_rack(node):
             self._inside("repair_rack" if resume else "reboot_rack", *self._nodes_of(node))
         else:
-            self._inside("repair" if resume else "reboot", self._known(node))
+            self._inside("repair" if resume else "reboot", self._checked_node(node))
 
     def _nodes_of(self, name: str) -> tuple[str, ...]:
         spec = self.spec
@@ -201,7 +201,7 @@ class Lab:
         """Start, stop, kill or restart slurmctld, the daemon or the watcher."""
         self._inside("service", name, verb)
 
-    def _known(self, node: str) -> str:
+    def _checked_node(self, node: str) -> str:
         nodes = self.spec.nodes
         if node not in nodes:
             raise LabError(f"lab {self.name!r} has no node {node!r}: name one of {fold(nodes)}")

@@ -38,7 +38,7 @@ def kernel_log(node: str) -> Path:
 
 
 def checks_folder(node: str) -> Path:
-    """The node itself sees this at the path that its hooks use."""
+    """Return the folder that this node sees at CHECKS_FOLDER, where its hooks look."""
     return RUN_DIR / "checks" / node
 
 
@@ -78,7 +78,7 @@ class Spec:
 
     @property
     def variables(self) -> dict[str, str]:
-        """For all that runs outside the nodes."""
+        """The environment variables for all that runs outside the nodes."""
         if self.configless or self.slurm_from:  # a build may look anywhere for slurm.conf
             return {"SLURM_CONF": str(self.slurm_dir / "slurm.conf")}
         return {}
@@ -101,7 +101,7 @@ class Spec:
         return [node for rack in self.inventory.racks[: self.racks] for node in rack.nodes]
 
     def save(self, path: Path) -> None:
-        """Only what differs from the defaults, so that an earlier release's lab can read it."""
+        """Write only what differs from the defaults, so that an earlier release can read it."""
         defaults = dataclasses.asdict(Spec())
         given = dataclasses.asdict(self).items()
         path.write_text(json.dumps({key: value for key, value in given if value != defaults[key]}))

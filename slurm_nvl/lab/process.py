@@ -29,7 +29,7 @@ class Process:
 
     @classmethod
     def recorded(cls, path: Path) -> Process | None:
-        """The process in a record, if it still runs."""
+        """Return the process that a file records, or None if it no longer runs."""
         try:
             pid, birth = path.read_text().split()
             process = cls(int(pid), birth)
@@ -50,7 +50,7 @@ class Process:
         return stat_of(self.pid)[:1] == ["T"]
 
     def descendants(self) -> list[Process]:
-        """Children first, then theirs."""
+        """Return the process's descendants: children first, then theirs."""
         pids = descendants_of([self.pid]) if self.alive else []
         return [process for pid in pids if (process := Process.of(pid))]
 

@@ -44,7 +44,7 @@ _SCRIPT_KEYS = ("Prolog", "Epilog", "TaskEpilog", "EpilogSlurmctld")
 
 
 def files(spec: layout.Spec) -> dict[str, str]:
-    """The files that slurm.conf includes, and the plugin."""
+    """Return the files that slurm.conf includes, and the site's plugin, by name."""
     gpu_nodes = fold(node for rack in spec.inventory.racks for node in rack.nodes)
     partitions = f"""\
 PartitionName=DEFAULT Nodes={gpu_nodes} DefaultTime=12:00:00 MaxTime=5-0
@@ -83,7 +83,7 @@ def sacctmgr_commands() -> list[str]:
 
 
 def reservations(spec: layout.Spec) -> list[str]:
-    """The arguments of 'scontrol create' for each."""
+    """Return the arguments of 'scontrol create' for each of the site's reservations."""
     teams = fold(spec.inventory.racks[0].nodes[:4])
     return [
         "ReservationName=maintenance StartTime=now+6days Duration=4:00:00 Nodes=ALL Users=root "

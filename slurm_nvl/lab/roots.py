@@ -38,7 +38,7 @@ def _path(release: str, accounting: bool) -> Path:
 
 
 def ensure_root(release: str, progress: host.Progress, accounting: bool = False) -> Path:
-    """The cached root for a Slurm release. One that has slurmdbd serves every lab."""
+    """Return a release's root, building it if need be. One that has slurmdbd serves every lab."""
     full = _path(release, accounting=True)
     root = full if full.is_dir() else _path(release, accounting)
     if not root.is_dir():
@@ -49,7 +49,7 @@ def ensure_root(release: str, progress: host.Progress, accounting: bool = False)
 
 
 def slurm_version(root: Path) -> str:
-    """The Slurm that a root really has: Debian's testing suite moves on."""
+    """Return the version of Slurm that a root really has: Debian's testing suite moves on."""
     status = (root / "var/lib/dpkg/status").read_text()
     found = re.search(r"^Package: slurmctld\n(?:.+\n)*?Version: (?:\d+:)?([\d.]+)", status, re.M)
     if not found:
@@ -92,7 +92,7 @@ def _apt(*command: str) -> list[str]:
 
 
 def _mirror() -> list[str]:
-    """The host's own Debian mirror, or nothing to take mmdebstrap's default."""
+    """Return the host's own Debian mirror, or [] to take mmdebstrap's default."""
     if named := os.environ.get(MIRROR_VARIABLE):
         return [named]
     sources = _apt("apt-get", "indextargets", "--format", "$(LABEL) $(REPO_URI)")

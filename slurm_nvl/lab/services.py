@@ -47,7 +47,7 @@ def _spec() -> layout.Spec:
 
 
 def _node_command(node: str) -> list[str]:
-    """A node has its own process table, so a crash takes slurmd and its job steps together."""
+    """Return a node's command. It has its own process table, so a crash takes its steps too."""
     namespaces = ["unshare", "--pid", "--kill-child", "--mount-proc", "--uts"]
     script = 'hostname "$0" && mount --no-mtab --bind "$1" "$2" && '
     slurmd = 'exec tini -- slurmd -D -N "$0"'
@@ -74,13 +74,13 @@ def _node_command(node: str) -> list[str]:
     return [*namespaces, "sh", "-c", script, node, str(layout.checks_folder(node)), CHECKS_FOLDER]
 
 
-def _record(name: str) -> Path:
+def _pid_file(name: str) -> Path:
     return layout.RUN_DIR / f"{name}.pid"
 
 
 def record(name: str, pid: int) -> None:
     if process := Process.of(pid):
-        process.record(_record(name))
+        process.record(_pid_file(name))
 
 
 def watcher_of(node: str) -> str:
@@ -93,11 +93,11 @@ def watcher_ready_file(node: str) -> Path:
 
 
 def running(name: str) -> Process | None:
-    return _controller() if name == "slurmctld" else Process.recorded(_record(name))
+    return _controller() if name == "slurmctld" else Process.recorded(_pid_file(name))
 
 
 def _controller() -> Process | None:
-    """slurmctld gets a new process id at each reconfigure, so it is found by its own pid file."""
+    """Find slurmctld by its own pid file, as it gets a new process id at each reconfigure."""
     with contextlib.suppress(OSError, ValueError):
         process = Process.of(int(layout.CONTROLLER_PID_FILE.read_text().split("\n")[0]))
         if process and process.alive:
@@ -120,7 +120,7 @@ def start(name: str) -> None:
     """Start a service or a node, unless it runs."""
     if running(name):
         return
-    reboots = name not in _SERVICES and _record(name).exists()
+    reboots = name not in _SERVICES and _pid_file(name).exists()
     if reboots:
         _forget_last_boot(name)
     user, command = _SERVICES.get(name) or ("root", _node_command(name))

@@ -29,7 +29,7 @@ _FOR_ACCOUNTING = {"accounting_storage_mysql": "MariaDB's client library"}
 
 
 def check(spec: layout.Spec) -> None:
-    """On the host, before anything is started."""
+    """Raise LabError if the build cannot be used. It runs on the host, before anything starts."""
     prefix = Path(spec.slurm_from)
     problem = f"cannot run the Slurm in {prefix}"
     if spec.runtime != "namespaces":
@@ -55,7 +55,7 @@ def check(spec: layout.Spec) -> None:
 
 
 def programs(prefix: Path) -> list[str]:
-    """Such as "bin/sinfo", for each of Slurm's programs that the build has."""
+    """Return those of Slurm's programs that the build has, as paths such as "bin/sinfo"."""
     return [name for name in _REQUIRED + _OPTIONAL if (prefix / name).is_file()]
 
 
@@ -71,13 +71,13 @@ def link(spec: layout.Spec, top: Path) -> None:
 
 
 def python_folders() -> list[Path]:
-    """Inside the lab: where the build has packages, such as pyslurm, for this Python."""
+    """Inside the lab: return the folders of the build's Python packages, such as pyslurm."""
     names = ("python3", "python{}.{}".format(*sys.version_info))
     return [path for name in names for path in sorted(MOUNT.glob(f"lib*/{name}/*-packages"))]
 
 
 def _prefixes(spec: layout.Spec) -> set[Path]:
-    """If the folder was given by a link, either name may be the one that was compiled in."""
+    """Return the prefix as given and with links resolved: either may have been compiled in."""
     given = Path(spec.slurm_from)
     return {given, given.resolve()}
 
@@ -96,14 +96,14 @@ def _plugin_files(prefix: Path, name: str) -> list[Path]:
 
 
 def offer_libraries() -> None:
-    """Inside the lab. Slurm's programs look in lib/slurm by themselves, but its plugins do not."""
+    """Inside the lab: add lib/slurm to the library path. Slurm's plugins do not look there."""
     folders = "".join(f"{folder}\n" for folder in MOUNT.glob("lib*/slurm"))
     Path("/etc/ld.so.conf.d/00-site-build.conf").write_text(folders)
     subprocess.run(["ldconfig", "-X"], check=True)
 
 
 def check_libraries(spec: layout.Spec) -> None:
-    """Inside the lab."""
+    """Inside the lab: raise LabError if the build's programs or plugins lack a library."""
     files = [MOUNT / name for name in _REQUIRED]
     files += [path for name in _plugins(spec) for path in _plugin_files(MOUNT, name)]
     listed = subprocess.run(["ldd", *files], capture_output=True, text=True)

@@ -71,10 +71,10 @@ StorageUser=slurm
 
 
 def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
-    """File names and their text."""
+    """Return Slurm's configuration files, by name."""
     gpus = layout.SHAPE.gpus_per_node
     size = f"CPUs={2 * gpus} RealMemory=8192 Gres=gpu:{gpus}"
-    nodes = [f"NodeName={fold(spec.nodes)} {_where(spec)}{size}"]
+    nodes = [f"NodeName={fold(spec.nodes)} {_address_fields(spec)}{size}"]
     if paper := [node for rack in spec.inventory.racks[spec.racks :] for node in rack.nodes]:
         nodes.append(f"NodeName={fold(paper)} State=CLOUD {size}")
     base = _BASE
@@ -105,7 +105,7 @@ def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
     return {"slurm.conf": base + "\n".join([*extra_lines, *lines, ""]), **others}
 
 
-def _where(spec: layout.Spec) -> str:
+def _address_fields(spec: layout.Spec) -> str:
     """Return a port for each node, where they share an address.
 
     As one range, since every command parses this file, and a line for each node would slow it.

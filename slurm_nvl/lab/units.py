@@ -14,7 +14,7 @@ _UNITS = {"munged": "munge", "slurmctld": "slurmctld", "daemon": "slurm-nvl"}
 
 
 def _systemctl(name: str, *words: str) -> list[subprocess.CompletedProcess[str]]:
-    """For a service or a node. The watcher is a unit of each node that is up."""
+    """Run systemctl on a service or a node. The watcher is a unit of each node that is up."""
     if name == "watcher":
         nodes = filter(running, layout.Spec.load(layout.SPEC_FILE).nodes)
         lines = [["ssh", "-n", node, "systemctl", *words, "slurm-nvl-watch"] for node in nodes]
@@ -23,7 +23,7 @@ def _systemctl(name: str, *words: str) -> list[subprocess.CompletedProcess[str]]
     return [subprocess.run(line, capture_output=True, text=True) for line in lines]
 
 
-def _order(name: str, *words: str) -> None:
+def _systemctl_or_fail(name: str, *words: str) -> None:
     for done in _systemctl(name, *words):
         if done.returncode:
             raise LabError(f"{' '.join(done.args)} failed: {done.stderr.strip()}")
@@ -40,13 +40,13 @@ def last_output(name: str) -> str:
 
 
 def start(name: str) -> None:
-    _order(name, "start")
+    _systemctl_or_fail(name, "start")
 
 
 def stop(name: str, number: signal.Signals) -> None:
     if number == signal.SIGKILL:
         _systemctl(name, "kill", "--signal=KILL")  # which fails if it does not run
-    _order(name, "stop")
+    _systemctl_or_fail(name, "stop")
 
 
 def freeze(nodes: Sequence[str]) -> None:
@@ -62,4 +62,4 @@ def thaw(nodes: Sequence[str]) -> None:
 def power_off(node: str) -> None:
     _systemctl(node, "kill", "--signal=KILL")
     thaw([node])  # systemd stops no frozen unit
-    _order(node, "stop")
+    _systemctl_or_fail(node, "stop")

@@ -34,7 +34,7 @@ _KERNEL_LINE += " norandmaps mitigations=off audit=0 init_on_alloc=0 SYSTEMD_SEC
 
 
 def check(spec: layout.Spec) -> None:
-    """On the host, before anything is built."""
+    """Raise LabError if the host or the spec rules a virtual machine out, before any build."""
     if platform.machine() != "x86_64":
         raise LabError("--runtime vm needs an x86-64 machine: use --runtime namespaces")
     if spec.site != layout.Spec.site or spec.accounting:
@@ -44,7 +44,7 @@ def check(spec: layout.Spec) -> None:
 
 
 def command_line(folder: Path, command: Sequence[str], terminal: bool = False) -> list[str]:
-    """The host's command line that runs `command` in the machine, once that is not rebooting."""
+    """Wait out any reboot, and return the host's command line that runs `command` in the VM."""
     _wait_for(folder, _CONTROL)
     # A socket's path may have only 107 bytes, so ssh is given one from the lab's folder.
     line = [host.program("env"), f"--chdir={folder}", *_ssh("ProxyCommand=false")]
@@ -68,7 +68,7 @@ def _wait_for(folder: Path, name: str, qemu: subprocess.Popen[bytes] | None = No
 
 
 def _has_kvm() -> bool:
-    """Some hosts that are virtual themselves offer a /dev/kvm that cannot run a stock kernel."""
+    """Whether KVM works. Some virtual hosts offer a /dev/kvm that cannot run a stock kernel."""
     in_hardware = re.search(r"^flags.* (vmx|svm)\b", Path("/proc/cpuinfo").read_text(), re.M)
     return bool(in_hardware) and os.access("/dev/kvm", os.R_OK | os.W_OK)
 
@@ -93,7 +93,7 @@ def _qemu(image: Path, spec: layout.Spec) -> list[str]:
 
 
 def _connect(image: Path) -> subprocess.Popen[bytes]:
-    """ssh waits until the machine's sshd has started, and then makes the control socket."""
+    """Start the shared ssh connection. It makes the control socket once sshd has started."""
     Path(_CONTROL).unlink(missing_ok=True)
     line = _ssh("ProxyCommand=-", "StrictHostKeyChecking=no", f"UserKnownHostsFile={os.devnull}")
     line += ["-MN", "-i", str(image / vm_image.KEY), "root@lab"]

@@ -49,7 +49,7 @@ _MASKED = (
 
 
 def ensure_image(release: str, progress: host.Progress) -> Path:
-    """The cached folder that holds DISK, KERNEL and KEY for a Slurm release."""
+    """Return the folder of a release's DISK, KERNEL and KEY, building it if need be."""
     suite, packages = roots.SUITES[release], roots.packages() + _PACKAGES
     recipe = hashlib.sha256(repr((packages, _FILES, _DISABLED, _MASKED)).encode()).hexdigest()[:8]
     image = host.home() / "images" / f"{suite}-{recipe}"

@@ -88,7 +88,7 @@ class _OnEachNode:
     def _start(self, node: str, init: Process) -> None:
         """Fork twice, so that the node's init adopts the watcher."""
         services.watcher_ready_file(node).unlink(missing_ok=True)
-        _join(_namespace(init.pid, "pid"))  # which holds for children only
+        _join(_namespace(init.pid, "pid"))  # which applies to children only
         recorded, unrecorded = os.pipe()
         try:
             if not (child := os.fork()):
