@@ -45,7 +45,7 @@ def release(text: str) -> tuple[int, ...]:
 
 
 def config_option(command: _Command) -> _Command:
-    """--config, which may stand before or after the subcommand."""
+    """Add --config, which may stand before or after the subcommand."""
 
     def remember(context: click.Context, _: click.Parameter, path: Path | None) -> None:
         if path:
@@ -84,7 +84,7 @@ def unwind_on_termination() -> None:
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """A line on standard error for each stage, under a spinner if that is a terminal."""
+    """Yield a function that prints a stage to standard error, under a spinner on a terminal."""
     from rich.console import Console
 
     console = Console(stderr=True, markup=False, highlight=False)
@@ -94,7 +94,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 @contextlib.contextmanager
 def counter(what: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on standard error if that is a terminal, else one line."""
+    """Yield a function that sets a progress bar. Off a terminal, print only `what`."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -109,7 +109,7 @@ def counter(what: str, total: int) -> Iterator[Callable[[int], None]]:
 
 @contextlib.contextmanager
 def percent(what: str) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with the share that is done, from 0 to 1.
+    """Yield a function to call with the share that is done, from 0 to 1.
 
     A terminal shows a bar. Anything else gets a line every few seconds.
     """

@@ -65,7 +65,7 @@ _OPTIONS = (
 
 
 def with_overrides(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the options, and passes `files` and `overrides`, the settings that they give."""
+    """Add the inventory options, and pass them on as `files` and `overrides` of the settings."""
 
     @functools.wraps(command)
     def run(inventories: tuple[Path, ...], files: tuple[Path, ...] = (), **options: Any) -> Any:
@@ -82,7 +82,7 @@ def with_overrides(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def with_sources(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the options, and passes them with the config as `sources`."""
+    """Add the inventory options, and pass them on with the config as `sources`."""
 
     @functools.wraps(command)
     def run(files: tuple[Path, ...], overrides: dict[str, Any], **options: Any) -> Any:

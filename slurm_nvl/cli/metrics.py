@@ -1,4 +1,4 @@
-"""metrics."""
+"""The metrics command."""
 
 from __future__ import annotations
 

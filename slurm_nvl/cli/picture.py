@@ -34,12 +34,12 @@ def pad(text: str, width: int) -> str:
 
 
 def show(line: str = "") -> None:
-    """A line that may hold others' text, which must not reach the terminal as control codes."""
+    """Print a line with control codes made harmless, as it may contain other people's text."""
     click.echo(printable(line))
 
 
 def table(rows: list[list[str]]) -> list[str]:
-    """The first column flush left, and the others flush right."""
+    """Lay rows out as lines, with the first column flush left and the others flush right."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ([row[0].ljust(first), *map(str.rjust, row[1:], widths)] for row in rows)
     return ["  ".join(cells).rstrip() for cells in lines]

@@ -47,11 +47,11 @@ def share(text: str | float) -> float:
 def time(text: str) -> float:
     """Parse an option that is a length of time, such as 20h, into seconds."""
     if not (seconds := read_span(text)):
-        raise ValueError(f"{text!r} is no time at all: give a longer one")
+        raise ValueError(f"{text!r} is zero: give a longer time")
     return seconds
 
 
-def _tell(path: Path | None, notes: Iterable[str]) -> None:
+def _say_notes(path: Path | None, notes: Iterable[str]) -> None:
     for note in notes:
         common.say(f"note: {path}: {note}")
 
@@ -144,13 +144,13 @@ class Given:
             raise UsageError(
                 "the InfiniteHBD trace lists only servers that failed: add --fleet 400"
             )
-        _tell(self.faults, log.notes if log else ())
+        _say_notes(self.faults, log.notes if log else ())
         return log
 
     @cached_property
     def job_log(self) -> JobLog | None:
         log = read_jobs(self.jobs, self.config) if self.jobs else None
-        _tell(self.jobs, log.notes if log else ())
+        _say_notes(self.jobs, log.notes if log else ())
         return log
 
     @cached_property
@@ -176,7 +176,7 @@ class Given:
         return share, mtbf, "as given"
 
     def _groups(self) -> list[int]:
-        """The sizes, in nodes, of the groups that a slice must hold whole.
+        """Return the sizes, in nodes, of the groups that must fit whole in a slice.
 
         From a job log, sizes are taken in order of the node-hours that used them. One is skipped if
         no slice that fits a rack could hold it as well as those already taken.

@@ -28,7 +28,7 @@ _dry_run = click.option("--dry-run", is_flag=True, help="Show the changes, and m
 _yes = click.option("--yes", "-y", is_flag=True, help="Do not ask. Only a terminal is asked.")
 
 
-def _asking(dry_run: bool, yes: bool) -> Callable[[list[Change], list[str]], bool]:
+def _approver(dry_run: bool, yes: bool) -> Callable[[list[Change], list[str]], bool]:
     def approve(changes: list[Change], warnings: list[str]) -> bool:
         lines = [*warnings, "The changes:" if changes else "No file needs a change."]
         for change in changes:
@@ -78,7 +78,7 @@ def init(
         *(files, slurm_dir, installed_version(), common.config_path(), overrides, force),
         observe=not active,
         edit_conf=edit_slurm_conf,
-        approve=_asking(dry_run, yes),
+        approve=_approver(dry_run, yes),
     )
     for message in done.messages:
         if message not in done.warnings:  # those were shown with the list of changes
@@ -106,7 +106,7 @@ def uninstall(slurm_dir: Path, keep_topology: bool, purge: bool, dry_run: bool, 
     """Undo init. Run it, reconfigure Slurm, and run it once more."""
     config, path = _site_config(slurm_dir)
     removal = Removal(slurm_dir, config, path, connect(config), keep_topology)
-    messages, last = removal.run(purge, _asking(dry_run, yes))
+    messages, last = removal.run(purge, _approver(dry_run, yes))
     for message in messages:
         common.say(printable(message))
     if not dry_run:

@@ -35,7 +35,7 @@ def _mode(snapshot: Snapshot, config: Config) -> str:
 
 
 def _grid(overview: Overview, width: int) -> list[str]:
-    """The racks in as many columns as fit, to be read downwards."""
+    """Lay the racks out in as many columns as fit, to be read downwards."""
     names = [printable(rack.name) for rack in overview.racks]
     longest = max((len(rack.nodes) for rack in overview.racks), default=0)
     left = max(map(len, names), default=0) + 1
@@ -60,7 +60,7 @@ def _section(title: str, items: list[str], width: int) -> list[str]:
 
 def _page(snapshot: Snapshot, config: Config) -> list[str]:
     overview, width = survey(snapshot, config), max(40, shutil.get_terminal_size().columns)
-    counts, held, nodes = overview.counts, snapshot.reservations, snapshot.nodes
+    counts, reserved, nodes = overview.counts, snapshot.reservations, snapshot.nodes
     out: dict[str, list[str]] = {}
     for rack in overview.racks:
         for node in (node for node, use in rack.nodes.items() if use == "drained"):
@@ -78,9 +78,11 @@ def _page(snapshot: Snapshot, config: Config) -> list[str]:
     if snapshot.hidden:
         unseen = " and ".join(snapshot.hidden)
         head.append(f"Slurm hides {unseen} from users, so only busy and drained nodes are sure")
-    closed = [f"{rack}: {closure.why}" for rack, closure in held.closed.items()]
-    doing = [f"job {job} restarts on {brief(fence.nodes)}" for job, fence in held.fences.items()]
-    doing += [f"job {job} goes to {brief(fence.nodes)}" for job, fence in held.moves.items()]
+    closed = [f"{rack}: {closure.why}" for rack, closure in reserved.closed.items()]
+    doing = [
+        f"job {job} restarts on {brief(fence.nodes)}" for job, fence in reserved.fences.items()
+    ]
+    doing += [f"job {job} goes to {brief(fence.nodes)}" for job, fence in reserved.moves.items()]
     doing += [f"job {job} leaves {brief(ns)}" for job, ns in swapping_jobs(snapshot).items()]
     kept = [f"job {job}: {brief(ns) or 'none left'}" for job, ns in standbys(snapshot).items()]
     retiring = [f"{node}: {why}" for node, why in retiring_nodes(snapshot).items()]
@@ -98,7 +100,7 @@ def _page(snapshot: Snapshot, config: Config) -> list[str]:
 
 
 def _record(snapshot: Snapshot, config: Config) -> dict[str, object]:
-    overview, held = survey(snapshot, config), snapshot.reservations
+    overview, reserved = survey(snapshot, config), snapshot.reservations
     out = (n for rack in overview.racks for n, use in rack.nodes.items() if use == "drained")
     return {
         "time": int(snapshot.now),
@@ -109,10 +111,10 @@ def _record(snapshot: Snapshot, config: Config) -> dict[str, object]:
         "racks": [dataclasses.asdict(rack) for rack in overview.racks],
         "drained": {node: snapshot.nodes[node].reason for node in out},
         "retiring": retiring_nodes(snapshot),
-        "closed_racks": {rack: closure.why for rack, closure in held.closed.items()},
+        "closed_racks": {rack: closure.why for rack, closure in reserved.closed.items()},
         "hidden": snapshot.hidden,
-        "recovering_jobs": list(held.fences),
-        "moving_jobs": list(held.moves),
+        "recovering_jobs": list(reserved.fences),
+        "moving_jobs": list(reserved.moves),
         "swapping_jobs": list(swapping_jobs(snapshot)),
         "standbys": standbys(snapshot),
         "unprotected_jobs": overview.unprotected,

@@ -155,7 +155,7 @@ def discover(
 
 
 def _to_discover(sources: Sources, nodes: str | None, folder: Path) -> tuple[Inventory, set[str]]:
-    """The inventory to compare the answers with, and the nodes to ask."""
+    """Return the inventory to compare the answers with, and the nodes to ask."""
     try:
         asked = set(expand(nodes or ""))
     except HostlistError as error:

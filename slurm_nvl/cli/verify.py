@@ -45,7 +45,7 @@ def verify(export: bool, as_json: bool, **sizes: int | None) -> None:
         common.say(f"ranks {cut.first_rank} to {cut.last_rank} span {', '.join(cut.racks)}")
     if found.cuts:
         common.say(
-            f"{len(found.cuts)} groups of {found.group} ranks are cut: declare the groups to "
+            f"{len(found.cuts)} groups of {found.group} ranks span racks: declare the groups to "
             "nvl-sbatch, and keep the tasks in block order"
         )
         sys.exit(1)

@@ -39,7 +39,7 @@ job_argument = click.argument("job", callback=_job_name)
 
 
 def _progress_of(job: Job, config: Config) -> ProgressRecord | None:
-    """The file is its owner's, and may be anything."""
+    """Return the job's progress record, if usable. Its owner writes it, so it may be anything."""
     with contextlib.suppress(NvlError, OSError, ValueError, RecursionError):
         output = OwnJob(config.daemon.command_timeout).folders(job.handle).output
         for path in (in_home(job.id, output, job.user), beside_output(job.id, output)):
