@@ -1,10 +1,11 @@
-"""scripts/benchmark load: what the daemon and a failed job ask of the controller."""
+"""scripts/benchmark load: what the daemon, the watchers and a failed job ask of the controller."""
 
 from __future__ import annotations
 
 import os
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
@@ -12,9 +13,10 @@ import click
 from drills import options, scale
 from harness.calls import calls, calls_by, reset_calls
 from harness.cluster import Cluster, cluster, wait
-from harness.releases import FIRST_RELEASE, copy_package, unpack
+from harness.releases import FIRST_RELEASE, LAST_RELEASE, cluster_of, copy_package, unpack
 from harness.story import Story
 from slurm_nvl.lab.layout import RUN_DIR, Spec
+from slurm_nvl.model.settings import HealthSettings
 
 _WINDOW = 60  # seconds
 _PROGRAM = "/usr/local/bin/slurm-nvl"
@@ -58,6 +60,17 @@ def _both_daemons(lab: Cluster, story: Story, runs: int) -> None:
     click.echo(f"  a recovery takes {times[1] / times[0]:.2f}x as long as it did")
 
 
+def _with_watchers(lab: Cluster) -> float:
+    """Return everyone's calls a second, with as many routine checks as 128 racks would make."""
+    interval = HealthSettings.interval * len(lab.lab.spec.inventory.racks) / scale.RACKS
+    lab.start("-N32")
+    lab.configure(f"health: {{interval: {interval}}}")
+    time.sleep(2 * interval)  # each watcher's first check asks
+    reset_calls(lab)
+    time.sleep(_WINDOW)
+    return calls(lab).total() / _WINDOW
+
+
 def _one_failed_job(lab: Cluster, nodes: int, fault: bool) -> str:
     job = lab.start(f"-N{nodes}")
     victim = max(lab.job(job).nodes)
@@ -88,6 +101,12 @@ def _one_failed_job(lab: Cluster, nodes: int, fault: bool) -> str:
 def main(releases: tuple[str, ...], runs: int) -> None:
     """Calls by sdiag, CPU time and recoveries, beside the daemon of the first release."""
     for release in releases:
+        with tempfile.TemporaryDirectory() as folder:
+            spec = Spec(3, release)
+            with cluster(spec) as lab, cluster_of(unpack(LAST_RELEASE, Path(folder)), spec) as old:
+                now, was = ThreadPoolExecutor().map(_with_watchers, (lab, old))
+        click.echo(f"Slurm {release}, the checks of 128 racks: {now:.2f} calls a second")
+        click.echo(f"  {LAST_RELEASE}: {was:.2f}")
         with cluster(Spec(3, release, site="production")) as lab:
             for fault in (True, False):
                 if not fault:

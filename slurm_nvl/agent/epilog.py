@@ -63,7 +63,7 @@ class Epilog:
                     time.sleep(_GLANCE)
                 case Move.CHECK:
                     return self._check()
-                case Move.LET_GO | Move.REQUEUE:  # only the daemon requeues a job that has ended
+                case Move.LET_GO | Move.READ_ERRORS | Move.REQUEUE:  # the last two: while it runs
                     return None
                 case _:
                     unreachable(move)

@@ -15,7 +15,7 @@ import click
 from slurm_nvl.cli import common, picture
 from slurm_nvl.cli.planning_options import Given, share, shared_options, time
 from slurm_nvl.model.errors import UsageError
-from slurm_nvl.model.spans import DAY
+from slurm_nvl.model.spans import DAY, read_span
 from slurm_nvl.simulator import choices, report
 from slurm_nvl.simulator.capacity import Capacity
 from slurm_nvl.simulator.findings import TABLES
@@ -131,7 +131,7 @@ def capacity(**options: Any) -> None:
 @click.option("--spares", type=click.IntRange(0), help="In each rack. [default: rack.spares]")
 @click.option("--checkpoint-interval", type=time, help="[default: defrag.checkpoint_interval]")
 @click.option("--restart-time", type=time, help="[default: defrag.restart_time]")
-@click.option("--swap-saves", type=time, help="How much of that a swap saves. [default: 60s]")
+@click.option("--swap-saves", type=read_span, help="How much of that a swap saves. [default: 60s]")
 @click.option(
     "--cut-loss",
     type=share,
@@ -154,7 +154,9 @@ def capacity(**options: Any) -> None:
 )
 @click.option("--hangs-per-fault", type=share, help="[default: 1 for every 9]")
 @click.option("--stock-hang", type=time, help="Until someone restarts a hung job. [default: 30m]")
-@click.option("--prolog-and-epilog", type=time, help="What they add to each start. [default: 1s]")
+@click.option(
+    "--prolog-and-epilog", type=read_span, help="What they add to each start. [default: 1s]"
+)
 @click.option(
     "--slurm",
     type=click.Choice(RELEASES),

@@ -64,8 +64,13 @@ class ChecksFolder:
             names = [entry.name for entry in itertools.islice(entries, _MOST_FILES)]
         requests = set()
         for name in names:
-            with contextlib.suppress(OSError):  # such as a folder
-                os.unlink(os.path.join(self.asked, name))
+            path = os.path.join(self.asked, name)
+            with contextlib.suppress(OSError):
+                try:
+                    os.unlink(path)
+                except IsADirectoryError:  # enough of them would hide every request
+                    os.rename(path, os.path.join(self._path, f"stray-{time.time_ns()}"))
+                    continue
                 if request := ProbeRequest.named(name):
                     requests.add(request)
         return requests

@@ -83,12 +83,11 @@ class Hold:
 
     def _with_slurms_facts(self, end: JobEnd, job: Job) -> JobEnd:
         restartable = not (self._config.daemon.observe_only or restart_obstacle(job, self._config))
-        may_be_cut_off = restartable and end.exit is Exit.FAILED
         return end._replace(
             restartable=restartable,
             restarted=job.troubled,
             in_an_array=bool(job.array),
-            srun_cut_off=may_be_cut_off and cut_off.was_cut_off(job, self._slurm, self._wait.began),
+            srun_cut_off=None,
         )
 
     def _look(self) -> list[Job]:

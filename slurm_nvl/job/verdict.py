@@ -12,9 +12,10 @@ import time
 from collections.abc import Callable, Collection, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from slurm_nvl.job import cut_off
 from slurm_nvl.job.probe_request import Broadcast, Delivery
 from slurm_nvl.model.clock import Clock
-from slurm_nvl.model.errors import SlurmError
+from slurm_nvl.model.errors import Denied, SlurmError
 from slurm_nvl.model.protocol import Death, Died
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Node
@@ -87,6 +88,9 @@ class VerdictWait:
                     end = end._replace(verdict=Verdict.UNKNOWN)
                 elif move is Move.ASK_SLURM:
                     end = end._replace(verdict=self._verdict())
+                elif move is Move.READ_ERRORS:
+                    was_cut_off = cut_off.was_cut_off(jobs[0], self._slurm, self.began)
+                    end = end._replace(srun_cut_off=was_cut_off and not self._is_paused())
                 elif move is Move.WAIT:
                     yield min(seconds, POLL)
                     self._jobs = look() or self._jobs
@@ -165,11 +169,14 @@ class VerdictWait:
 
     def _in_trouble_among(self, names: Collection[str]) -> list[Node]:
         names = set(names).difference(self._jobs[0].swaps.left)
-        if len(names) > _MOST_ASKED_SINGLY:
-            nodes = [node for node in self._slurm.nodes().values() if node.name in names]
-        else:
-            with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
-                nodes = list(pool.map(self._slurm.node, names))
+        try:
+            if len(names) > _MOST_ASKED_SINGLY:
+                nodes = [node for node in self._slurm.nodes().values() if node.name in names]
+            else:
+                with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+                    nodes = list(pool.map(self._slurm.node, names))
+        except Denied:  # by PrivateData=nodes, which is no reason to keep every failed job waiting
+            return []
         if self._request and self._request.delivered:
             nodes = list(map(as_answering, nodes))
         return [node for node in nodes if in_trouble(node, self._config)]

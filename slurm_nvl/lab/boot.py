@@ -178,13 +178,14 @@ def administer(*command: str) -> None:
 def _start(names: list[str], ready: Callable[[], bool]) -> None:
     for name in names:
         services.start(name)
-    deadline = time.monotonic() + _BOOT_LIMIT
+    began = time.monotonic()
     while not ready():
         dead = [name for name in names if not services.running(name)]
-        if dead or time.monotonic() > deadline:
+        if dead or time.monotonic() > began + _BOOT_LIMIT:
             name = (dead or names)[0]
             raise LabError(f"{name} did not start. {services.last_output(name)}")
-        time.sleep(0.05)
+        # On a busy machine the looks would take as much CPU as the start itself.
+        time.sleep(min(0.05 + (time.monotonic() - began) / 4, 1))
 
 
 def _start_accounting(spec: layout.Spec) -> None:

@@ -6,6 +6,8 @@ root, and all mounts vanish with the namespace.
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import os
 import shutil
 import signal
@@ -63,11 +65,32 @@ def _assemble(root: Path, top: Path) -> None:
         (top / name).symlink_to(target)
 
 
-def _copy_in(folder: Path, top: Path) -> None:
-    source = Path(slurm_nvl.__file__).parent
-    code = top / layout.CODE_DIR.relative_to("/") / source.name
-    shutil.copytree(source, code, ignore=shutil.ignore_patterns("__pycache__"))
+def _copy_package(root: Path, top: Path) -> None:
+    """Copy the package in, compiled by the root's Python.
+
+    Compiling is a third of a small lab's boot, so the result is kept beside the root.
+    """
+    source, code = Path(slurm_nvl.__file__).parent, top / layout.CODE_DIR.relative_to("/")
+    files = sorted(p for p in source.rglob("*") if p.is_file() and p.parent.name != "__pycache__")
+    version = repr([(str(path), path.stat().st_mtime_ns) for path in files])
+    kept = root.with_name(f"{root.name}.{hashlib.sha256(version.encode()).hexdigest()[:12]}.tar")
+    code.mkdir()
+    with contextlib.suppress(FileNotFoundError), open(kept, "rb") as packed:
+        subprocess.run(["tar", "-x"], stdin=packed, cwd=code, check=True)
+        return
+    shutil.copytree(source, code / source.name, ignore=shutil.ignore_patterns("__pycache__"))
     subprocess.run(["chmod", "-R", "u=rwX,go=rX", code], check=True)
+    compiling = ["/usr/bin/python3", "-m", "compileall", "-q", str(layout.CODE_DIR)]
+    subprocess.run(compiling, env={}, preexec_fn=lambda: os.chroot(top), cwd=top, check=True)
+    draft = top.with_name("package.tar")
+    subprocess.run(["tar", "-cf", draft, source.name], cwd=code, check=True)
+    with contextlib.suppress(OSError):  # the roots may be read-only, or on another disk
+        for earlier in root.parent.glob(f"{root.name}.*.tar"):
+            earlier.unlink(missing_ok=True)
+        draft.replace(kept)
+
+
+def _copy_spec(folder: Path, top: Path) -> None:
     spec = top / layout.SPEC_FILE.relative_to("/")
     spec.parent.mkdir()
     shutil.copy(folder / spec.name, spec)
@@ -92,7 +115,8 @@ def main(root: Path, folder: Path) -> None:
     os.umask(0o022)
     top = folder / "top"
     _assemble(root, top)
-    _copy_in(folder, top)
+    _copy_package(root, top)
+    _copy_spec(folder, top)
     spec = layout.Spec.load(folder / layout.SPEC_FILE.name)
     if spec.production:
         (top / layout.SCRATCH.name).mkdir()  # for each node to mount its own on

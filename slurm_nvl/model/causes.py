@@ -1,7 +1,7 @@
 """The causes of incidents, and the one table of what follows from each.
 
 A new cause takes a member of `Cause` and its row in `traits_of`. The type checker names a member
-that has no row, and a row that lacks a column.
+that has no row.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple
 
 from slurm_nvl.model.exhaustive import unreachable
-from slurm_nvl.model.reasons import Reason, ReasonCode
+from slurm_nvl.model.reasons import Reason, ReasonCode as Code
 
 
 class Cause(Enum):
@@ -25,64 +25,29 @@ class Cause(Enum):
 
 
 class Traits(NamedTuple):
-    code: ReasonCode  # picks the sentence that says why the job restarts
-    code_with_nodes: ReasonCode  # likewise, where the job is to leave some of its nodes
+    code: Code  # picks the sentence that says why the job restarts
+    code_with_nodes: Code  # likewise, where the job is to leave some of its nodes
     # The job or its owner may ask for it. The job then gets no more than it had: the time that it
     # has left, and no place ahead of the queue.
-    requested: bool
-    checkpoints: bool  # the job still works, so it first gets its signal to checkpoint
-    keeps_quota: bool  # the quota guard may delay other jobs for it, so no user may cause it
-    reported: bool  # 'slurm-nvl report' counts what it costs
+    requested: bool = False
+    checkpoints: bool = True  # the job still works, so it first gets its signal to checkpoint
+    keeps_quota: bool = False  # the quota guard may stop other jobs, so no user can cause it
+    reported: bool = True  # 'slurm-nvl report' counts what it costs
 
 
 @cache
 def traits_of(cause: Cause) -> Traits:
     match cause:
         case Cause.NODE_FAULT:
-            return Traits(
-                ReasonCode.NODE_FAILED,
-                ReasonCode.NODE_FAILED,
-                requested=False,
-                checkpoints=True,
-                keeps_quota=True,
-                reported=True,
-            )
+            return Traits(Code.NODE_FAILED, Code.NODE_FAILED, keeps_quota=True)
         case Cause.JOB_FAILURE:
-            return Traits(
-                ReasonCode.JOB_FAILED,
-                ReasonCode.JOB_FAILED,
-                requested=False,
-                checkpoints=True,
-                keeps_quota=False,
-                reported=False,
-            )
+            return Traits(Code.JOB_FAILED, Code.JOB_FAILED, reported=False)
         case Cause.FRAGMENTATION:
-            return Traits(
-                ReasonCode.MAKING_ROOM,
-                ReasonCode.MAKING_ROOM,
-                requested=False,
-                checkpoints=True,
-                keeps_quota=False,
-                reported=False,
-            )
+            return Traits(Code.MAKING_ROOM, Code.MAKING_ROOM, reported=False)
         case Cause.STALL:
-            return Traits(
-                ReasonCode.STALLED,
-                ReasonCode.STALLED_ON,
-                requested=True,
-                checkpoints=False,
-                keeps_quota=False,
-                reported=True,
-            )
+            return Traits(Code.STALLED, Code.STALLED_ON, requested=True, checkpoints=False)
         case Cause.OWNER:
-            return Traits(
-                ReasonCode.ASKED,
-                ReasonCode.ASKED_WITHOUT,
-                requested=True,
-                checkpoints=True,
-                keeps_quota=False,
-                reported=True,
-            )
+            return Traits(Code.ASKED, Code.ASKED_WITHOUT, requested=True)
         case _:
             return unreachable(cause)
 

@@ -46,6 +46,10 @@ class NoAnswer(SlurmError):
     """The controller was not reached, or did not answer. It has not refused anything."""
 
 
+class Denied(SlurmError):
+    """Slurm does not let this user see or do that."""
+
+
 class JobStarted(SlurmError):
     """Slurm refused a change that only a waiting job can have."""
 

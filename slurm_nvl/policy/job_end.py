@@ -70,7 +70,8 @@ class JobEnd(NamedTuple):
     went_on_for: float = 0  # the script, after its last step had failed
     waited: float = 0  # since the script's end, or the step's under nvl-srun
     time_left: float = _NEVER  # until its time limit
-    srun_cut_off: bool = False  # it failed because the controller restarted as srun called it
+    # It failed because the controller restarted as srun called it. None until that is looked into.
+    srun_cut_off: bool | None = False
     # While it is COMPLETING:
     preempted: bool | None = None  # None until Slurm has been asked
     has_task_epilog: bool = False  # the site has ours
@@ -81,6 +82,7 @@ class Move(Enum):
     LET_GO = auto()  # it ends as it would without us
     PROBE = auto()  # ask the watchers to probe its nodes
     ASK_SLURM = auto()  # for the one fact that is missing, which costs a call
+    READ_ERRORS = auto()  # for whether its srun was cut off
     WAIT = auto()
     FENCE = auto()  # keep its nodes for it until the daemon has judged them
     CHECK = auto()  # probe this node here and now, and drain it if it has failed
@@ -113,7 +115,8 @@ def _while_running(end: JobEnd, grace: float) -> Decision:
         return Decision(Move.LET_GO)
     if end.exit is Exit.CHECKPOINTED:
         return Decision(Move.REQUEUE)
-    no_fault = Decision(Move.REQUEUE if end.srun_cut_off else Move.LET_GO)
+    at_last = {None: Move.READ_ERRORS, True: Move.REQUEUE, False: Move.LET_GO}
+    no_fault = Decision(at_last[end.srun_cut_off])
     patience, time_left = _patience(end, grace), end.time_left - _BEFORE_TIME_LIMIT
     if not patience or time_left <= 0:
         return no_fault

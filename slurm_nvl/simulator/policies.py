@@ -90,12 +90,12 @@ class Mishaps:
 
     def in_words(self) -> str:
         return (
-            f"{self.crash_share:.0%} of faults are crashes, which we miss in "
+            f"{self.crash_share:.0%} of faults are crashes, which slurm-nvl notices in "
             f"{self.our_dead_node:g} s and stock Slurm in {self.stock_dead_node:g} s; every policy "
             "sees the others at once. For every 100 faults "
             f"{100 * self.hangs_per_fault:.0f} jobs hang, and restart on their "
             f"nodes after {span(self.our_hang)}, or under stock Slurm {span(self.stock_hang)}. "
-            f"{self.failing_share:.0%} of jobs fail by themselves, and we hold those for "
+            f"{self.failing_share:.0%} of jobs fail by themselves, and keep their nodes for "
             f"{self.hold:g} s. Each start costs {self.prolog_and_epilog:g} s of prolog and epilog."
         )
 

@@ -32,9 +32,6 @@ class Backend(Protocol):
     def node(self, name: str) -> Node:
         """Return one node. An unknown name is an error."""
 
-    def down_nodes(self) -> set[str]:
-        """Return the names of the nodes that are down."""
-
     def jobs(self) -> dict[str, Job]:
         """Return the jobs by id, including those that have ended but that Slurm still lists."""
 

@@ -176,10 +176,6 @@ class CommandBackend(Scontrol):
         with _reading("squeue"):
             return output.steps(rows, job)
 
-    def down_nodes(self) -> set[str]:
-        found = self.nodes("--states=down")
-        return {name for name, node in found.items() if "down" in node.states}
-
     def reservations(self) -> Reservations:
         with _reading("scontrol"):
             return output.reservations(self._run("scontrol", "--oneliner", "show", "reservation"))

@@ -90,12 +90,12 @@ class OwnJob(CommandBackend):
         """
         fields = ("JobID", "Name", "Command", "AllocSID", "SubmitTime", "RestartCnt", "Dependency")
         rows = self._read(output.RecordReader(fields, lambda row: row), "squeue", "--me")
-        own = {row["Command"] for row in rows if row["JobID"] == job.id} - {"", "(null)"}
+        own = {row["Command"] for row in rows if row["JobID"] == job.id} - {""}
         spooled = f"/job{int(job.id):05}/slurm_script"  # which is the script's $0
         for row in rows:
             is_new = row["RestartCnt"] == "0" and row["SubmitTime"].isdigit()
             is_new = is_new and row["JobID"] != job.id and int(row["SubmitTime"]) >= since
-            is_free = row["Dependency"] in ("", "(null)")
+            is_free = not row["Dependency"]
             is_alike = row["Name"] == job.name or row["Command"] in own or spooled in row["Command"]
             if is_new and is_free and is_alike and row["AllocSID"] == str(session):
                 return row["JobID"]

@@ -1,6 +1,6 @@
 """The Backend that asks Slurm through pyslurm, and runs a command where pyslurm has no such call.
 
-docs/admin/pyslurm.md lists which calls go which way, and why.
+docs/internals/architecture.md lists which calls go which way, and why.
 """
 
 from __future__ import annotations

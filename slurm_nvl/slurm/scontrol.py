@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 
 from slurm_nvl.model.closure import Closure
-from slurm_nvl.model.errors import JobEnded, JobStarted, NoAnswer, SlurmError
+from slurm_nvl.model.errors import Denied, JobEnded, JobStarted, NoAnswer, SlurmError
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.guard import GUARD, Guard
 from slurm_nvl.model.hostlist import fold
@@ -32,6 +32,7 @@ _ERRORS = {
     "Socket timed out": NoAnswer,
     "Zero Bytes were transmitted or received": NoAnswer,
     "in standby mode": NoAnswer,
+    "Access/permission denied": Denied,
 }
 
 

@@ -99,7 +99,7 @@ def _standbys(job: Job, snapshot: Snapshot) -> Iterator[str]:
         yield f"Under nvl-srun, {brief(lineup.standbys)} can take a failed node's rank."
     bare = {snapshot.rack_of[n].name for n in lineup.working if not lineup.standby_for(n)}
     if bare:
-        yield f"It has no standby left in {', '.join(sorted(bare))}, so a fault there is a requeue."
+        yield f"No standby is left in {', '.join(sorted(bare))}: a fault there requeues the job."
 
 
 def _past_swaps(job: Job, snapshot: Snapshot) -> Iterator[str]:

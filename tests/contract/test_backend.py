@@ -78,7 +78,7 @@ def test_draining_and_resuming_a_node(site):
     node = slurm.node(name)
     assert (node.drained_by_us, node.reason, node.comment) == (True, "nvl: Xid 79", "bay 7")
     assert abs(node.since - site.time()) < 60
-    assert (slurm.job(job.id).state, slurm.down_nodes()) == ("RUNNING", set())
+    assert (slurm.job(job.id).state, "down" in node.states) == ("RUNNING", False)
     slurm.resume_node(name, "")
     node = slurm.node(name)
     assert (node.in_service, node.drained_by_us, node.comment) == (True, False, "")
@@ -90,7 +90,8 @@ def test_a_node_that_is_set_down_requeues_its_job_or_ends_it(site):
         slurm.requeue(lost)
     for job in (kept, lost):
         slurm.set_node_down(max(job.nodes), "smoke")
-    assert slurm.down_nodes() == {max(kept.nodes), max(lost.nodes)}
+    down = {name for name, node in slurm.nodes().items() if "down" in node.states}
+    assert down == {max(kept.nodes), max(lost.nodes)}
     assert job_in(site, kept.id, "PENDING").troubled
     job_in(site, lost.id, "NODE_FAIL")
 

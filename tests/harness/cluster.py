@@ -50,7 +50,7 @@ def wait(what: str, condition: Callable[[], _Found | None], limit: float = 60) -
         waited = time.monotonic() - start
         if waited > limit:
             raise TimeoutError(f"waited {limit:g} s for {what}")
-        time.sleep(POLL if waited < 5 else 0.25)
+        time.sleep(POLL if waited < 5 else max(0.25, 3 * POLL))
     return found
 
 

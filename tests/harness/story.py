@@ -32,10 +32,11 @@ class Outcome:
 
 class Story:
     def __init__(
-        self, cluster: Cluster, *options: str, nodes: int = 32, script: str = TRAINING
+        self, cluster: Cluster, *options: str, nodes: int = 0, script: str = TRAINING
     ) -> None:
+        """The job has two slices, or one in a lab of one rack, unless it is given `nodes`."""
         self.cluster, self.stock = cluster, cluster.stock
-        self._options = [f"-N{nodes}"]
+        self._options = [f"-N{nodes or 16 * min(cluster.lab.spec.racks, 2)}"]
         if self.stock:
             self._options.append("--segment=16")
         self.job = cluster.start("-J", "training", *self._options, *options, script=script)
@@ -44,8 +45,8 @@ class Story:
 
     @classmethod
     def small(cls, cluster: Cluster) -> Story:
-        """With four nodes, the last that three racks have free. It is cheap to restart."""
-        for nodes in (32, 12):
+        """With four nodes, the last that one rack or three have free. It is cheap to restart."""
+        for nodes in (32, 12) if cluster.lab.spec.racks > 1 else (12,):
             cluster.wait_running(cluster.submit(f"-N{nodes}", script=_IDLE_JOB))
         return cls(cluster, nodes=4)
 

@@ -48,9 +48,6 @@ class MemoryBackend:
         self._require_nodes([name])
         return self.nodes()[name]
 
-    def down_nodes(self) -> set[str]:
-        return {name for name, node in self.cluster.nodes.items() if "down" in node.states}
-
     def jobs(self) -> dict[str, Job]:
         return dict(self.cluster.jobs)
 

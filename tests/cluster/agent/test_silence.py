@@ -61,7 +61,7 @@ def test_likewise_while_srun_still_waits_for_that_node(small_site):
     flags = ("-N4", "--comment=my own", "--nvl-stall=1h")
     job = lab.submit(*flags, script=MISSES_A_RANK, using="nvl-sbatch")
     nodes = lab.wait_running(job).nodes
-    wait("its watchdog", lambda: not lab.attempt("pgrep", "-f", "supervisor.watchdog").returncode)
+    wait("its watchdog", lambda: not lab.attempt("pgrep", "-f", "job.watchdog").returncode)
     lab.wait_for_age(job, 5)
     victim = sorted(nodes)[2]
     lab.lab.fail(victim, "crash")

@@ -17,33 +17,33 @@ def report_fault(cluster, node):
     wait("the report", lambda: cluster.reported(node))
 
 
-def test_kill_at_every_journalled_step(cluster):
+def test_kill_at_every_journalled_step(small):
     """For a job that dies first. tests/unit/daemon has the other orders, in memory."""
-    without_daemon(cluster, "recovery: {max_restarts: 100, fault_grace: 60}")
-    story = Story.small(cluster)
+    without_daemon(small, "recovery: {max_restarts: 100, fault_grace: 60}")
+    story = Story.small(small)
     story.add_rival()
     kinds = []
     for point in itertools.count(1):
-        before = cluster.wait_for_tasks(story.job, restarts=point - 1).nodes
+        before = small.wait_for_tasks(story.job, restarts=point - 1).nodes
         victim = min(before)
-        cluster.die_first(story.job)
-        report_fault(cluster, victim)
-        kind = run_until_killed(cluster, point)
+        small.die_first(story.job)
+        report_fault(small, victim)
+        kind = run_until_killed(small, point)
 
-        next_run = cluster.cron()
+        next_run = small.cron()
 
         assert next_run.returncode == 0, next_run.stderr
         assert ("the last run ended at" in next_run.stderr) == bool(kind)
-        job = cluster.job(story.job)
+        job = small.job(story.job)
         assert (job.state, job.restarts, job.reservation) == ("RUNNING", point, "")
         assert f"restarts={point}," in job.comment
         assert (before - job.nodes, by_rack(job.nodes)) == ({victim}, by_rack(before))
-        assert (cluster.fences(), cluster.job(story.rival).state) == ({}, "PENDING")
+        assert (small.fences(), small.job(story.rival).state) == ({}, "PENDING")
         if not kind:
             break
         kinds.append(kind)
-        cluster.lab.repair(victim)
-        cluster.cron()
+        small.lab.repair(victim)
+        small.cron()
     of_recoveries = set(kinds) - {"Mark"}  # which notes a run's progress, if it lasts long enough
     assert of_recoveries == {"Drain", "SetFence", "Requeue", "SetSpares", "Assign", "DropFence"}
 
@@ -87,30 +87,30 @@ def test_fence_of_a_daemon_that_never_returns_expires_harmlessly(cluster, state)
 
 
 @pytest.mark.parametrize("point", [4, 6])  # once fenced; once requeued
-def test_controller_restart_half_way(cluster, point):
-    without_daemon(cluster)
-    story = Story(cluster)
+def test_controller_restart_half_way(small, point):
+    without_daemon(small)
+    story = Story(small)
     story.add_rival()
-    report_fault(cluster, min(story.nodes))
-    assert run_until_killed(cluster, point)
-    cluster.lab.service("slurmctld", "restart")
-    cluster.lab.service("daemon", "start")
-    job = cluster.wait_running(story.job, restarts=1, limit=120)
+    report_fault(small, min(story.nodes))
+    assert run_until_killed(small, point)
+    small.lab.service("slurmctld", "restart")
+    small.lab.service("daemon", "start")
+    job = small.wait_running(story.job, restarts=1, limit=120)
     assert (story.nodes - job.nodes, job.restarts) == ({min(story.nodes)}, 1)
-    cluster.wait_no_fence()
-    assert cluster.job(story.rival).state == "PENDING"
-    assert "hold no nodes" not in cluster.read("/var/log/slurm/daemon.out")
+    small.wait_no_fence()
+    assert small.job(story.rival).state == "PENDING"
+    assert "hold no nodes" not in small.read("/var/log/slurm/daemon.out")
 
 
-def test_daemon_outlasts_a_controller_that_does_not_answer(cluster):
-    cluster.configure("daemon: {command_timeout: 1}")
-    story = Story(cluster)
+def test_daemon_outlasts_a_controller_that_does_not_answer(small):
+    small.configure("daemon: {command_timeout: 1}")
+    story = Story(small)
     story.add_rival()
-    cluster.lab.service("slurmctld", "stop")
-    cluster.lab.fail(min(story.nodes))
-    wait("the complaint", lambda: "no answer" in cluster.read("/var/log/slurm/daemon.out"))
-    cluster.lab.service("slurmctld", "start")
-    job = cluster.wait_running(story.job, restarts=1, limit=120)
+    small.lab.service("slurmctld", "stop")
+    small.lab.fail(min(story.nodes))
+    wait("the complaint", lambda: "no answer" in small.read("/var/log/slurm/daemon.out"))
+    small.lab.service("slurmctld", "start")
+    job = small.wait_running(story.job, restarts=1, limit=120)
     assert story.nodes - job.nodes == {min(story.nodes)}
 
 
@@ -119,79 +119,79 @@ def test_daemon_outlasts_a_controller_that_does_not_answer(cluster):
     [(f"rm {JOURNAL}", "starting a new journal"), (f"yes | head -c 9999 >{JOURNAL}", "is corrupt")],
     ids=["lost", "corrupt"],
 )
-def test_recovery_survives_its_journal(cluster, damage, message):
-    without_daemon(cluster)
-    story = Story(cluster)
+def test_recovery_survives_its_journal(small, damage, message):
+    without_daemon(small)
+    story = Story(small)
     story.add_rival()
-    report_fault(cluster, min(story.nodes))
-    assert run_until_killed(cluster, 6) == "Requeue"
-    cluster.run("sh", "-c", damage, root=True)
-    done = cluster.cron()
+    report_fault(small, min(story.nodes))
+    assert run_until_killed(small, 6) == "Requeue"
+    small.run("sh", "-c", damage, root=True)
+    done = small.cron()
     assert (done.returncode, message in done.stderr) == (0, True)
-    assert story.nodes - cluster.job(story.job).nodes == {min(story.nodes)}
-    assert cluster.fences() == {}
+    assert story.nodes - small.job(story.job).nodes == {min(story.nodes)}
+    assert small.fences() == {}
 
 
-def test_unwritable_journal_means_no_step(cluster):
-    without_daemon(cluster)
-    story = Story(cluster)
-    report_fault(cluster, min(story.nodes))
-    cluster.run("chmod", "400", JOURNAL, root=True)
-    done = cluster.cron()
+def test_unwritable_journal_means_no_step(small):
+    without_daemon(small)
+    story = Story(small)
+    report_fault(small, min(story.nodes))
+    small.run("chmod", "400", JOURNAL, root=True)
+    done = small.cron()
     assert done.returncode == 1
     assert f"cannot write {JOURNAL}" in done.stderr
     assert "Traceback" not in done.stderr
-    assert (cluster.drained(), cluster.job(story.job).restarts) == (set(), 0)
+    assert (small.drained(), small.job(story.job).restarts) == (set(), 0)
 
 
-def test_overlapping_runs_recover_once_and_a_dry_run_not_at_all(cluster):
-    without_daemon(cluster)
-    story = Story(cluster)
+def test_overlapping_runs_recover_once_and_a_dry_run_not_at_all(small):
+    without_daemon(small)
+    story = Story(small)
     victim = min(story.nodes)
-    report_fault(cluster, victim)
-    plan = cluster.run("slurm-nvl", "daemon", "--once", "--dry-run")
+    report_fault(small, victim)
+    plan = small.run("slurm-nvl", "daemon", "--once", "--dry-run")
     assert f"would drain {victim}" in plan
     assert f"would requeue job {story.job}" in plan
-    assert (cluster.drained(), cluster.fences()) == (set(), {})
+    assert (small.drained(), small.fences()) == (set(), {})
 
-    command = cluster.lab.command(["slurm-nvl", "daemon", "--once"], root=True)
+    command = small.lab.command(["slurm-nvl", "daemon", "--once"], root=True)
     runs = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(4)]
     log = "".join(run.communicate()[1] for run in runs)
 
     assert [run.returncode for run in runs] == [0] * 4
     assert [log.count(step) for step in (" requeue job", " drain ", " remove the fence")] == [1] * 3
-    assert (cluster.job(story.job).state, cluster.job(story.job).restarts) == ("RUNNING", 1)
+    assert (small.job(story.job).state, small.job(story.job).restarts) == ("RUNNING", 1)
 
 
 @pytest.mark.parametrize(
     ("module", "bug"),
     [("epilog", "raise SystemExit(3)"), ("fence", "import time; time.sleep(999)")],
 )
-def test_a_bug_in_our_hook_neither_drains_nor_stalls_a_node(cluster, module, bug):
-    cluster.write(f"/opt/slurm-nvl/slurm_nvl/agent/{module}.py", bug)
+def test_a_bug_in_our_hook_neither_drains_nor_stalls_a_node(small, module, bug):
+    small.write(f"/opt/slurm-nvl/slurm_nvl/agent/{module}.py", bug)
     # So that a job which is this short gets a fence.
-    cluster.run("sed", "-i", "/^TaskEpilog=/d", "/etc/slurm/slurm.conf", root=True)
-    cluster.write("/opt/slurm-nvl/slurm_nvl/job/hold.py", "raise SystemExit(3)")
-    story = Story(cluster)
-    cluster.wait_for_age(story.job, 3)
+    small.run("sed", "-i", "/^TaskEpilog=/d", "/etc/slurm/slurm.conf", root=True)
+    small.write("/opt/slurm-nvl/slurm_nvl/job/hold.py", "raise SystemExit(3)")
+    story = Story(small)
+    small.wait_for_age(story.job, 3)
     story.add_rival()
-    cluster.crash_application(story.job)
-    wait("the rival to get the nodes", lambda: cluster.job(story.rival).state != "PENDING")
-    cluster.wait_state(story.job, "FAILED")
-    assert cluster.drained() == set()
+    small.crash_application(story.job)
+    wait("the rival to get the nodes", lambda: small.job(story.rival).state != "PENDING")
+    small.wait_state(story.job, "FAILED")
+    assert small.drained() == set()
 
 
-def test_a_job_whose_fence_slurm_refuses_is_requeued_without_one(cluster):
-    cluster.configure(
+def test_a_job_whose_fence_slurm_refuses_is_requeued_without_one(small):
+    small.configure(
         "recovery: {fault_grace: 2}\nalerts: {command: 'tee -a /tmp/alerts', gather: 0, gap: 0}"
     )
-    story = Story(cluster)
+    story = Story(small)
     taken = f"ReservationName=nvl-fence-{story.job} StartTime=now+300days Duration=1 Users=root"
-    cluster.admin("create", *taken.split(), "Nodes=r01n01", "Flags=OVERLAP")
-    cluster.lab.fail(min(story.nodes))
-    cluster.wait_state(story.job, "PENDING")
-    wait("the alert", lambda: "Slurm refuses the fence of job 1" in cluster.read("/tmp/alerts"))
-    assert "and Slurm refuses a fence" in cluster.run("slurm-nvl", "events", root=True)
+    small.admin("create", *taken.split(), "Nodes=r01n01", "Flags=OVERLAP")
+    small.lab.fail(min(story.nodes))
+    small.wait_state(story.job, "PENDING")
+    wait("the alert", lambda: "Slurm refuses the fence of job 1" in small.read("/tmp/alerts"))
+    assert "and Slurm refuses a fence" in small.run("slurm-nvl", "events", root=True)
 
 
 def test_drains_that_a_controller_died_with_are_made_again(small_site):

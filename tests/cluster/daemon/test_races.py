@@ -56,41 +56,43 @@ def test_lost_batch_host_and_frozen_node(impatient_site, how, rank):
     assert site.drained() == {victim}
 
 
-def test_job_dies_of_a_crash_before_slurm_misses_the_node(site):
-    story = Story(site, "--comment=my own words")
+def test_job_dies_of_a_crash_before_slurm_misses_the_node(small_site):
+    story = Story(small_site, "--comment=my own words")
     story.add_rival()
-    successor = site.submit("-N1", "-J", "training", "--dependency=singleton")
+    successor = small_site.submit("-N1", "-J", "training", "--dependency=singleton")
     victim = sorted(story.nodes)[4]
-    site.wait_for_roll_call()
-    site.lab.fail(victim, "crash")
-    site.attempt("scancel", "--batch", "--signal=USR1", story.job)
-    job = site.wait_running(story.job, restarts=1, limit=180)
+    small_site.wait_for_roll_call()
+    small_site.lab.fail(victim, "crash")
+    small_site.attempt("scancel", "--batch", "--signal=USR1", story.job)
+    job = small_site.wait_running(story.job, restarts=1, limit=180)
     assert story.nodes - job.nodes == {victim}
-    assert site.job(story.rival).state == "PENDING"
-    assert site.drained() == {victim}
-    site.wait_no_fence()
-    assert site.job(successor).state == "PENDING"
-    assert site.field(story.job, "Comment") == "my own words"
+    assert small_site.job(story.rival).state == "PENDING"
+    assert small_site.drained() == {victim}
+    small_site.wait_no_fence()
+    assert small_site.job(successor).state == "PENDING"
+    assert small_site.field(story.job, "Comment") == "my own words"
 
 
-def test_under_cron_the_controllers_hook_starts_the_recovery_of_a_job_that_slurm_requeues(site):
-    site.add_to_slurm_conf("EpilogSlurmctld=/etc/slurm/nvl-epilog-controller.sh")
-    site.lab.service("daemon", "stop")
-    story = Story(site, nodes=16)
-    site.admin("update", f"NodeName={max(story.nodes)}", "State=DOWN", "Reason=smoke")
-    assert story.nodes - site.wait_running(story.job, restarts=1).nodes == {max(story.nodes)}
+def test_under_cron_the_controllers_hook_starts_the_recovery_of_a_job_that_slurm_requeues(
+    small_site,
+):
+    small_site.add_to_slurm_conf("EpilogSlurmctld=/etc/slurm/nvl-epilog-controller.sh")
+    small_site.lab.service("daemon", "stop")
+    story = Story(small_site, nodes=16)
+    small_site.admin("update", f"NodeName={max(story.nodes)}", "State=DOWN", "Reason=smoke")
+    assert story.nodes - small_site.wait_running(story.job, restarts=1).nodes == {max(story.nodes)}
 
 
-def test_job_that_fails_by_itself_is_left_alone(site):
-    story = Story(site)
+def test_job_that_fails_by_itself_is_left_alone(small_site):
+    story = Story(small_site)
     story.add_rival()
-    site.admin("update", f"NodeName={min(story.nodes)}", "State=DRAIN", "Reason=firmware")
-    site.crash_application(story.job)
-    wait("the rival to get the racks", lambda: site.job(story.rival).state != "PENDING")
-    job = site.job(story.job)
+    small_site.admin("update", f"NodeName={min(story.nodes)}", "State=DRAIN", "Reason=firmware")
+    small_site.crash_application(story.job)
+    wait("the rival to get the racks", lambda: small_site.job(story.rival).state != "PENDING")
+    job = small_site.job(story.job)
     assert (job.state, job.restarts) == ("FAILED", 0)
-    assert site.drained() == {min(story.nodes)}
-    assert site.fences() == {}
+    assert small_site.drained() == {min(story.nodes)}
+    assert small_site.fences() == {}
 
 
 def with_slow_epilog_calls(cluster, seconds):

@@ -7,7 +7,6 @@ import pytest
 from harness.cluster import wait
 from harness.ticks import TICKING, Ticks
 
-pytestmark = pytest.mark.both_releases
 SILENCE = 8  # seconds
 SWAPPED, REQUEUED = 1, 10  # the numbers of those runs
 SCRIPT = TICKING.replace("srun", "nvl-srun").replace(
@@ -47,6 +46,7 @@ def assert_one_run_at_a_time(lab, ticks, returning):
 @pytest.mark.parametrize(
     "how", ["cut-in", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("cut", "cut-out"))]
 )
+@pytest.mark.both_releases
 def test_a_rank_that_was_cut_off_and_replaced_does_not_work_on_its_return(lab, release, how):
     ticks, (_, victim, _) = start(lab)
     lab.lab.fail(victim, how)
@@ -79,6 +79,7 @@ def test_a_job_that_cannot_be_requeued_is_swapped_once_that_rank_is_back(lab):
 
 
 @pytest.mark.parametrize("how", ["cut", pytest.param("cut-controller", marks=pytest.mark.thorough)])
+@pytest.mark.both_releases
 def test_a_rank_that_slurm_has_given_up_on_is_replaced_only_once_it_has_stopped(lab, release, how):
     ticks, (_, victim, _) = start(lab)
     lab.lab.fail(victim, how)

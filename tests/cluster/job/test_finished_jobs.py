@@ -8,7 +8,7 @@ from harness.cluster import wait
 from slurm_nvl.lab.layout import kernel_log
 
 XID = "NVRM: Xid (PCI:0018:01:00): 79, GPU has fallen off the bus."
-READS_THE_OUTPUT = "ls -l /proc/$(pgrep -f '[s]upervisor.watchdog')/fd | grep slurm-.*out"
+READS_THE_OUTPUT = "ls -l /proc/$(pgrep -f '[j]ob.watchdog')/fd | grep slurm-.*out"
 UNTIL_TOLD = "until [ -e {0} ]; do sleep 0.1; done"
 
 
@@ -209,7 +209,7 @@ def test_a_young_job_with_no_flag_says_that_its_step_has_failed(small_site):
     job = site.submit(
         "-N2", "--comment=mine", script=f"#!/bin/sh\n{step}\n{UNTIL_TOLD.format('go')}\n"
     )
-    wait("its watchdog", lambda: site.attempt("pgrep", "-f", "[s]upervisor.watchdog").stdout, 30)
+    wait("its watchdog", lambda: site.attempt("pgrep", "-f", "[j]ob.watchdog").stdout, 30)
     wait("its files", lambda: site.attempt("sh", "-c", READS_THE_OUTPUT, root=True).stdout)
     site.run("touch", "end")
     wait("the tag", lambda: site.field(job, "Comment").startswith("nvl-failing="), limit=10)

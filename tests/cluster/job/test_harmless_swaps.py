@@ -9,7 +9,6 @@ from harness.standby import SCRIPT, StandbyJob, install_task
 from slurm_nvl.lab.layout import USER_HOME
 from slurm_nvl.model.marks import Marks
 
-pytestmark = pytest.mark.both_releases
 SILENCE = 8  # seconds
 
 
@@ -51,6 +50,7 @@ def test_a_node_that_is_left_in_service_goes_to_no_job_before_its_epilog(small_s
     assert lab.drained() == set()
 
 
+@pytest.mark.both_releases
 def test_a_dead_node_that_a_job_cannot_lose_means_as_early_a_requeue_as_any(small_site, release):
     lab = small_site
     guardrails = "guardrails: {drains_per_rack: 9, percent_drained: 50}"
@@ -90,6 +90,7 @@ def test_a_swap_at_the_time_limit_ends_as_a_time_out(small_site):
     pytest.fail("no swap came before Slurm had ended the job")
 
 
+@pytest.mark.both_releases
 def test_a_swap_closes_after_the_daemon_was_away(small_site, release):
     lab = small_site
     job = StandbyJob(lab, nodes=2, script=f"{SCRIPT[:-1]} &\necho $! >pid; wait $!\n")

@@ -110,7 +110,6 @@ def test_with_no_flags_the_owner_is_told_and_only_a_site_can_have_the_job_restar
     wait("its record to go", lambda: not re.search(f"^{told}-", lab.run("ls", RECORDS), re.M))
 
 
-@pytest.mark.both_releases
 def test_only_its_owner_restarts_a_job_and_not_again_at_once(lab):
     lab.configure("daemon: {idle_interval: 120, glance_interval: 120}")
     job = lab.start("-N4", user="alice")

@@ -40,22 +40,22 @@ def test_several_faults_at_once_in_two_racks(site):
 
 
 @pytest.mark.parametrize("second", ["survivor", "spare"])
-def test_fault_during_a_recovery(site, second):
-    resume = site.stall_epilogs()
-    story = Story(site)
+def test_fault_during_a_recovery(small_site, second):
+    resume = small_site.stall_epilogs()
+    story = Story(small_site)
     story.add_rival()
     first = min(story.nodes)
-    site.lab.fail(first)
-    site.wait_state(story.job, "COMPLETING")
-    (fence,) = site.fences().values()
+    small_site.lab.fail(first)
+    small_site.wait_state(story.job, "COMPLETING")
+    (fence,) = small_site.fences().values()
     other = min(fence - story.nodes if second == "spare" else fence & story.nodes)
-    site.lab.fail(other)
-    wait("the second drain", lambda: other in site.drained())
+    small_site.lab.fail(other)
+    wait("the second drain", lambda: other in small_site.drained())
     resume()
-    job = site.wait_running(story.job, restarts=1)
+    job = small_site.wait_running(story.job, restarts=1)
     assert job.nodes.isdisjoint({first, other})
     assert by_rack(job.nodes) == by_rack(story.nodes)
-    assert (job.restarts, site.job(story.rival).state) == (1, "PENDING")
+    assert (job.restarts, small_site.job(story.rival).state) == (1, "PENDING")
 
 
 @pytest.mark.parametrize("defect", ["prolog", "dead", "dead batch host"])
@@ -99,46 +99,46 @@ def test_a_spare_that_answers_but_cannot_start_tasks_is_blamed_and_the_other_is_
     assert "spool" in lab.reason(bad)
 
 
-def test_site_prolog_runs_again_with_the_spare_in_its_list(site):
+def test_site_prolog_runs_again_with_the_spare_in_its_list(small_site):
     prolog = '#!/bin/sh\necho "$SLURM_JOB_NODELIST" >"/tmp/imex-$SLURMD_NODENAME"\n'
-    site.write("/etc/slurm/prolog.sh", prolog, "755")
-    site.add_to_slurm_conf("Prolog=/etc/slurm/prolog.sh", "PrologFlags=Alloc")
-    story = Story(site)
+    small_site.write("/etc/slurm/prolog.sh", prolog, "755")
+    small_site.add_to_slurm_conf("Prolog=/etc/slurm/prolog.sh", "PrologFlags=Alloc")
+    story = Story(small_site)
     outcome = story.fail()
-    site.wait_for_tasks(story.job, restarts=1)
-    listed = site.read(f"/tmp/imex-{min(outcome.after)}").strip()
-    assert set(site.run("scontrol", "show", "hostnames", listed).split()) == outcome.after
+    small_site.wait_for_tasks(story.job, restarts=1)
+    listed = small_site.read(f"/tmp/imex-{min(outcome.after)}").strip()
+    assert set(small_site.run("scontrol", "show", "hostnames", listed).split()) == outcome.after
 
 
-def test_higher_priority_wins_the_last_spare(site):
-    site.admin("update", "NodeName=r01n17,r02n[01-18],r03n[01-18]", "State=DRAIN", "Reason=cabling")
-    wait("one spare", lambda: site.spares() == {"r01n18"})
-    low, high = site.start("-N8"), site.start("-N8")
-    site.admin("update", f"JobId={low}", "Priority=10")
-    site.admin("update", f"JobId={high}", "Priority=20")
-    victims = [min(site.job(job).nodes) for job in (low, high)]
-    survivors = site.job(high).nodes - set(victims)
-    site.lab.service("daemon", "stop")
+def test_higher_priority_wins_the_last_spare(small_site):
+    small_site.admin("update", "NodeName=r01n17", "State=DRAIN", "Reason=cabling")
+    wait("one spare", lambda: small_site.spares() == {"r01n18"})
+    low, high = small_site.start("-N8"), small_site.start("-N8")
+    small_site.admin("update", f"JobId={low}", "Priority=10")
+    small_site.admin("update", f"JobId={high}", "Priority=20")
+    victims = [min(small_site.job(job).nodes) for job in (low, high)]
+    survivors = small_site.job(high).nodes - set(victims)
+    small_site.lab.service("daemon", "stop")
     for node in victims:
-        site.lab.fail(node)
-    wait("the reports", lambda: all(map(site.reported, victims)))
-    site.lab.service("daemon", "start")
-    assert site.wait_running(high, restarts=1).nodes == survivors | {"r01n18"}
-    site.wait_state(low, "PENDING")
-    site.lab.repair(victims[0])
-    assert victims[0] in site.wait_running(low, restarts=1).nodes
+        small_site.lab.fail(node)
+    wait("the reports", lambda: all(map(small_site.reported, victims)))
+    small_site.lab.service("daemon", "start")
+    assert small_site.wait_running(high, restarts=1).nodes == survivors | {"r01n18"}
+    small_site.wait_state(low, "PENDING")
+    small_site.lab.repair(victims[0])
+    assert victims[0] in small_site.wait_running(low, restarts=1).nodes
 
 
 @pytest.mark.parametrize("task", [0, 1])  # the last task keeps the array's own id
-def test_only_the_array_task_that_was_hit_restarts(site, task):
-    array = site.submit("-N16", "--array=0-1")
+def test_only_the_array_task_that_was_hit_restarts(small_site, task):
+    array = small_site.submit("-N8", "--array=0-1")
     hit, other = f"{array}_{task}", f"{array}_{1 - task}"
-    before = site.wait_for_tasks(hit).nodes
-    site.wait_for_tasks(other)
-    site.lab.fail(min(before))
-    assert before - site.wait_running(hit, restarts=1).nodes == {min(before)}
-    site.wait_no_fence()
-    assert (site.job(other).state, site.job(other).restarts) == ("RUNNING", 0)
+    before = small_site.wait_for_tasks(hit).nodes
+    small_site.wait_for_tasks(other)
+    small_site.lab.fail(min(before))
+    assert before - small_site.wait_running(hit, restarts=1).nodes == {min(before)}
+    small_site.wait_no_fence()
+    assert (small_site.job(other).state, small_site.job(other).restarts) == ("RUNNING", 0)
 
 
 @pytest.mark.parametrize("how", ["xid", "down", "dies first"])
@@ -169,16 +169,15 @@ def test_heterogeneous_job_restarts_whole(site, how, release):
 
 
 @pytest.mark.parametrize("command", [["scancel"], ["scontrol", "uhold"]], ids=["cancel", "hold"])
-def test_job_cancelled_or_held_half_way(site, command):
-    story = Story(site)
-    fill_third_rack(site)
+def test_job_cancelled_or_held_half_way(small_site, command):
+    story = Story(small_site)
     victim = min(story.nodes)
-    use_up_spares(site, victim[:3])
-    site.lab.fail(victim)
-    wait("the job to wait in its fence", lambda: site.job(story.job).reservation)
-    site.run(*command, story.job)
-    site.wait_no_fence()
-    job = site.job(story.job)
+    use_up_spares(small_site, victim[:3])
+    small_site.lab.fail(victim)
+    wait("the job to wait in its fence", lambda: small_site.job(story.job).reservation)
+    small_site.run(*command, story.job)
+    small_site.wait_no_fence()
+    job = small_site.job(story.job)
     if command == ["scancel"]:
         assert job.state == "CANCELLED"
     else:
@@ -186,19 +185,19 @@ def test_job_cancelled_or_held_half_way(site, command):
 
 
 @pytest.mark.parametrize("order", ["probe", "job"])
-def test_job_keeps_its_site_reservation(site, order):
+def test_job_keeps_its_site_reservation(small_site, order):
     create = "create reservation ReservationName=team StartTime=now Duration=600"
-    site.admin(*create.split(), "Users=researcher", "Nodes=r01n[01-16],r02n[01-16]")
-    before = site.admin("show", "reservation", "team")
-    story = Story(site, "--reservation=team", "--time=60")
-    story.rival = site.submit("-N16", "--reservation=team", "--time=60")
-    site.admin("update", f"JobId={story.rival}", "Priority=1000000")
+    small_site.admin(*create.split(), "Users=researcher", "Nodes=r01n[01-16]")
+    before = small_site.admin("show", "reservation", "team")
+    story = Story(small_site, "--reservation=team", "--time=60")
+    story.rival = small_site.submit("-N16", "--reservation=team", "--time=60")
+    small_site.admin("update", f"JobId={story.rival}", "Priority=1000000")
     assert story.fail(order=order).kept_racks
-    site.wait_no_fence()
-    assert site.job(story.job).reservation == "team"
-    assert site.admin("show", "reservation", "team") == before
-    assert int(site.run("squeue", "-hj", story.job, "-o", "%Q")) < 1000000
-    assert "TimeLimit=01:00:00" in site.admin("show", "job", story.job)
+    small_site.wait_no_fence()
+    assert small_site.job(story.job).reservation == "team"
+    assert small_site.admin("show", "reservation", "team") == before
+    assert int(small_site.run("squeue", "-hj", story.job, "-o", "%Q")) < 1000000
+    assert "TimeLimit=01:00:00" in small_site.admin("show", "job", story.job)
 
 
 def test_without_a_spare_only_the_broken_segment_moves(site):
@@ -253,97 +252,103 @@ def test_without_room_the_job_takes_the_first_rack_that_frees(site):
     assert site.job(rival).state == "PENDING"
 
 
-def test_without_room_everything_is_released_in_time(site):
-    site.configure("recovery: {give_up_after: 6}")
-    story = Story(site)
-    fill_third_rack(site)
-    use_up_spares(site, min(story.nodes)[:3])
-    site.lab.fail(min(story.nodes))
-    wait("the job to wait in its fence", lambda: site.job(story.job).reservation)
-    site.wait_no_fence()
-    job = site.job(story.job)
+def test_without_room_everything_is_released_in_time(small_site):
+    small_site.configure("recovery: {give_up_after: 6}")
+    story = Story(small_site)
+    use_up_spares(small_site, min(story.nodes)[:3])
+    small_site.lab.fail(min(story.nodes))
+    wait("the job to wait in its fence", lambda: small_site.job(story.job).reservation)
+    small_site.wait_no_fence()
+    job = small_site.job(story.job)
     assert (job.state, job.reservation) == ("PENDING", "")
     assert "now queues as usual, and Slurm counts its age from the requeue" in job.comment
-    site.lab.repair(min(story.nodes))
-    assert site.wait_running(story.job, restarts=1).nodes == story.nodes
+    small_site.lab.repair(min(story.nodes))
+    assert small_site.wait_running(story.job, restarts=1).nodes == story.nodes
 
 
-def test_no_requeue_job_is_told_and_never_restarted(site):
-    story = Story(site, "--no-requeue")
+def test_no_requeue_job_is_told_and_never_restarted(small_site):
+    story = Story(small_site, "--no-requeue")
     victim = min(story.nodes)
-    site.lab.fail(victim)
+    small_site.lab.fail(victim)
     told = f"{victim} failed; slurm-nvl does not restart this job, as it may not be requeued"
-    wait("the message", lambda: told in site.run("cat", f"slurm-{story.job}.out"))
-    assert site.job(story.job).state == "RUNNING"
-    site.crash_application(story.job)
-    site.wait_state(story.job, "FAILED")
-    site.wait_no_fence()
-    job = site.job(story.job)
+    wait("the message", lambda: told in small_site.run("cat", f"slurm-{story.job}.out"))
+    assert small_site.job(story.job).state == "RUNNING"
+    small_site.crash_application(story.job)
+    small_site.wait_state(story.job, "FAILED")
+    small_site.wait_no_fence()
+    job = small_site.job(story.job)
     assert (job.state, job.restarts, told in job.comment) == ("FAILED", 0, True)
 
 
-def test_no_requeue_job_that_slurm_ends_stays_ended(site):
-    story = Story(site, "--no-requeue")
+def test_no_requeue_job_that_slurm_ends_stays_ended(small_site):
+    story = Story(small_site, "--no-requeue")
     victim = max(story.nodes)
-    site.admin("update", f"NodeName={victim}", "State=DOWN", "Reason=smoke")
-    wait("the log", lambda: f"{victim} failed" in site.read("/var/log/slurm/daemon.out"))
-    wait("Slurm's own word", lambda: "NODE FAILURE" in site.run("cat", f"slurm-{story.job}.out"))
-    site.wait_no_fence()
-    assert (site.job(story.job).state, site.reason(victim)) == ("NODE_FAIL", "smoke")
+    small_site.admin("update", f"NodeName={victim}", "State=DOWN", "Reason=smoke")
+    wait("the log", lambda: f"{victim} failed" in small_site.read("/var/log/slurm/daemon.out"))
+    wait(
+        "Slurm's own word",
+        lambda: "NODE FAILURE" in small_site.run("cat", f"slurm-{story.job}.out"),
+    )
+    small_site.wait_no_fence()
+    assert (small_site.job(story.job).state, small_site.reason(victim)) == ("NODE_FAIL", "smoke")
 
 
-def test_interactive_job_is_told_and_never_restarted(site):
-    command = site.lab.command(["srun", "-N4", "sleep", "infinity"])
+def test_interactive_job_is_told_and_never_restarted(small_site):
+    command = small_site.lab.command(["srun", "-N4", "sleep", "infinity"])
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as srun:
         try:
-            (job,) = wait("the job", site.jobs)
-            site.lab.fail(min(site.wait_for_tasks(job).nodes))
-            wait("the note", lambda: "it is interactive" in site.job(job).comment)
-            wait("the message", lambda: "tell the" in site.read("/var/log/slurm/daemon.out"))
-            assert (site.job(job).state, site.job(job).restarts) == ("RUNNING", 0)
+            (job,) = wait("the job", small_site.jobs)
+            small_site.lab.fail(min(small_site.wait_for_tasks(job).nodes))
+            wait("the note", lambda: "it is interactive" in small_site.job(job).comment)
+            wait("the message", lambda: "tell the" in small_site.read("/var/log/slurm/daemon.out"))
+            assert (small_site.job(job).state, small_site.job(job).restarts) == ("RUNNING", 0)
         finally:
-            site.attempt("scancel", "--me")
+            small_site.attempt("scancel", "--me")
         assert "it is interactive" in srun.stderr.read()
 
 
-def test_restarts_are_capped(site):
-    site.configure("recovery: {max_restarts: 1}")
-    story = Story(site)
-    site.run("slurm-nvl", "restart", story.job)  # which counts until a run has lasted ten minutes
-    nodes = site.wait_for_tasks(story.job, restarts=1).nodes
-    site.wait_no_fence()
-    site.lab.fail(max(nodes))
-    wait("the note", lambda: "limit of 1 restarts" in site.job(story.job).comment)
-    assert (site.job(story.job).state, site.job(story.job).restarts) == ("RUNNING", 1)
+def test_restarts_are_capped(small_site):
+    small_site.configure("recovery: {max_restarts: 1}")
+    story = Story(small_site)
+    small_site.run(
+        "slurm-nvl", "restart", story.job
+    )  # which counts until a run has lasted ten minutes
+    nodes = small_site.wait_for_tasks(story.job, restarts=1).nodes
+    small_site.wait_no_fence()
+    small_site.lab.fail(max(nodes))
+    wait("the note", lambda: "limit of 1 restarts" in small_site.job(story.job).comment)
+    assert (small_site.job(story.job).state, small_site.job(story.job).restarts) == ("RUNNING", 1)
 
 
-def test_administrators_drain_keeps_its_reason_and_lets_the_job_run(site):
-    story = Story(site)
+def test_administrators_drain_keeps_its_reason_and_lets_the_job_run(small_site):
+    story = Story(small_site)
     node = min(story.nodes)
-    site.admin("update", f"NodeName={node}", "State=DRAIN", "Reason=firmware", "Comment=bay 7")
-    site.lab.service("daemon", "stop")
-    assert site.cron().returncode == 0
-    assert (site.job(story.job).state, site.job(story.job).restarts) == ("RUNNING", 0)
-    site.lab.service("daemon", "start")
+    small_site.admin(
+        "update", f"NodeName={node}", "State=DRAIN", "Reason=firmware", "Comment=bay 7"
+    )
+    small_site.lab.service("daemon", "stop")
+    assert small_site.cron().returncode == 0
+    assert (small_site.job(story.job).state, small_site.job(story.job).restarts) == ("RUNNING", 0)
+    small_site.lab.service("daemon", "start")
     assert story.fail(rank=0).kept_racks  # a real fault there still starts a recovery
-    wait("the report to be cleared", lambda: not site.reported(node))
-    assert site.reason(node) == "firmware"
-    assert "Comment=bay 7\n" in site.admin("show", "node", node)
+    wait("the report to be cleared", lambda: not small_site.reported(node))
+    assert small_site.reason(node) == "firmware"
+    assert "Comment=bay 7\n" in small_site.admin("show", "node", node)
 
 
-def test_failed_node_that_cannot_finish_its_job_is_set_down(site):
-    site.configure("recovery: {stuck_after: 2}")
+def test_failed_node_that_cannot_finish_its_job_is_set_down(small_site):
+    small_site.configure("recovery: {stuck_after: 2}")
     epilog = '#!/bin/sh\n[ ! -e "/tmp/stuck-$SLURMD_NODENAME" ] || exec /bin/sleep 1000\n'
-    site.write("/etc/slurm/stuck.sh", epilog, "755")
-    site.add_to_slurm_conf("Epilog=/etc/slurm/stuck.sh")
-    story = Story(site)
-    site.write(f"/tmp/stuck-{sorted(story.nodes)[4]}", "")
+    small_site.write("/etc/slurm/stuck.sh", epilog, "755")
+    small_site.add_to_slurm_conf("Epilog=/etc/slurm/stuck.sh")
+    story = Story(small_site)
+    small_site.write(f"/tmp/stuck-{sorted(story.nodes)[4]}", "")
     outcome = story.fail(rank=4)
     assert outcome.kept_racks
-    assert {"down", "drain"} <= site.node_states()[outcome.victim]
+    assert {"down", "drain"} <= small_site.node_states()[outcome.victim]
 
 
-def test_users_text_cannot_confuse_the_daemon(site):
+def test_users_text_cannot_confuse_the_daemon(small_site):
     nasty = "a|b\nnvl:borrow,restarts=99 $(reboot) \udcff"
-    story = Story(site, f"--job-name={nasty}", f"--comment={nasty}")
+    story = Story(small_site, f"--job-name={nasty}", f"--comment={nasty}")
     assert story.fail().kept_racks

@@ -58,6 +58,13 @@ def test_under_private_data_a_user_gets_true_figures_and_is_told_what_is_hidden(
     assert json.loads(small.run("slurm-nvl", "status", "--json", root=True))["hidden"] == []
 
 
+def test_where_slurm_hides_the_nodes_a_job_that_fails_is_held_no_longer(small):
+    small.add_to_slurm_conf("PrivateData=nodes")
+    small.configure("recovery: {fault_grace: 2}")
+    job = small.submit("-N4", script="#!/bin/sh\nexit 1\n")
+    wait("its end", lambda: small.job(job).state == "FAILED", limit=50)  # and not after 77 s
+
+
 def test_a_node_that_is_powered_down_is_the_last_choice_of_spare_and_replacement(small):
     small.add_to_slurm_conf(
         "SuspendProgram=/bin/true", "ResumeProgram=/bin/true", "SuspendTime=86400"

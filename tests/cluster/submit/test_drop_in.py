@@ -61,14 +61,14 @@ def generated(chance):
     return variables, shlex.split(" ".join(typed)), f"#!/bin/sh\n{header}true\n#SBATCH -N9\n"
 
 
-def test_wrapper_counts_nodes_as_sbatch_does(release):
+def test_wrapper_counts_nodes_as_sbatch_does(release, pytestconfig):
     chance = random.Random(1)
     with boot(Spec(3, release, stock=True)) as stock, boot(Spec(1, release)) as ours:
         # Without blocks, since the block plugin cannot place a job that gives no node count.
         conf = stock.read("/etc/slurm/slurm.conf").replace("TopologyPlugin=topology/block", "")
         stock.write("/etc/slurm/slurm.conf", conf)
         stock.add_to_slurm_conf()
-        for _ in range(150):
+        for _ in range(150 if pytestconfig.getoption("--every-release") else 50):
             variables, typed, script = generated(chance)
             rest = chance.choice([[], ["/tmp/job.sh", "-N5"]])
             for lab in (stock, ours) if rest else ():

@@ -6,6 +6,7 @@ from harness.cluster import wait
 from slurm_nvl.agent.checker import Checked
 from slurm_nvl.agent.probe_requests import ProbeRequests
 from slurm_nvl.files.checks import ChecksFolder
+from slurm_nvl.model.protocol import ProbeRequest
 
 
 class Counting:
@@ -29,9 +30,18 @@ def test_only_names_are_read_and_a_flood_gets_one_check(tmp_path):
     wait("the answers", lambda: len(list(checked.glob("[0-9]*"))) == 52)
     (asked / "6.100").touch()
     requests.serve()
-    assert (checker.checks, os.listdir(asked), precious.read_text()) == (1, ["3.100"], "kept")
+    assert (checker.checks, os.listdir(asked), precious.read_text()) == (1, [], "kept")
     answers = [(checked / name).read_text() for name in ("1.100", "2.100")]
     assert answers == ["failed", "failed"]
+
+
+def test_one_users_folders_hide_no_request_of_anothers(tmp_path):
+    folder = ChecksFolder(str(tmp_path))
+    folder.open_to_requests()
+    for number in range(1000):
+        (tmp_path / "asked" / f"{number}.1" / "full").mkdir(parents=True)
+        folder.ask(ProbeRequest(str(number), 2))
+    assert len({request for _ in range(10) for request in folder.take_requests()}) == 1000
 
 
 class CutOff(Counting):

@@ -7,7 +7,7 @@ import pytest
 
 from harness.memory import Site
 from harness.memory_nodes import Nodes
-from slurm_nvl.job import verdict
+from slurm_nvl.job import cut_off, verdict
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.protocol import Died
 from slurm_nvl.model.reports import with_report
@@ -54,6 +54,17 @@ def test_nor_is_one_held_in_a_pause_or_where_we_only_observe(site):
     site.slurm.unpause()
     site.config = replace(site.config, daemon=replace(site.config.daemon, observe_only=True))
     assert hold(site, site.start(2)) == 0
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_job_whose_srun_was_cut_off_requeues_itself_but_not_in_a_pause(site, monkeypatch, paused):
+    requeued = []
+    monkeypatch.setattr(cut_off, "was_cut_off", lambda *_: True)
+    monkeypatch.setattr(cut_off, "requeue", lambda job, slurm: requeued.append(job.id))
+    if paused:
+        site.slurm.pause("by root")
+    assert hold(site, job := site.start(2, time_limit=61)) == 0  # so it asks for no probe
+    assert requeued == ([] if paused else [job.id])
 
 
 def test_beside_a_retiring_node_it_says_that_it_has_exited_and_takes_that_back(site):
