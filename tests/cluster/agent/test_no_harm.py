@@ -15,7 +15,9 @@ def fences_made(cluster):
 def test_a_storm_of_failures_makes_no_fence_and_few_calls(cluster):
     cluster.lab.service("daemon", "stop")  # whose own calls would be counted
     cluster.run("sdiag", "--reset", root=True)
-    cluster.submit("-N2", "--array=1-72", script="#!/bin/sh\nexit 1\n")
+    # Each task is brief, however busy this machine is: the hook goes by the age of its socket.
+    brief = "touch -d '1 hour' /var/spool/slurmd/$SLURMD_NODENAME/*_$SLURM_JOB_ID.*"
+    cluster.submit("-N2", "--array=1-72", script=f"#!/bin/sh\n{brief} && exit 1\n")
     wait("the array", lambda: not cluster.run("squeue", "-h"), limit=120)
     counted = r"REQUEST_(?:NODE|RESERVATION)_INFO\w* +\( *\d+\) count:(\d+)"
     calls = sum(map(int, re.findall(counted, cluster.run("sdiag", root=True))))

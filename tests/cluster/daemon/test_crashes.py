@@ -187,7 +187,7 @@ def test_a_job_whose_fence_slurm_refuses_is_requeued_without_one(small):
     )
     story = Story(small)
     taken = f"ReservationName=nvl-fence-{story.job} StartTime=now+300days Duration=1 Users=root"
-    small.admin("create", *taken.split(), "Nodes=r01n01", "Flags=OVERLAP")
+    small.admin("create", *taken.split(), "Nodes=r01n01", "Flags=OVERLAP,IGNORE_JOBS")
     small.lab.fail(min(story.nodes))
     small.wait_state(story.job, "PENDING")
     wait("the alert", lambda: "Slurm refuses the fence of job 1" in small.read("/tmp/alerts"))

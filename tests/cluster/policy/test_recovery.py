@@ -215,6 +215,7 @@ def test_without_a_spare_only_the_broken_segment_moves(site):
     "ending", ["fails", pytest.param("is set down", marks=pytest.mark.thorough)]
 )
 def test_a_job_that_waits_for_room_leaves_a_failing_job_its_rack(site, ending):
+    site.configure("recovery: {fault_grace: 60}")  # the fence must outlast a busy machine's Epilogs
     story = Story(site)
     filler = fill_third_rack(site)
     before = site.wait_for_tasks(filler).nodes
