@@ -13,7 +13,7 @@ from slurm_nvl.model.snapshot import Job, Node, Snapshot
 from slurm_nvl.policy.loops import limit_reached
 
 _NUDGE_SECONDS = 5
-_MISSED_WITHIN = 3  # seconds in which the roll call misses a node, from a time in whole seconds
+MISSED_WITHIN = 3  # seconds in which the roll call misses a node, from a time in whole seconds
 
 
 def keep(fence: Fence, old: Fence | None, now: int, config: Config) -> list[Action]:
@@ -74,7 +74,7 @@ def _may_be_at_work(name: str, snapshot: Snapshot) -> bool:
 
 def missed_by(node: Node) -> int:
     """Return when the roll call will know of a node that someone has set down, or else 0."""
-    return node.since + _MISSED_WITHIN if "down" in node.states and not node.lost else 0
+    return node.since + MISSED_WITHIN if "down" in node.states and not node.lost else 0
 
 
 def shows_trouble(name: str, snapshot: Snapshot) -> bool:

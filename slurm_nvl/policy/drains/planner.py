@@ -25,7 +25,7 @@ from slurm_nvl.policy.drains import retirements
 from slurm_nvl.policy.drains.closures import Closures
 from slurm_nvl.policy.drains.guardrails import Guardrails
 from slurm_nvl.policy.drains.restartable import would_restart
-from slurm_nvl.policy.restart import missed_by
+from slurm_nvl.policy.restart import MISSED_WITHIN, missed_by
 
 
 def plan_drains(
@@ -68,6 +68,7 @@ class _Drains:
     def __init__(self, snapshot: Snapshot, config: Config, history: History, plan: Plan) -> None:
         self.snapshot, self.config, self.plan = snapshot, config, plan
         self.guardrails = Guardrails(config.guardrails, history, snapshot.now)
+        self.returned = history.returned
         self.closures = Closures(snapshot, config.guardrails, plan)
         self.failed: set[str] = set()
         self.awaits_a_silence = False  # to end, or to have lasted long enough
@@ -167,6 +168,9 @@ class _Drains:
         if not silence or silence.in_a_crowd or not self._busy(node) or "down" in node.states:
             return False
         if not would_restart(node, self.snapshot, self.config):
+            return False
+        if self.snapshot.now < self.returned.get(node.name, 0) + MISSED_WITHIN:
+            self.awaits_a_silence = True  # it has just been resumed, and may answer the next call
             return False
         jobs = self.snapshot.occupants.get(node.name, ())
         # A recovery's old nodes may have gone to other jobs, which have lost nothing.

@@ -50,6 +50,20 @@ def test_a_dead_nodes_job_is_recovered_at_once_only_if_its_work_has_failed(site,
     assert_recovered(site, job, rival, victim)
 
 
+@pytest.mark.parametrize(("answers", "drains"), [(True, 1), (False, 2)])
+def test_a_node_that_is_resumed_gets_the_time_to_answer_the_roll_call(site, answers, drains):
+    job = site.start(12)  # which then waits in its fence, for want of spares
+    for spare in ("r01n05", "r01n06"):
+        site.slurm.drain_node(spare, "cabling", "")
+    site.silent["r01n01"] = (site.time() - 60, True)
+    site.run_for(5)
+    assert site.job(job.id).queued
+    site.slurm.resume_node("r01n01", "")
+    after(site, 1, lambda: answers and site.silent.clear())  # by the next round
+    site.run_for(10)
+    assert [step.kind for step in site.steps()].count("Drain") == drains
+
+
 @pytest.mark.parametrize(("idle", "other"), [("n05", "n06"), ("n06", "n05")])
 def test_a_blip_and_an_idle_nodes_silence_lead_to_nothing_and_it_replaces_no_node(
     site, idle, other
