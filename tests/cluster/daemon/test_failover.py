@@ -129,7 +129,8 @@ def fence_as_an_epilog_may(lab, story):
         f"Comment=origin={nodes}&since={int(time.time())}&cause=",
         root=True,
     )
-    return made.returncode == 0 or "Duplicate" in made.stderr
+    # Of one that is there already, Slurm says that it is a duplicate, or that the two overlap.
+    return made.returncode == 0 or "Duplicate" in made.stderr or "overlaps" in made.stderr
 
 
 @pytest.mark.parametrize("cause", ["fault", pytest.param("request", marks=pytest.mark.thorough)])
