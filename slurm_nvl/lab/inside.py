@@ -129,7 +129,8 @@ def repair(node: str) -> None:
 
 
 def _resume(node: str) -> None:
-    deadline = time.monotonic() + 60
+    # Slurm hears it at its next round of pings, which nodes that are cut off can hold up for long.
+    deadline = time.monotonic() + 180
     while True:
         _manager().start(node)  # again if it has exited, as a service manager would
         _scontrol("update", f"NodeName={node}", "State=RESUME")
