@@ -52,7 +52,7 @@ class Broadcast:
         self._requests = [(job, ProbeRequest(job.id, job.started)) for job in jobs]
         self.delivered = self._withdrawn = False
         self.unreached = frozenset[str]()
-        self._answers_by = 0.0
+        self._answers_by, self._sent_at = 0.0, time.monotonic()
         self._sending = self._start()
         self._sending.join(_PROMPT)
 
@@ -62,6 +62,8 @@ class Broadcast:
 
     @property
     def still_probing(self) -> bool:
+        if time.monotonic() < self._sent_at + _REPORT_TIME:
+            return True  # the watcher may not even have taken it yet
         _, request = self._requests[0]
         if answer := self._folder.answer_to(request):
             return time.time() < answer.at + _REPORT_TIME

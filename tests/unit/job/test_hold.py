@@ -2,12 +2,14 @@
 
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from harness.memory import Site
 from harness.memory_nodes import Nodes
 from slurm_nvl.job import cut_off, verdict
+from slurm_nvl.job.probe_request import Broadcast
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.protocol import Died
 from slurm_nvl.model.reports import with_report
@@ -65,6 +67,12 @@ def test_a_job_whose_srun_was_cut_off_requeues_itself_but_not_in_a_pause(site, m
         site.slurm.pause("by root")
     assert hold(site, job := site.start(2, time_limit=61)) == 0  # so it asks for no probe
     assert requeued == ([] if paused else [job.id])
+
+
+def test_a_request_that_has_only_just_been_sent_is_waited_for_though_no_watcher_has_taken_it(site):
+    """A hold that a cut has stopped sends it when its own time is up already."""
+    slurm = SimpleNamespace(nodes_refusing=lambda job, path: frozenset())
+    assert Broadcast(slurm, [site.start(2)]).still_probing
 
 
 def test_beside_a_retiring_node_it_says_that_it_has_exited_and_takes_that_back(site):
