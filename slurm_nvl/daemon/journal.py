@@ -150,7 +150,7 @@ def read_steps(
 def read_incidents(path: Path) -> dict[str, StoredIncident]:
     """Return each incident's cause and outcome, by its id. Like read_steps, it changes nothing."""
     with reading(path) as database:
-        if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'incidents'").fetchall():
+        if not has_table(database, "incidents"):
             return {}
         rows = database.execute("SELECT id, cause, outcome FROM incidents").fetchall()
         return {name: StoredIncident(cause, outcome) for name, cause, outcome in rows}
@@ -161,7 +161,9 @@ def count_steps(path: Path) -> dict[tuple[str, str], int]:
     with reading(path) as database:
         if not _version(database):  # the daemon is just making it
             return {}
-        rows = database.execute("SELECT * FROM counts" if _counts(database) else _COUNT_STEPS)
+        rows = database.execute(
+            "SELECT * FROM counts" if has_table(database, "counts") else _COUNT_STEPS
+        )
         return {(kind, outcome): count for kind, outcome, count in rows.fetchall()}
 
 
@@ -308,7 +310,7 @@ class Journal:
                 )
             if version < _VERSION:
                 _migrate(database)
-            if not _counts(database):
+            if not has_table(database, "counts"):
                 _start_counting(database)
             cursor = database.execute(statement, values)
             return cursor.fetchall(), cursor.lastrowid or 0
@@ -346,14 +348,14 @@ def _why_not_ours(node: Node | None) -> str:
     return f"stays out of service, now for someone else's reason: {ascii(node.reason)[1:-1]}"
 
 
-def _counts(database: sqlite3.Connection) -> bool:
-    return bool(database.execute("SELECT 1 FROM sqlite_master WHERE name = 'counts'").fetchall())
+def has_table(database: sqlite3.Connection, name: str) -> bool:
+    return bool(database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [name]).fetchall())
 
 
 def _start_counting(database: sqlite3.Connection) -> None:
     """Add the table of counts. The version stays, so the last release can still use the file."""
     database.execute("BEGIN IMMEDIATE")
-    if not _counts(database):  # or else another process has just done it
+    if not has_table(database, "counts"):  # or else another process has just done it
         for statement in _COUNTING:
             database.execute(statement)
     database.execute("COMMIT")

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import NamedTuple
 
-from slurm_nvl.daemon.journal import FILE_NAME, reading
+from slurm_nvl.daemon.journal import FILE_NAME, has_table, reading
 from slurm_nvl.model.actions import Drain, Plan
 from slurm_nvl.model.errors import FileError, SlurmError
 from slurm_nvl.model.hostlist import expand, fold
@@ -62,7 +62,7 @@ class Records(NamedTuple):
 def read_records(path: Path) -> Records:
     """Return the journal's records. Nothing is changed, so this may run beside the daemon."""
     with reading(path) as database:
-        if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'spares'").fetchall():
+        if not has_table(database, "spares"):
             return Records([], [], [])
         return _read(database)
 
