@@ -222,7 +222,7 @@ class Daemon:
         plan = self._plan(snapshot, history)
         acted, routine = self._carry_out(plan, snapshot, history)
         self._remind(snapshot)
-        self._recorder.observe(snapshot, plan, self._slurm)
+        self._recorder.observe(snapshot, plan, self._slurm, self._roll_call.unanswered())
         self._journal.follow(was_out, history.out, snapshot.nodes, snapshot.now)
         gathering_alert = self._report(snapshot, plan, history)
         done = Pass(

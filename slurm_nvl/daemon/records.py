@@ -34,11 +34,14 @@ CREATE TABLE IF NOT EXISTS failed (node TEXT);  -- seen drained or down in its p
 CREATE TABLE IF NOT EXISTS signs (node TEXT, kind TEXT, user TEXT, at REAL, job TEXT, nodes TEXT,
     PRIMARY KEY (node, kind, user));
 CREATE TABLE IF NOT EXISTS spares (hour INTEGER PRIMARY KEY, idle REAL);
+CREATE TABLE IF NOT EXISTS unanswered (node TEXT PRIMARY KEY, since REAL);  -- in the roll call
 """
 _KEPT = 2 * YEAR
 _REFRESH = 120  # seconds for which scores are used, and idle time is added up, between writes
 _LONGEST_PASS = 150  # seconds. A longer gap is a time in which no daemon ran
-_LOST_AFTER = 4 / 3  # time-outs, on average: Slurm looks at its nodes three times in each
+# Time-outs from a crash until Slurm sets the node down. It looks at its nodes three times in each,
+# and a controller that restarts meanwhile does so sooner or later.
+_LOST_AFTER, _LOST_SOONEST, _LOST_LATEST = 4 / 3, 1 / 2, 3
 _MOST_EXCLUDED, _LARGEST_FAILED_JOB = 8, 64  # nodes, past which a job says nothing of any one
 
 
@@ -84,6 +87,7 @@ class Recorder:
         self._path, self._config = folder / FILE_NAME, config
         self._written: dict[str, bool] | None = None  # by faulty node: it was drained or down
         self._counted: set[tuple[str, str]] = set()  # the kind of each sign, and its job
+        self._unanswered: set[str] | None = None  # as last written
         self._last_pass, self._due = 0.0, -math.inf
         self._idle = 0.0
         self._slurmd_timeout = 0  # seconds, asked for once Slurm has lost a node
@@ -94,7 +98,9 @@ class Recorder:
         with contextlib.suppress(FileError):
             self._score(snapshot, read_records(self._path))
 
-    def observe(self, snapshot: Snapshot, plan: Plan, slurm: Backend) -> None:
+    def observe(
+        self, snapshot: Snapshot, plan: Plan, slurm: Backend, unanswered: Mapping[str, float] | None
+    ) -> None:
         """Record what a pass saw, after its steps. A failed write is tried again at the next."""
         self._add_idle_time(snapshot)
         causes = {n.name: cause for n in snapshot.nodes.values() if (cause := _cause(n))}
@@ -106,13 +112,16 @@ class Recorder:
         new = [sign for sign in signs if (sign.kind, sign.detail) not in self._counted]
         due = snapshot.now >= self._due
         faulty = {name: snapshot.nodes[name].failed for name in causes}
-        if not (due or new or faulty != self._written):
+        absent = None if unanswered is None else set(unanswered)
+        if not (due or new or faulty != self._written or absent != self._unanswered):
             return
         if not self._slurmd_timeout and any(snapshot.nodes[name].lost for name in causes):
             with contextlib.suppress(SlurmError, ValueError):
                 self._slurmd_timeout = int(slurm.setting("SlurmdTimeout").removesuffix(" sec"))
         try:
             with self._writing() as database:
+                if unanswered is not None and absent != self._unanswered:
+                    _record_unanswered(unanswered, database)
                 ended, still_open = _end_faults(causes.keys(), snapshot, database)
                 begun = {name: causes[name] for name in sorted(causes.keys() - still_open)}
                 self._begin_faults(begun, snapshot, database)
@@ -125,6 +134,7 @@ class Recorder:
                     self._score(snapshot, _read(database))
         except sqlite3.Error:
             return
+        self._unanswered = absent
         self._counted = {(sign.kind, sign.detail) for sign in signs}
         if due:
             self._idle, self._due = 0, snapshot.now + _REFRESH
@@ -153,10 +163,21 @@ class Recorder:
             if silence:
                 at = min(at, now - silence.seconds - silence.seconds_before)
             elif node.lost:
-                at -= self._slurmd_timeout * _LOST_AFTER
+                at = self._crashed_at(name, at, database)
             jobs = " ".join(f"{j.handle}:{len(j.nodes)}" for j in snapshot.occupants.get(name, ()))
             row = Fault(name, snapshot.rack_of[name].name, at, None, cause, False, jobs, acting)
             database.execute("INSERT INTO faults VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+
+    def _crashed_at(self, name: str, lost_at: float, database: sqlite3.Connection) -> float:
+        """Return when a node that Slurm has lost first missed the roll call, or else an estimate.
+
+        One that had missed it for far longer only lacked a watcher.
+        """
+        timeout = self._slurmd_timeout
+        row = database.execute("SELECT since FROM unanswered WHERE node = ?", [name]).fetchone()
+        if row and _LOST_SOONEST * timeout <= lost_at - row[0] <= _LOST_LATEST * timeout:
+            return float(row[0])
+        return lost_at - _LOST_AFTER * timeout
 
     def _signs(self, snapshot: Snapshot) -> Iterator[Sign]:
         for job in snapshot.jobs.values():
@@ -196,6 +217,13 @@ class Recorder:
         if settings.placement:
             scores = lemons.score_nodes(records.signs, snapshot.now, settings, len(snapshot.nodes))
             self.risks = {each.node: each.score for each in scores}
+
+
+def _record_unanswered(unanswered: Mapping[str, float], database: sqlite3.Connection) -> None:
+    """Store who misses the roll call. The time that an earlier run of the daemon stored stays."""
+    stored = {row[0] for row in database.execute("SELECT node FROM unanswered")}
+    database.executemany("DELETE FROM unanswered WHERE node = ?", zip(stored - unanswered.keys()))
+    database.executemany("INSERT OR IGNORE INTO unanswered VALUES (?, ?)", unanswered.items())
 
 
 def _end_faults(

@@ -46,6 +46,7 @@ class RollCall:
         self._unheard: set[str] = set()
         self._naming_due = time.monotonic() + _ADDRESSES_LAST / 10
         self._silences: Mapping[str, Silence] = {}
+        self._unanswered: Mapping[str, float] | None = None
         self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         self._socket.setblocking(False)
         self._readable = select.poll()
@@ -58,6 +59,9 @@ class RollCall:
 
     def silences(self) -> Mapping[str, Silence]:
         return self._silences
+
+    def unanswered(self) -> Mapping[str, float] | None:
+        return self._unanswered
 
     @property
     def answering(self) -> set[str]:
@@ -109,7 +113,7 @@ class RollCall:
         roll, addresses = self._roll, self._addresses
         nodes = {name: node for name, node in nodes.items() if name in addresses}
         calls = roll.calls(nodes, os.urandom(8).hex(), time.monotonic())
-        present = self._send(calls, addresses)
+        called_at, present = time.time(), self._send(calls, addresses)
         if not self._was_answered and any(c.restartable is not None for c in calls.values()):
             self._was_answered = True
             _log.info("%d of %d nodes answer the roll call", present, len(calls))
@@ -120,6 +124,8 @@ class RollCall:
             roll.forget(name for name, answers in zip(missed, alive, strict=True) if answers)
             self._read_answers()
         before, self._silences = self._silences, roll.silences()
+        absent, since = (calls.keys() - roll.answering) | self._silences.keys(), self._unanswered
+        self._unanswered = {name: (since or {}).get(name, called_at) for name in absent}
         if self._silences.keys() - before.keys():
             self._wake()
 

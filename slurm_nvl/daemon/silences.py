@@ -15,6 +15,12 @@ class Silences(Protocol):
 
     def silences(self) -> Mapping[str, Silence]: ...
 
+    def unanswered(self) -> Mapping[str, float] | None:
+        """Return since when each node has missed its calls, or None if none has been made.
+
+        Unlike `silences`, this has the nodes that this run of the daemon has never heard.
+        """
+
 
 class NoRollCall:
     def follow(self, snapshot: Snapshot) -> None:
@@ -22,3 +28,6 @@ class NoRollCall:
 
     def silences(self) -> Mapping[str, Silence]:
         return {}
+
+    def unanswered(self) -> None:
+        return None

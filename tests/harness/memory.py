@@ -150,6 +150,9 @@ class Site:
             found[name] = Silence(now - at, stopped, may_work=stops and not stopped)
         return found
 
+    def unanswered(self) -> dict[str, float]:
+        return {name: at for name, (at, _) in self.silent.items()}
+
     def _epilog(self, variables: Mapping[str, str]) -> None:
         """As for a job that has run for long, and that no TaskEpilog has held."""
         end = told_to_an_epilog(variables)._replace(ran_for=3600)

@@ -14,6 +14,8 @@ from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.policy.restart import restart_obstacle
 from slurm_nvl.policy.spares.lending import is_borrower
 
+_REQUEUE = 5  # seconds from a node's refusal to Slurm's requeue of the job, at most
+
 
 def needs_a_relaunch(job: Job, snapshot: Snapshot, config: Config) -> bool:
     """Whether Slurm holds the job after a failed launch, and we are to lift that hold."""
@@ -29,6 +31,11 @@ def plan_resumes(snapshot: Snapshot, config: Config, plan: Plan) -> None:
         job = snapshot.jobs.get(fence.job)
         if job and _may_have_been_requeued_by_us(job, config):
             names |= fence.involved
+    # A borrower has no fence, and Slurm no longer shows where its launch failed: only when.
+    for job in snapshot.jobs.values():
+        if needs_a_relaunch(job, snapshot, config):
+            nodes = snapshot.nodes.values()
+            names |= {each.name for each in nodes if 0 <= job.submitted - each.since <= _REQUEUE}
     for node in filter(None, map(snapshot.nodes.get, sorted(names))):
         if node.refused_a_second_run and node.comment == without_report(node.comment):
             plan.add(Resume(node, code=ReasonCode.LAUNCH_FAILED))

@@ -173,6 +173,22 @@ def test_a_node_that_was_only_cut_off_returns_at_once_and_unblamed(site, only_cu
     assert (history.returned, history.drains_within_the_hour(site.time())) == ({}, len(blamed))
 
 
+@pytest.mark.parametrize(("lost_after", "dated_before"), [(220, 220), (480, 480), (2000, 400)])
+def test_a_crash_that_is_left_to_slurm_is_dated_by_any_daemons_first_missed_call(
+    site, lost_after, dated_before
+):
+    """After a longer time the node has only lacked a watcher, and 4/3 of a time-out is taken."""
+    victim = min(site.cluster.nodes)
+    for _ in range(2):
+        site.unanswered = {victim: site.time()}.copy
+        site.run_for(lost_after / 2)
+    site.cluster.change_node(victim, add={"down", "not_responding"}, reason="Not responding")
+    lost_at = site.time()
+    site.run_for(5)
+    (fault,) = read_records(Path(site.config.daemon.state_dir) / "journal.sqlite").faults
+    assert lost_at - fault.at == pytest.approx(dated_before, abs=2)
+
+
 def test_a_node_is_asked_to_stop_only_what_would_be_restarted(site):
     plain, final = site.start(1), site.start(1, requeue=False)
     snapshot = site.slurm.snapshot()
@@ -213,6 +229,10 @@ def test_an_answer_counts_from_any_address_and_a_machine_that_answers_is_not_sil
             return roll_call.answering
 
         wait("an answer", is_heard)
+        assert roll_call.unanswered() == {}
         roll_call.call(nodes)
         assert (roll_call.silences(), roll_call.answering) == ({}, set())
+        first_missed = roll_call.unanswered()["a"]
+        roll_call.call(nodes)
+        assert roll_call.unanswered() == {"a": first_missed}
     assert knock(address)  # which is refused

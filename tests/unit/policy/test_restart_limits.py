@@ -76,6 +76,18 @@ def test_a_job_whose_every_launch_fails_stays_held(site, hold, launches):
     assert site.job(job.id).priority == 0
 
 
+def test_the_node_that_refused_a_borrowers_launch_is_resumed_and_no_other(site):
+    site.cluster.epilog = lambda variables: None
+    job = site.start(1, marks=Marks(borrow=True))
+    (own,), other = job.nodes, max(site.cluster.nodes)
+    site.cluster.change_node(other, add={"drain"}, reason="Duplicate jobid")
+    site.run_for(60)
+    site.cluster.change_node(own, add={"drain"}, reason="Duplicate jobid")
+    fail_launch(site, job, LAUNCH_FAILED)
+    site.run_for(30)
+    assert [name for name, node in site.cluster.nodes.items() if not node.in_service] == [other]
+
+
 def test_the_hold_of_a_job_that_we_have_never_requeued_is_left_to_slurm(site):
     site.cluster.epilog = lambda variables: None
     job = site.start(4)
