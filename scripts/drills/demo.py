@@ -40,10 +40,11 @@ def _ours(spec: Spec, stock_started: threading.Event) -> Outcome:
     with cluster(spec, lambda line: click.echo(line, err=True)) as lab:
         stock_started.wait(60)
         _out.print(f"\n{LEGEND}\n")
-        _step(f"1. Three racks on Slurm {lab.version}, with two spares each", lab, {})
+        _step(f"1. Three racks on Slurm {lab.version}", lab, {})
         story = Story(lab)
         letters = {story.job: "T"}
-        _step(f"2. sbatch -N32 lands as {_split(story.nodes)}", lab, letters)
+        wait("its spares", lab.spares)
+        _step(f"2. sbatch -N32 lands as {_split(story.nodes)}, with a spare in each", lab, letters)
         story.add_rival()
         letters[story.rival] = "R"
         _step("3. A second 32-node job waits for those racks", lab, letters)

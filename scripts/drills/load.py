@@ -88,7 +88,7 @@ def _one_failed_job(lab: Cluster, nodes: int, fault: bool) -> str:
     lab.run("scancel", job)
     if fault:
         lab.lab.repair(victim)
-    wait("idle nodes", lambda: not lab.run("squeue", "-h") and len(lab.spares()) == 6)
+    wait("idle nodes", lambda: not lab.run("squeue", "-h"))
     tables = made["REQUEST_NODE_INFO"]
     passes = f" ({made['REQUEST_JOB_INFO']} passes of the daemon)" if fault else ""
     each = made.total() / nodes

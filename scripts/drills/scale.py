@@ -77,6 +77,7 @@ def _idle(lab: Cluster, node: str) -> bool:
 
 def recovery(lab: Cluster, story: Story, runs: int) -> float:
     times = []
+    lab.hold_all_spares()  # so that a repaired node is kept for the next fault
     for run in range(runs):
         time.sleep(random.Random(run).uniform(1, 2))  # out of step with Slurm's one-second tick
         before = lab.job(story.job).restarts

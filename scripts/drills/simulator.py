@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from dataclasses import replace
@@ -9,19 +10,20 @@ from typing import Any
 
 import click
 
+from drills import options
 from slurm_nvl.model.racks import numbered_racks
-from slurm_nvl.model.settings import Config, DefragSettings, Shape
+from slurm_nvl.model.settings import Config, DefragSettings, Shape, SpareSettings
 from slurm_nvl.model.spans import DAY, YEAR
-from slurm_nvl.simulator import choices
 from slurm_nvl.simulator.capacity import usable_by_size
 from slurm_nvl.simulator.findings import Findings
+from slurm_nvl.simulator.jobs import WORKLOADS
 from slurm_nvl.simulator.policies import POLICIES, USUAL_MISHAPS, Assumptions
 from slurm_nvl.simulator.replay import Replay
 from slurm_nvl.simulator.study import Study, run_study
-from slurm_nvl.simulator.tally import Figures
 
 _LARGE = Study(numbered_racks(128, 18), YEAR)
 _SMALL = Study(numbered_racks(32, 18), 60 * DAY, policies=["defrag"], seeds=range(1, 9))
+_STOCK, _OUT = "stock-segments", (0.005, 0.02, 0.05)
 _SHOWN = ("goodput_nodes", "wait_hours_2_8", "wait_hours_33_up", "recovered_in_place", "moves")
 
 
@@ -79,24 +81,40 @@ def standbys() -> None:
 
 
 @click.command("fair")
-def fair() -> None:
-    """Our best policy against stock Slurm's, at each cut penalty, with crashes and hangs."""
-
-    def run(study: Study) -> dict[str, list[Figures]]:
-        return run_study(study, os.cpu_count() or 1)
-
-    names = ["stock-blocks", "stock-segments", "lending"]
-    base = replace(
-        _SMALL, length=30 * DAY, policies=names, assumed=Assumptions(mishaps=USUAL_MISHAPS)
-    )
-    for workload, load in (("slices", 1.2), ("mixed", 1.0), ("mixed", 0.8)):
-        study, found = choices.run_until_settled(
-            replace(base, workload=workload, load=load), 16, run
+@options.releases
+@click.option("--runs", type=click.IntRange(2), default=16, show_default=True, help="Seeds.")
+def fair(releases: tuple[str, ...], runs: int) -> None:
+    """The default against stock Slurm at its best, with crashes and hangs, where nobody opts in."""
+    click.echo("gain in goodput; then large jobs' recoveries in place, and their minutes out")
+    for release, workload, load, out in itertools.product(releases, WORKLOADS, (0.8, 1), _OUT):
+        study = replace(
+            _SMALL,
+            length=30 * DAY,
+            seeds=range(1, runs + 1),  # the policy was tuned on seeds from 101 on
+            assumed=Assumptions(release=release, mishaps=USUAL_MISHAPS),
+            workload=workload,
+            load=load,
+            unavailable=out,
+            borrow_share=0,
+            movable_share=0,
         )
-        click.echo(f"{workload} at a load of {load}, {len(study.seeds)} seeds: lending's gain")
-        for loss, gains in choices.gains_by_cut_loss(study, found, run).items():
-            cells = (f"over {name} {gain.text('+.1%')}" for name, gain in gains.items() if gain)
-            click.echo(f"  a cut costs {loss:.0%}: {', '.join(cells)}")
+        names = [_STOCK, "default", *["evicting"] * (out == 0.02 and workload != "slices")]
+        figures = dict(_findings(study, policies=names).figures)
+        for hold in ("none", "all") if (workload, load, out) == ("mixed", 1, 0.02) else ():
+            config = Config(spares=SpareSettings(hold))
+            figures[f"hold: {hold}"] = _findings(
+                study, config=config, policies=["default"]
+            ).figures["default"]
+        found = Findings(figures)
+        click.echo(f"Slurm {release}, {workload}, a load of {load}, {out:.1%} of nodes out")
+        for name in figures:
+            gain = found.gain(name, _STOCK)
+            cells = [gain.text("+.2%") if gain and name != _STOCK else ""]
+            cells += [
+                found.cell(name, metric) for metric in ("large_in_place", "large_minutes_out")
+            ]
+            behind = "  behind" if gain and gain.clear and gain.mean < 0 else ""
+            click.echo(f"  {name:15}" + "".join(f"{cell:>15}" for cell in cells) + behind)
 
 
 @click.command("policies")

@@ -180,7 +180,7 @@ class Soak:
         with contextlib.suppress(TimeoutError):  # the audit names what is left
             wait("the queue to empty", emptied, limit=300)
             lab.wait_no_fence()
-            wait("the spares", lambda: len(lab.spares()) == 2 * lab.lab.spec.racks)
+            wait("Slurm's own weights", lambda: lab.weights() == {1})
         with contextlib.suppress(TimeoutError):
             wait("the accounting", lambda: not soak_audit.unsent_records(lab))
         time.sleep(2)  # for slurmdbd to commit what it has taken
@@ -194,8 +194,10 @@ class Soak:
         problems, self.report_figures = audit_report(lab, faults.outages, evidence)
         self.problems.update(problems)
         reservations = lab.reservations()
-        if list(by_rack(reservations.pop("nvl-spares", ())).values()) != [2] * lab.lab.spec.racks:
-            self.problems.add("the spares did not come back")
+        reservations.pop("nvl-last-spares", None)  # of the nodes that are on probation
+        if lab.weights() != {1}:
+            self.problems.add("the nodes did not get their own weights back")
+        self._check_that_spares_are_held()
         leaked = (name for name in reservations if name.startswith("nvl-"))
         self.problems |= {f"reservation {name} was leaked" for name in leaked}
         log = lab.read(_DAEMON_LOG)
@@ -207,6 +209,16 @@ class Soak:
         self.counts["preemptions"] = evidence.preempted.total()
         self.counts["swaps"] = sum(len(run.steps()[1:]) for run in runs)
         self.counts["quota guards"] = log.count(" let jobs start again")
+
+    def _check_that_spares_are_held(self) -> None:
+        """Fill each rack with a large job, which must get one spare there."""
+        lab, racks = self.lab, self.lab.lab.spec.racks
+        job = lab.submit(f"-N{16 * racks}", "--time=30")
+        try:
+            lab.wait_running(job)
+            wait("the spares", lambda: list(by_rack(lab.spares()).values()) == [1] * racks)
+        except TimeoutError:
+            self.problems.add("the spares did not come back")
 
     def logs(self) -> str:
         """Return what is needed to trace a problem, once the lab is gone."""

@@ -150,7 +150,7 @@ def _segments(job: str, evidence: Evidence) -> Iterator[str]:
 
 
 def _finished_once(job: str, evidence: Evidence) -> Iterator[str]:
-    """Slurm cannot know of an end that its controller forgot, or that a lost node never told it."""
+    """Slurm cannot know of a run or an end that its controller forgot, or a lost node kept."""
     if evidence.submitted[job].planned_state != "COMPLETED":
         return
     lost = [each for each in evidence.outages if each.kind in (*NODE_CUTS, "crash", "set down")]
@@ -158,7 +158,7 @@ def _finished_once(job: str, evidence: Evidence) -> Iterator[str]:
         if not run.ended:
             continue
         unheard = any(each.meets({min(run.nodes)}, run.ended, run.ended + 1) for each in lost)
-        if unheard or evidence.forgotten(run.ended):
+        if unheard or evidence.forgotten(run.ended) or evidence.forgotten(run.began):
             evidence.excused["ends that Slurm never learned"] += 1
         else:
             yield f"ran again after it had finished at {run.ended:.1f}"

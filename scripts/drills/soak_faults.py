@@ -180,7 +180,9 @@ class Faults:
             )
             if stays and node in Marks.parse(view.comment).swaps.left:
                 self._users.finish(job)
-        if now > self._awaited_since.setdefault(node, now) + _PATIENCE:
+        # A controller that starts begins its time-out for a silent node anew.
+        awaited = max(self._awaited_since.setdefault(node, now), self.controller_started)
+        if now > awaited + _PATIENCE:
             self.problems.add(f"{node} was not taken out of service: {states}, for {outage}")
             return True
         return False

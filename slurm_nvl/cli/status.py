@@ -75,6 +75,10 @@ def _page(snapshot: Snapshot, config: Config) -> list[str]:
         f"free slices: {overview.free_slices}   fragmentation: {overview.fragmentation:.0%}   "
         f"jobs waiting for nodes: {waiting:,}",
     ]
+    if bare := [
+        rack.name for rack in overview.racks if rack.name not in overview.racks_with_a_spare
+    ]:
+        head.append(f"racks with no spare now: {printable(brief(bare))}")
     if snapshot.hidden:
         unseen = " and ".join(snapshot.hidden)
         head.append(f"Slurm hides {unseen} from users, so only busy and drained nodes are sure")
@@ -86,7 +90,12 @@ def _page(snapshot: Snapshot, config: Config) -> list[str]:
     doing += [f"job {job} leaves {brief(ns)}" for job, ns in swapping_jobs(snapshot).items()]
     kept = [f"job {job}: {brief(ns) or 'none left'}" for job, ns in standbys(snapshot).items()]
     retiring = [f"{node}: {why}" for node, why in retiring_nodes(snapshot).items()]
-    exposed = [f"job {job}: {why}" for job, why in overview.unprotected.items()]
+    costs = overview.fault_costs
+    sizes = {job.handle: job.size for job in snapshot.jobs.values()}
+    largest_first = sorted(overview.unprotected, key=lambda job: -sizes[job])
+    exposed = [
+        f"job {job}: {costs[job].cause}; after a fault {costs[job].words}" for job in largest_first
+    ]
     return [
         *(line for text in head for line in textwrap.wrap(text, width)),
         *("", *_grid(overview, width), picture.legend(USES)),
@@ -118,6 +127,8 @@ def _record(snapshot: Snapshot, config: Config) -> dict[str, object]:
         "swapping_jobs": list(swapping_jobs(snapshot)),
         "standbys": standbys(snapshot),
         "unprotected_jobs": overview.unprotected,
+        "racks_with_a_spare": overview.racks_with_a_spare,
+        "fault_costs": {job: each.cost.value for job, each in overview.fault_costs.items()},
     }
 
 

@@ -51,7 +51,7 @@ _ROUTINE = (
     *(ReasonCode.SPARES_OFFERED, ReasonCode.OFFER_OVER, ReasonCode.STANDBYS_NOTED),
     *(ReasonCode.QUIET, ReasonCode.STORAGE_WAIT, ReasonCode.RESTARTS_FUTILE),
     *(ReasonCode.NOT_WATCHED, ReasonCode.REQUEST_OVER, ReasonCode.TEST_DUE, ReasonCode.TEST_OVER),
-    ReasonCode.PROGRESS_MADE,
+    *(ReasonCode.PROGRESS_MADE, ReasonCode.STEERING, ReasonCode.WAIT_OVER),
 )
 _log = logging.getLogger(__name__)
 

@@ -21,6 +21,7 @@ from slurm_nvl.files.text import file_errors, refuse_special, write_bytes
 from slurm_nvl.model.errors import FileError
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Snapshot
+from slurm_nvl.views.fault_costs import Cost
 from slurm_nvl.views.overview import USES, standbys, survey, swapping_jobs
 
 FILE_NAME = "counts.json"
@@ -127,7 +128,16 @@ def _families(snapshot: Snapshot, config: Config, counts: Mapping[str, float]) -
     for rack in overview.racks:
         for use in USES:
             nodes.add_metric([rack.name, use], rack.count(use))
+    spared = GaugeMetricFamily("nvl_rack_has_spare", "1 if it has a spare now.", labels=["rack"])
+    for rack in overview.racks:
+        spared.add_metric([rack.name], rack.name in overview.racks_with_a_spare)
+    costs = Counter(each.cost for each in overview.fault_costs.values())
+    jobs = GaugeMetricFamily(
+        "nvl_jobs", "Running jobs by what a fault costs.", labels=["fault_cost"]
+    )
+    for cost in Cost:
+        jobs.add_metric([cost.value], costs[cost])
     steps = CounterMetricFamily("nvl_steps", "The daemon's steps.", labels=["action", "outcome"])
     for key, count in sorted(counts.items()):
         steps.add_metric(key.partition(" ")[::2], count)
-    yield from (nodes, steps)
+    yield from (nodes, spared, jobs, steps)

@@ -18,6 +18,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from slurm_nvl.daemon.loop import HEARTBEAT_NAME
 from slurm_nvl.files.places import CHECKS_FOLDER
 from slurm_nvl.files.text import write_text
 from slurm_nvl.lab import gpus, layout, network, production, services, site_build, slurmconf
@@ -28,6 +29,7 @@ from slurm_nvl.model.settings import Config
 from slurm_nvl.site.hooks import shipped
 from slurm_nvl.topology.render import render_conf
 
+HEARTBEAT = Path(Config().daemon.state_dir, HEARTBEAT_NAME)  # there after the daemon's first pass
 READY = "READY"
 _BOOT_LIMIT = 120
 _CONFIG = """
@@ -225,7 +227,7 @@ def _boot(spec: layout.Spec) -> None:
     if not spec.stock:
         say("Starting the health watcher and the daemon")
         _start(["watcher"], layout.WATCHER_READY_FILE.exists)
-        _start(["daemon"], lambda: "nvl-spares" in _output("scontrol", "show", "reservation"))
+        _start(["daemon"], HEARTBEAT.exists)
 
 
 def main() -> None:

@@ -117,13 +117,13 @@ def _wait_until_idle(nodes: list[str]) -> None:
 
 
 def _wait_for_slurm_nvl(nodes: list[str]) -> None:
-    """Wait for each node's watcher, and then for the daemon's spares."""
+    """Wait for each node's watcher, and then for the daemon's first pass."""
     # A watcher makes the folder for requests once it follows its node's kernel log.
     watching = f"until [ -d {ChecksFolder().asked} ]; do sleep 1; done"
     for node in nodes:
         boot.administer("timeout", str(_BOOT_LIMIT), "ssh", "-n", node, watching)
-    spares = "until scontrol show reservation nvl-spares; do sleep 1; done"
-    boot.administer("timeout", str(_BOOT_LIMIT), "sh", "-c", spares)
+    passed = f"until [ -e {boot.HEARTBEAT} ]; do sleep 1; done"
+    boot.administer("timeout", str(_BOOT_LIMIT), "sh", "-c", passed)
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from slurm_nvl.model.incident import Incident
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.reports import report_in
-from slurm_nvl.model.snapshot import Job, Node
+from slurm_nvl.model.snapshot import HEAVY, SPARES, Job, Node
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,9 +170,21 @@ class DropGuard(_Explained):
 class SetSpares(_Explained):
     nodes: frozenset[str]
     new: bool
+    reservation: str = SPARES
 
     def __str__(self) -> str:
-        return f"hold {fold(self.nodes) or 'no nodes'} as spares"
+        said = f"hold {fold(self.nodes) or 'no nodes'} as spares"
+        return said if self.reservation == SPARES else f"{said} that short jobs may use"
+
+
+@dataclass(frozen=True)
+class SetWeight(_Explained):
+    nodes: frozenset[str]
+    weight: int
+
+    def __str__(self) -> str:
+        when = "last" if self.weight >= HEAVY else "as usual"
+        return f"have small jobs take {fold(self.nodes)} {when}, with a weight of {self.weight}"
 
 
 @dataclass(frozen=True)
@@ -325,6 +337,7 @@ Action = (
     | SetFence
     | DropFence
     | SetSpares
+    | SetWeight
     | Requeue
     | Release
     | Assign
@@ -367,7 +380,7 @@ def subject_of(action: Action) -> Subject:
             return Subject(nodes=action.nodes)
         case CloseRack() | OpenRack():
             return Subject(nodes=action.closure.nodes)
-        case Trip():
+        case Trip() | SetWeight():  # the latter would fill every node's history
             return Subject()
         case SetFence():
             return _about_job(action.fence.job, action.fence.nodes, action.incident)

@@ -59,6 +59,9 @@ class History:
     failed_while_out: dict[str, str] = field(default_factory=dict)
     unsaved: dict[str, UnsavedFence] = field(default_factory=dict)  # by job: Slurm may yet lose it
     unsaved_drains: dict[str, UnsavedDrain] = field(default_factory=dict)  # by node, likewise
+    # By job: when we last let it start, likewise, and when we found that Slurm had lost that.
+    unsaved_starts: dict[str, int] = field(default_factory=dict)
+    lost_starts: dict[str, int] = field(default_factory=dict)
     # By node: when it last passed the site's test, and when it has failed that since.
     passed: dict[str, int] = field(default_factory=dict)
     flunked: dict[str, int] = field(default_factory=dict)

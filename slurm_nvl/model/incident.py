@@ -61,7 +61,7 @@ class Incident:
     failed: frozenset[str] = frozenset()  # the nodes to blame
     fences: tuple[Fence, ...] = ()  # as they should stand, which may not be how Slurm has them
     evictions: tuple[Eviction, ...] = ()
-    short: bool = False  # its fences have fewer nodes than the job needs
+    short: bool = False  # its fences have fewer free nodes than the job needs
     serves: str = ""  # in a move, the id of the job that room is made for
     skip_delay: bool = False  # when it closes, lift what is left of Slurm's delay after a requeue
     swaps: Swaps = field(default_factory=Swaps)  # in a swap, the job's record as it should stand

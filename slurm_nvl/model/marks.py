@@ -49,7 +49,7 @@ class Marks:
     restarts: int = 0  # by us; Slurm's own count includes evictions and the owner's requeues
     admitted: int = 0  # when we last let the job into its fence or the spares, or nudged it there
     home: str = ""  # the site's reservation, while the job is in a fence instead
-    priority: int = 0  # its own, while it has a higher one to get ahead in that reservation
+    priority: int = 0  # its own, while it has a higher one to get ahead in its queue
     note: str = ""  # the last thing that the owner was told
     site_text: str = ""
     moves: int = 0  # how often it has been told to checkpoint for a move

@@ -26,6 +26,8 @@ class ReasonCode(Enum):
     SPARES_DUE = "spares-due"
     SPARES_OFFERED = "spares-offered"
     OFFER_OVER = "offer-over"
+    STEERING = "steering"
+    WAIT_OVER = "wait-over"
 
     JOB_FAILED = "job-failed"
     EVICTED = "evicted"

@@ -45,10 +45,16 @@ class SubmitSettings:
 
 
 @dataclass(frozen=True)
+class SpareSettings:
+    hold: str = field(default="needed", metadata={"one_of": ("needed", "all", "none")})
+
+
+@dataclass(frozen=True)
 class LendingSettings:
     enabled: bool = True
     partitions: tuple[str, ...] = ()
     qos: tuple[str, ...] = ()
+    small_jobs: bool = False
 
 
 @dataclass(frozen=True)
@@ -215,6 +221,7 @@ class Config:
     stalls: StallSettings = StallSettings()
     lemons: LemonSettings = LemonSettings()
     tests: NodeTestSettings = NodeTestSettings()
+    spares: SpareSettings = SpareSettings()
 
     def shape_of(self, partition: str | None) -> Shape | None:
         """The rack shape of a partition (None: the default one), or None if it is not managed."""
@@ -225,6 +232,10 @@ class Config:
     def manages(self, partitions: Collection[str]) -> bool:
         """Whether any of these is managed. It is asked of every node and job at every pass."""
         return any(map(self.shape_of, partitions)) if self.partitions else bool(partitions)
+
+    def is_small(self, nodes: int, partitions: Iterable[str]) -> bool:
+        """Whether a job of so many nodes fits on those that a slice leaves over."""
+        return any(0 < nodes <= shape.spares for shape in self.shapes_of(partitions))
 
     def shapes_of(self, partitions: Iterable[str | None]) -> set[Shape]:
         """The distinct shapes of those partitions that are managed."""

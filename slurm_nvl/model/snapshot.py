@@ -17,7 +17,10 @@ from slurm_nvl.model.racks import Rack
 from slurm_nvl.model.silence import Silence
 from slurm_nvl.model.swaps import JobStep, Swaps
 
-SPARES = "nvl-spares"
+SPARES = "nvl-spares"  # the reservation that admits only the jobs that we put in it
+# The one whose start is always SHORT seconds away, so that any job which ends by then may use it.
+LAST_SPARES, SHORT = "nvl-last-spares", 15 * 60
+HEAVY = 10_000_000  # what policy/spares/steering.py adds to a weight. Slurm reads only 24 bits
 SPARES_LEASE = 365 * 86_400  # seconds: even Slurm's "infinite" is a year
 # A reservation needs an access list. For the spares, "everyone but root" is valid at every site.
 BARRED_USER = "root"
@@ -65,6 +68,12 @@ class Node:
     comment: str = ""
     since: int = 0  # when it got its reason
     features: frozenset[str] = frozenset()
+    weight: int = 1
+
+    @property
+    def own_weight(self) -> int:
+        """Its weight as the site has set it."""
+        return self.weight - HEAVY if 0 <= self.weight - HEAVY < HEAVY // 10 else self.weight
 
     @property
     def drained_by_us(self) -> bool:
@@ -380,14 +389,19 @@ class Reservations:
     # By rack. Each is among `foreign` too, as no job may use its nodes.
     closed: Mapping[str, Closure] = field(default_factory=dict)
     guard: Guard | None = None
+    last_spares: frozenset[str] = frozenset()
 
     @property
     def tripped(self) -> bool:
         return (self.pause or "").startswith(TRIPPED)
 
     @property
-    def spare_nodes(self) -> frozenset[str]:
+    def closed_spares(self) -> frozenset[str]:
         return self.spares.nodes if self.spares else frozenset()
+
+    @cached_property
+    def spare_nodes(self) -> frozenset[str]:
+        return self.closed_spares | self.last_spares
 
     @property
     def guarded_nodes(self) -> frozenset[str]:
@@ -426,6 +440,7 @@ class Snapshot:
     silences: Mapping[str, Silence] = field(default_factory=dict)  # by the daemon's roll call
     risks: Mapping[str, float] = field(default_factory=dict)  # by node: see policy/lemons.py
     untested: frozenset[str] = frozenset()  # see policy/drains/proofs.py
+    packs_single_nodes: bool = True  # Slurm gives a one-node job the fullest rack that has room
 
     @cached_property
     def rack_of(self) -> dict[str, Rack]:

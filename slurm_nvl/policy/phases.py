@@ -33,6 +33,7 @@ from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.policy.loops import with_this_restart
+from slurm_nvl.policy.recovery.first_in_line import FIRST, goes_first
 from slurm_nvl.policy.restart import earliest, keep, needs_nudge, old_run_may_work
 from slurm_nvl.policy.spares.lending import is_test
 from slurm_nvl.policy.swaps import phases as swap_phases
@@ -221,12 +222,13 @@ def _close(incident: Incident, snapshot: Snapshot, config: Config) -> list[Actio
     if not incident.jobs:
         return [DropFence(fences[incident.job_id], None, why)]
     steps: list[Action] = []
-    message = _bad_news(incident)
+    first = [job for job in incident.jobs if goes_first(job, incident, snapshot, config)]
+    message = _bad_news(incident, bool(first))
     if message and message != incident.jobs[0].marks.note:
         steps.append(Tell(incident.jobs[0], message))
     for job in incident.jobs:
         if not job.ended:
-            steps += _restore(job, incident, snapshot, message)
+            steps += _restore(job, incident, snapshot, message, job in first)
             if job.own_comment is not None and not (job.failing or job.request):
                 steps.append(RestoreComment(job))  # the requeue has killed its hold
         if job.id in fences:
@@ -237,7 +239,7 @@ def _close(incident: Incident, snapshot: Snapshot, config: Config) -> list[Actio
     return steps
 
 
-def _bad_news(incident: Incident) -> str:
+def _bad_news(incident: Incident, is_first: bool) -> str:
     fault = Reason(ReasonCode.NODE_FAILED, fold(incident.failed))
     if incident.is_requested:
         fault = reason_for(incident.cause, fold(incident.failed))
@@ -245,13 +247,20 @@ def _bad_news(incident: Incident) -> str:
         return ""
     if incident.reason.code in _NOT_RESTARTED:
         return f"{fault}; slurm-nvl does not restart this job, as {incident.reason}"
+    if is_first:
+        return f"{fault}, and {incident.reason}; it stays first in line until it runs"
     if incident.reason.code in _GIVEN_UP:
         return f"{fault}, and {incident.reason}; it now queues as usual, and {_AGE_LOST}"
     return ""
 
 
-def _restore(job: Job, incident: Incident, snapshot: Snapshot, message: str) -> list[Action]:
-    """Give the job back its own reservation and priority and, if it still waits, its time limit."""
+def _restore(
+    job: Job, incident: Incident, snapshot: Snapshot, message: str, is_first: bool
+) -> list[Action]:
+    """Give the job back its own reservation and, if it still waits, its time limit.
+
+    Its priority too, unless it `is_first` in line.
+    """
     fence = _in_slurm(incident, snapshot).get(job.id)
     at_once = incident.skip_delay and not (fence and old_run_may_work(fence, snapshot))
     start = earliest(job, int(snapshot.now)) if at_once and job.queued else 0
@@ -263,14 +272,17 @@ def _restore(job: Job, incident: Incident, snapshot: Snapshot, message: str) -> 
         marks = replace(marks, leave=0, run=0, limit=0)
         if start or inside or marks != job.marks:
             steps.append(Assign(job, "" if inside else job.reservation, marks, start, 0, minutes))
-    elif start or inside or job.marks.home or job.marks.limit or job.marks.leave:
+    elif is_first or start or inside or job.marks.home or job.marks.limit or job.marks.leave:
         note = message or _closing_note(job, snapshot)
         marks = replace(job.marks, home="", priority=0, leave=0, run=0, limit=0, note=note)
         if start:
             marks = with_this_restart(marks, job, incident.is_requested)
-        if job.marks.priority and not held:
+        if is_first:
+            marks = replace(marks, priority=job.marks.priority or job.priority)
+        elif job.marks.priority and not held:
             steps.append(RestorePriority(job, job.marks.priority))
-        steps.append(Assign(job, snapshot.reservations.home_of(job), marks, start, 0, minutes))
+        home, priority = snapshot.reservations.home_of(job), FIRST if is_first else 0
+        steps.append(Assign(job, home, marks, start, priority, minutes))
     return [*steps, Release(job)] if start and held else steps
 
 

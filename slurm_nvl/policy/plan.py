@@ -17,9 +17,10 @@ from slurm_nvl.policy.drains.returns import plan_returns
 from slurm_nvl.policy.incidents import fences_of, find_incidents, first_steps, plan_incidents
 from slurm_nvl.policy.loops import plan_progress
 from slurm_nvl.policy.recovery import refusals, relaunches
+from slurm_nvl.policy.recovery.first_in_line import plan_ends_of_waits
 from slurm_nvl.policy.requests import plan_requests
-from slurm_nvl.policy.spares.lending import plan_lending
-from slurm_nvl.policy.spares.planner import choose_spares, plan_spares
+from slurm_nvl.policy.spares.planner import plan_spares
+from slurm_nvl.policy.spares.steering import plan_steering
 from slurm_nvl.policy.swaps.phases import endings_of_lost_scripts, plan_records
 
 
@@ -73,18 +74,13 @@ def make_plan(
     relaunches.plan_resumes(snapshot, config, plan)
     plan_requests({incident.job_id for incident in incidents}, snapshot, config, plan)
     resumes = plan_returns(snapshot, config, history, plan)
-    returning = {resume.node.name for resume in resumes}
     fences = fences_of(incidents)
-    # A node that is to be tested is reserved with the spares, and is not one of them.
-    unfit = untested | returning if config.tests.command else untested
-    spares = unfit | choose_spares(
-        snapshot, config, failed, fences, returning - unfit, history.returned, racks
+    plan_spares(
+        snapshot, config, history, plan, failed=failed, fences=fences, resumes=resumes, racks=racks
     )
-    plan_lending(
-        replace(snapshot, untested=unfit) if unfit else snapshot, config, spares - returning, plan
-    )
-    plan_spares(snapshot, spares, plan, *resumes)
-    proofs.plan_tests(snapshot, config, history, spares, plan)
+    if racks is None:
+        plan_steering(snapshot, config, fences, plan)
+    plan_ends_of_waits(snapshot, plan)
     plan_records(incidents, snapshot, config, plan)
     plan_progress(snapshot, plan)
     if defragment and config.defrag.enabled and not plan.sequences:

@@ -20,6 +20,7 @@ WAIT_METRICS = tuple(name for name in METRICS if name.startswith("wait_"))
 UNUSED_NODE_METRICS = ("slowed_nodes", "redone_nodes", "idle_spare_nodes", "idle_other_nodes")
 TABLES = {
     "Outcome": ("goodput_nodes", "occupancy", "groups_cut", "recovered_in_place"),
+    "After a fault, jobs of a slice or more": ("large_in_place", "large_minutes_out"),
     "Mean wait in hours, by nodes": WAIT_METRICS,
     "Where the other healthy nodes go": UNUSED_NODE_METRICS,
     "Nodes and restarts": (

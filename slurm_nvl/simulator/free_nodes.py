@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -53,21 +54,26 @@ class FreeNodeIndex:
         roomy = any(self._having[segment or size :])
         return roomy and self.in_blocks(size, segment) is not None
 
-    def in_blocks(self, size: int, segment: int, racks: int = EVERY_RACK) -> list[str] | None:
+    def in_blocks(
+        self, size: int, segment: int, racks: int = EVERY_RACK, heavy: int = 0
+    ) -> list[str] | None:
         """Return the nodes that topology/block would give a job, or None.
 
         Each segment goes to the rack with the fewest free nodes that holds it, and of several such
-        racks to the last.
+        racks to the last. The `heavy` racks come after all others.
         """
         if size > self.total:
             return None
         if size == 1 and not self._packs_singles:
             roomy = racks & ~self._having[0] & ((1 << len(self._racks)) - 1)
+            roomy = roomy & ~heavy or roomy
             return self._named([((roomy & -roomy).bit_length() - 1, 1)]) if roomy else None
         if not segment and size > self._size:
             return self._in_fewest(size, racks)
         segment, shares = segment or size, list[tuple[int, int]]()
-        for rack in self._by_free(range(segment, len(self._having)), racks):
+        counts = range(segment, len(self._having))
+        last = self._by_free(counts, racks & heavy) if heavy else ()
+        for rack in itertools.chain(self._by_free(counts, racks & ~heavy), last):
             shares.append((rack, taken := min(size, self._counts[rack] // segment * segment)))
             if not (size := size - taken):
                 return self._named(shares)

@@ -9,11 +9,14 @@ from dataclasses import dataclass, field, replace
 
 from slurm_nvl.model.spans import DAY, HOUR, MINUTE, YEAR
 
-WORKLOADS = ("mixed", "slices")
+WORKLOADS = ("mixed", "slices", "short")
 SMALL = 8  # nodes: the largest job that is given a chance of being movable
 
 _JOBS_PER_NODE_YEAR = 100_000 / 2304
 _SHARES = {1: 450, 2: 150, 4: 120, 8: 100, 16: 100, 32: 50, 64: 20, 128: 8, 256: 2}
+# The short jobs that the workload "short" adds for each of the others. The median is within the 2
+# to 15 minutes of published traces (Hu and others, NSDI 2024).
+_SHORT_JOBS, _SHORT_MEDIAN, _SHORT_SHARES = 4, 5 * MINUTE, {1: 80, 2: 12, 4: 5, 8: 3}
 _GROUPS = {1: 40, 2: 30, 8: 15, 16: 15}  # nodes in an NVLink group: shares of the jobs
 
 
@@ -67,7 +70,9 @@ def synthetic_jobs(
     count = count or usual_count(workload, nodes * length, size, load)
     sizes = chance.choices(list(shares), list(shares.values()), k=count)
     times = [min(chance.lognormvariate(0, 1), 10) * n**0.25 for n in sizes]
-    scale = load * nodes * length / sum(n * time for n, time in zip(sizes, times, strict=True))
+    short = _short_jobs(_SHORT_JOBS * count, length, chance) if workload == "short" else []
+    asked = load * nodes * length - sum(job.nodes * job.runtime for job in short)
+    scale = asked / sum(n * time for n, time in zip(sizes, times, strict=True))
 
     def work(submit: float, nodes: int, runtime: float) -> Work:
         runtime = max(MINUTE, runtime * scale)
@@ -81,7 +86,18 @@ def synthetic_jobs(
             break
         jobs.append(work(0, sizes[index], times[index] * chance.random()))
     submits = sorted(chance.uniform(0, length) for _ in sizes)
-    return [*sorted(jobs, key=lambda job: -job.nodes), *map(work, submits, sizes, times)]
+    later = sorted([*map(work, submits, sizes, times), *short], key=lambda job: job.submit)
+    return [*sorted(jobs, key=lambda job: -job.nodes), *later]
+
+
+def _short_jobs(count: int, length: float, chance: random.Random) -> list[Work]:
+    jobs = []
+    for size in chance.choices(list(_SHORT_SHARES), list(_SHORT_SHARES.values()), k=count):
+        runtime = _SHORT_MEDIAN * min(chance.lognormvariate(0, 1), 10)
+        jobs.append(
+            Work(chance.uniform(0, length), size, runtime, runtime * chance.uniform(1.1, 3))
+        )
+    return jobs
 
 
 def with_habits(jobs: Sequence[Work], borrow: float, movable: float, seed: int) -> list[Work]:

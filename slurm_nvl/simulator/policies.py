@@ -27,6 +27,8 @@ class SimulatedPolicy:
     standby: int = 0  # in each segment that is a whole slice
     own_segments: bool = False  # users give --segment for jobs of whole slices, and expedite
     lemons: bool = False
+    as_configured: bool = False  # spares are held as the config says. The others hold them all
+    evicts: bool = False  # the site names all small jobs as borrowers
 
 
 _OURS = {"spares": True, "recovery": True}
@@ -49,10 +51,21 @@ POLICIES = {
     )
 }
 _STOCK_AT_ITS_BEST = SimulatedPolicy(
-    "stock-segments", "users give --segment, and requeues are expedited", own_segments=True
+    "stock-segments", "users give --segment, and expedite where they can", own_segments=True
 )
 _LEMONS = replace(
     POLICIES["defrag"], name="lemons", meaning="defrag, with lemons as the spares", lemons=True
+)
+_DEFAULT = SimulatedPolicy(
+    "default",
+    "what init sets up: a spare where a large job runs",
+    **_OURS,
+    lending=True,
+    lemons=True,
+    as_configured=True,
+)
+_EVICTING = replace(
+    _DEFAULT, name="evicting", meaning="default, where all small jobs may be evicted", evicts=True
 )
 _STANDBYS = [
     SimulatedPolicy(
@@ -64,10 +77,13 @@ _STANDBYS = [
 ALL_POLICIES = {
     policy.name: policy
     for policy in sorted(
-        (*POLICIES.values(), _STOCK_AT_ITS_BEST, _LEMONS, *_STANDBYS), key=lambda p: p.spares
+        (*POLICIES.values(), _STOCK_AT_ITS_BEST, _LEMONS, *_STANDBYS, _DEFAULT, _EVICTING),
+        key=lambda p: p.spares,
     )
 }
-USUAL_POLICIES = [name for name, policy in ALL_POLICIES.items() if not policy.standby]
+USUAL_POLICIES = [
+    name for name, policy in ALL_POLICIES.items() if not (policy.standby or policy.evicts)
+]
 
 
 @dataclass(frozen=True)
@@ -119,7 +135,6 @@ class Assumptions:
     defrag_look: float = 600  # after a search for moves has found none, the wait until the next
     release: str = RELEASES[0]
     swap_saves: float = 60  # of restart_time: epilogs, prologs and unpacking containers
-    expedited_delay: float = 1
     mishaps: Mishaps = Mishaps()
 
     @property
@@ -139,6 +154,10 @@ class Assumptions:
         """Whether the block plugin places -N1 jobs. 26.05 gives them the first free node."""
         return self.release < "26.05"
 
+    @property
+    def can_expedite(self) -> bool:
+        return self.release >= "26.05"
+
     def in_words(self, config: Config) -> list[str]:
         singles = "" if self.packs_single_nodes else " and a one-node job to the first free node"
         return [
@@ -154,9 +173,9 @@ class Assumptions:
             "Where a job's groups are not known, they are drawn: none for 40% of jobs, 2 nodes for "
             "30%, and 8 and 16 nodes for 15% each, or what divides the job's size.",
             self.mishaps.in_words(),
-            f"Every failed node is drained. A requeued job waits {self.requeue_delay:g} s, or "
-            f"{self.expedited_delay:g} s if expedited, and keeps its place; a recovery takes "
-            f"{self.recovery_time:g} s.",
+            f"Every failed node is drained. A requeued job waits {self.requeue_delay:g} s and "
+            "keeps its place. One that is expedited, which takes 26.05, goes first at once. A "
+            f"recovery takes {self.recovery_time:g} s.",
             f"Under whole-racks, a job of some slices of {config.rack.slice} takes as many racks "
             "and ends that much sooner. Other jobs are as under stock-blocks.",
             "A job that the segment rule would refuse, or would give a rack's spares, is cut into "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from slurm_nvl.model.racks import Rack
-from slurm_nvl.model.settings import Config
+from slurm_nvl.model.settings import Config, SpareSettings
 from slurm_nvl.simulator.controller import SimulatedController
 from slurm_nvl.simulator.faults import Outage, merged
 from slurm_nvl.simulator.jobs import Work
@@ -32,6 +32,10 @@ class Replay:
     ) -> None:
         # There is one partition, and a job's own marks say what it agrees to.
         config = replace(scenario.config, partitions={}, default_partition=None)
+        if not policy.as_configured:
+            config = replace(config, spares=SpareSettings(hold="all"))
+        if policy.evicts:
+            config = replace(config, lending=replace(config.lending, small_jobs=True))
         self._scenario, self._arrivals = scenario, iter(scenario.jobs)
         self.world = World(scenario.racks, config, policy, scenario.assumed)
         self._scheduler = Scheduler(self.world, backlog)
@@ -63,6 +67,7 @@ class Replay:
         for task in list(world.running):
             world.stop(task, checkpoints=True)
         for task in scheduler.queue:
+            world.count_time_out(task)
             if not task.runs:
                 world.tally.waited(task.work.nodes, world.now - task.submitted)
         return world.tally.figures(length)

@@ -11,7 +11,8 @@ from functools import cache
 from operator import attrgetter
 
 from slurm_nvl.model.marks import Marks
-from slurm_nvl.simulator.free_nodes import EVERY_RACK
+from slurm_nvl.model.snapshot import SHORT
+from slurm_nvl.simulator.free_nodes import EVERY_RACK, FreeNodeIndex
 from slurm_nvl.simulator.jobs import Work
 from slurm_nvl.simulator.policies import shaped
 from slurm_nvl.simulator.world import Task, World
@@ -19,7 +20,7 @@ from slurm_nvl.simulator.world import Task, World
 _BACKLOG_WAITING = 16
 _FIRST_FILLER = 10**9
 _NO_LIMIT, _NEVER = 1e18, math.inf
-_number = attrgetter("number")
+_place_in_line = attrgetter("place_in_line")
 _marks = cache(Marks)
 
 
@@ -63,30 +64,40 @@ class Scheduler:
     def _lists(self, task: Task) -> tuple[list[Task], ...]:
         if task.filler:
             return (self.fillers,)
-        lendable = (
-            task.work.borrow and (task.segment or task.size) <= self._world.config.rack.spares
-        )
+        config = self._world.config
+        named = config.lending.small_jobs and task.size <= config.rack.spares
+        lendable = named or (task.work.borrow and (task.segment or task.size) <= config.rack.spares)
         return (self.queue, self.borrowers) if lendable else (self.queue,)
 
     def enqueue(self, task: Task) -> None:
         if not (task.queued or task.nodes):
             task.queued = True
             for tasks in self._lists(task):
-                bisect.insort(tasks, task, key=_number)
+                bisect.insort(tasks, task, key=_place_in_line)
+
+    def put_first(self, task: Task) -> None:
+        self._dequeue(task)
+        task.first = True
+        self.enqueue(task)
+
+    def _dequeue(self, task: Task) -> None:
+        for tasks in self._lists(task) if task.queued else ():
+            del tasks[bisect.bisect_left(tasks, task.place_in_line, key=_place_in_line)]
+        task.queued = False
 
     def start(self, task: Task, nodes: list[str]) -> None:
-        for tasks in self._lists(task) if task.queued else ():
-            del tasks[bisect.bisect_left(tasks, task.number, key=_number)]
-        task.queued = False
+        self._dequeue(task)
+        task.first = False
         self._world.start(task, nodes)
 
     def requeue(self, task: Task, checkpoints: bool = False) -> None:
-        self._world.stop(task, checkpoints)
-        assumed, expedited = self._world.assumed, self._world.policy.own_segments
-        due = self._world.now + (assumed.expedited_delay if expedited else assumed.requeue_delay)
-        self._world.at(
-            due, lambda runs: self.enqueue(task) if task.runs == runs else None, task.runs
-        )
+        world = self._world
+        world.stop(task, checkpoints)
+        if world.policy.own_segments and world.assumed.can_expedite:
+            self.put_first(task)  # Slurm gives its nodes to no other job before it has had its turn
+            return
+        due = world.now + world.assumed.requeue_delay
+        world.at(due, lambda runs: self.enqueue(task) if task.runs == runs else None, task.runs)
 
     def top_up(self) -> None:
         while self._backlog and len(self.fillers) < _BACKLOG_WAITING:
@@ -94,7 +105,7 @@ class Scheduler:
 
     def schedule(self) -> None:
         self.head, kept = None, None
-        if not self._world.room.total:
+        if not self._world.room_for_short_jobs.total:
             return
         tasks = self.queue[: self._world.assumed.backfill_depth]
         while tasks and (nodes := self._place(tasks[0], EVERY_RACK)):
@@ -102,7 +113,7 @@ class Scheduler:
             tasks = self.queue[: self._world.assumed.backfill_depth]
         self.head = tasks[0] if tasks else None
         self.top_up()
-        candidates = [task for task in tasks[1:] if task.size <= self._world.room.total]
+        candidates = [task for task in tasks[1:] if task.size <= self._room(task).total]
         if candidates or self.fillers:
             kept = next(filter(None, map(self._reserve, tasks)), None)
             self._backfill(candidates, kept)
@@ -115,7 +126,7 @@ class Scheduler:
         hopeless = set()
         for task in tasks:
             racks = EVERY_RACK if world.now + task.limit < until else ~reserved
-            if (key := (task.size, task.segment, racks)) not in hopeless:
+            if (key := (task.size, task.segment, racks, task.limit <= SHORT)) not in hopeless:
                 if nodes := self._place(task, racks):
                     self.start(task, nodes)
                     started = True
@@ -131,8 +142,11 @@ class Scheduler:
             chosen = sorted({world.rack_number[node] for node in nodes or ()})
             return nodes and nodes + world.idle_spares.some_of(chosen, standby)
         if world.policy.blocks:
-            return world.room.in_blocks(task.size, task.segment, racks)
+            return self._room(task).in_blocks(task.size, task.segment, racks, world.heavy_racks)
         return world.room.anywhere(task.size) if racks else None
+
+    def _room(self, task: Task) -> FreeNodeIndex:
+        return self._world.room_for_short_jobs if task.limit <= SHORT else self._world.room
 
     def _reserve(self, task: Task) -> tuple[float, int] | None:
         """Return when and in which racks time limits make room, or None if it takes repairs."""

@@ -6,7 +6,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from slurm_nvl.model.spans import HOUR
+from slurm_nvl.model.spans import HOUR, MINUTE
 
 SIZE_CLASSES = {"1": 1, "2_8": 8, "9_32": 32, "33_up": 2**31}  # by their largest job
 
@@ -28,6 +28,8 @@ METRICS = {
     "occupancy": Metric("occupancy", ".1%", 1),
     "groups_cut": Metric("groups cut", ".1%", -1),
     "recovered_in_place": Metric("in place", ".0%", 1),
+    "large_in_place": Metric("large jobs in place", ".0%", 1, "in place"),
+    "large_minutes_out": Metric("minutes that a large job is out", ",.1f", -1, "minutes out"),
     "wait_hours_1": Metric("hours of wait for 1 node", ",.1f", -1, "1"),
     "wait_hours_2_8": Metric("hours of wait for 2-8 nodes", ",.1f", -1, "2-8"),
     "wait_hours_9_32": Metric("hours of wait for 9-32 nodes", ",.1f", -1, "9-32"),
@@ -77,11 +79,14 @@ class Tally:
     waits: dict[str, list[float]] = field(default_factory=lambda: {n: [] for n in SIZE_CLASSES})
     swaps: int = 0  # they count as interruptions too, and as in place
     hangs: int = 0
+    # For each fault of a job of a slice or more: whether it went on in place, and after how long.
+    large_outages: list[tuple[bool, float]] = field(default_factory=list)
 
     def waited(self, nodes: int, seconds: float) -> None:
         self.waits[next(n for n, most in SIZE_CLASSES.items() if nodes <= most)].append(seconds)
 
     def figures(self, length: float) -> Figures:
+        large = self.large_outages
         return {
             "goodput_nodes": self.kept / length,
             "goodput_node_hours": self.kept / HOUR,
@@ -90,6 +95,8 @@ class Tally:
             "recovered_in_place": self.in_place / self.interruptions
             if self.interruptions
             else None,
+            "large_in_place": statistics.fmean(kept for kept, _ in large) if large else None,
+            "large_minutes_out": statistics.fmean(s for _, s in large) / MINUTE if large else None,
             **{
                 f"wait_hours_{name}": statistics.fmean(waits) / HOUR if waits else None
                 for name, waits in self.waits.items()

@@ -30,7 +30,7 @@ PARTITION = "simulated"
 class Task:
     """A job's state during a replay."""
 
-    number: int  # its place in the queue too
+    number: int
     work: Work
     size: int
     segment: int
@@ -46,6 +46,7 @@ class Task:
     speed: float = 1
     runs: int = 0
     queued: bool = False
+    first: bool = False  # in line, until it starts
     reservation: str = ""
     failed_on: frozenset[str] = frozenset()  # where it was when a node failed, until it restarts
     survivors: frozenset[str] = frozenset()
@@ -59,6 +60,10 @@ class Task:
     @property
     def allocated(self) -> int:
         return self.size // self.segment * self.marks.segment if self.marks.standby else self.size
+
+    @property
+    def place_in_line(self) -> tuple[bool, int]:
+        return not self.first, self.number
 
     def view(self) -> Job:
         """Return the job as the planners would see it in Slurm."""
@@ -91,9 +96,11 @@ class World:
         self.holder: dict[str, Task] = {}
         self.running: dict[Task, None] = {}
         self.down, self.spares, self.fenced = set[str](), set[str](), set[str]()
-        self.room, self.idle_spares = (
-            FreeNodeIndex(racks, config.rack.nodes, assumed.packs_single_nodes) for _ in range(2)
+        self.last_spares = set[str]()  # those of the spares that short jobs may use
+        self.room, self.idle_spares, self.room_for_short_jobs = (
+            FreeNodeIndex(racks, config.rack.nodes, assumed.packs_single_nodes) for _ in range(3)
         )
+        self.heavy_racks = 0  # a mask
         self.changed: set[int] = set()  # racks; the scheduler empties it
         self.on_change: Callable[[Task], None] = lambda task: None  # it started or stopped
         self.starts: list[tuple[float, int, frozenset[str]]] | None = None  # a log, if wanted
@@ -120,11 +127,13 @@ class World:
 
     def refresh(self, nodes: Iterable[str]) -> None:
         """Update the indexes of free nodes. Call it after any change to these nodes."""
+        last_spares = self.last_spares
         for node in nodes:
             rack, spare = self.rack_number[node], node in self.spares
             idle = not (node in self.holder or node in self.down or node in self.fenced)
             self.room.mark(node, rack, idle and not spare)
             self.idle_spares.mark(node, rack, idle and spare)
+            self.room_for_short_jobs.mark(node, rack, idle and (not spare or node in last_spares))
             self.changed.add(rack)
 
     def start(self, task: Task, nodes: Iterable[str]) -> None:
@@ -142,11 +151,18 @@ class World:
         if task.failed_on:
             now, before = self._by_rack(task.nodes), self._by_rack(task.failed_on)
             same_racks = now.keys() == before.keys() if task.marks.standby else now == before
-            self.tally.in_place += same_racks and task.survivors <= task.nodes
+            in_place = same_racks and task.survivors <= task.nodes
+            self.tally.in_place += in_place
+            self.count_time_out(task, in_place)
             task.failed_on = frozenset()
         if self.starts is not None:
             self.starts.append((self.now - START, task.number, task.nodes))
         self.on_change(task)
+
+    def count_time_out(self, task: Task, in_place: bool = False) -> None:
+        """Tally how long a fault has kept the job off its nodes, if it is a large one."""
+        if task.failed_on and task.size >= self.config.rack.slice:
+            self.tally.large_outages.append((in_place, self._notice + self.now - task.submitted))
 
     def stop(self, task: Task, checkpoints: bool, is_over: bool = False) -> None:
         """End its run, keeping all of its work or that up to its last checkpoint."""
@@ -168,6 +184,8 @@ class World:
         self.tally.swaps += 1
         self.tally.interruptions += 1
         self.tally.in_place += 1
+        if task.size >= self.config.rack.slice:
+            self.tally.large_outages.append((True, self._notice))
         self.on_change(task)
 
     def take_out(self, task: Task, nodes: frozenset[str]) -> None:

@@ -283,7 +283,7 @@ class _Doctor:
         fix = "check the inventory, and rack.nodes in nvl.yaml"
         good = not (short or long)
         yield _check("rack size", good, "as configured" if good else found, fix, WARNING)
-        weights = {weight for node, weight in self.slurm.weights().items() if node in managed}
+        weights = {node.own_weight for node in snapshot.nodes.values() if node.name in managed}
         fix = "Slurm fills light nodes first, even in whole racks: give them all one Weight"
         found = f"{len(weights)} different" if len(weights) > 1 else "equal"
         yield _check("node weights", len(weights) < 2, found, fix, WARNING)

@@ -22,7 +22,8 @@ from slurm_nvl.model.guard import GUARD
 from slurm_nvl.model.hostlist import brief
 from slurm_nvl.model.reports import without_report
 from slurm_nvl.model.settings import Config
-from slurm_nvl.model.snapshot import PAUSE, SPARES, Snapshot
+from slurm_nvl.model.snapshot import LAST_SPARES, PAUSE, SPARES, Snapshot
+from slurm_nvl.policy.spares.steering import own_weights
 from slurm_nvl.site import conf_block, generated, hooks
 from slurm_nvl.site.changes import Change, removing, restoring
 from slurm_nvl.site.earlier_topology import misfit
@@ -152,6 +153,11 @@ class Removal:
                 add(f"take job {job.handle} out of {SPARES}", take_out)
         if reservations.spares:
             add(f"delete the reservation {SPARES}", slurm.delete_spares)
+        if reservations.last_spares:
+            add(f"delete the reservation {LAST_SPARES}", partial(slurm.delete_spares, LAST_SPARES))
+        for step in own_weights(snapshot.nodes.values()):
+            restore = partial(slurm.set_weight, step.nodes, step.weight)
+            add(f"give {brief(step.nodes)} their own weight back", restore)
         if reservations.guard:
             add(f"delete the reservation {GUARD}", slurm.delete_guard)
         if reservations.pause is not None:

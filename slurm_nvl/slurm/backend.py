@@ -14,7 +14,7 @@ from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.guard import Guard
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.racks import Rack, Topology
-from slurm_nvl.model.snapshot import Job, Node, Reservations, Snapshot
+from slurm_nvl.model.snapshot import SPARES, Job, Node, Reservations, Snapshot
 from slurm_nvl.model.swaps import JobStep
 
 EXTERN_STEP = 0xFFFFFFFC  # the number of the step that every job has under PrologFlags=Contain
@@ -59,9 +59,6 @@ class Backend(Protocol):
     def setting(self, name: str) -> str:
         """Return one of the controller's settings, or "" if it has no such key."""
 
-    def weights(self) -> dict[str, str]:
-        """Return each node's scheduling weight."""
-
     def step_nodes(self, job_id: int, step: int) -> tuple[str, ...]:
         """Return a step's nodes in the order of their ranks, or () for an unknown step."""
 
@@ -84,6 +81,9 @@ class Backend(Protocol):
 
     def set_node_comment(self, name: str, comment: str) -> None:
         """Replace a node's whole comment."""
+
+    def set_weight(self, nodes: Collection[str], weight: int) -> None:
+        """Set the nodes' scheduling weight. Slurm may forget it when it reads its files again."""
 
     # Changing jobs
 
@@ -152,14 +152,14 @@ class Backend(Protocol):
     def delete_guard(self) -> None:
         """Delete the guard. Refused if there is none."""
 
-    def create_spares(self, nodes: Collection[str]) -> None:
-        """Reserve these nodes, so that only the jobs that we let in can use them."""
+    def create_spares(self, nodes: Collection[str], name: str = SPARES) -> None:
+        """Reserve these nodes: as SPARES for the jobs that we let in, or as LAST_SPARES."""
 
-    def update_spares(self, nodes: Collection[str]) -> None:
+    def update_spares(self, nodes: Collection[str], name: str = SPARES) -> None:
         """Replace the nodes, and renew the reservation."""
 
-    def delete_spares(self) -> None:
-        """Delete the spares' reservation. Refused while a job that has not ended is in it."""
+    def delete_spares(self, name: str = SPARES) -> None:
+        """Delete a reservation of spares. Refused while a job that has not ended is in it."""
 
     def create_closure(self, closure: Closure) -> None:
         """Close a rack: for a year no job starts there, not even from another reservation."""

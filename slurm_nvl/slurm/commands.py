@@ -36,6 +36,7 @@ _VERSION_LASTS = 600  # seconds, as the daemon may outlive an upgrade of Slurm
 # From the first of these until before the second, Slurm cancels a heterogeneous job whose srun ends
 # its step, which srun does at a requeue: _foreach_kill_hetjob_step drops the step's number.
 _CANCELS_AT_A_REQUEUE = (25, 11, 0), (26, 5, 5)
+_FIRST_FIT_SINCE = (26, 5)  # a one-node job then passes the block plugin by: see _get_one_res
 _NODE_NAME = ("--output=all", "--input=none", "/usr/bin/printenv", "SLURMD_NODENAME")
 
 
@@ -68,7 +69,10 @@ class CommandBackend(Scontrol):
             elif job.het_leader and job.on_nodes and not job.exited and self._cancels_at_a_requeue:
                 jobs[job.id] = replace(job, requeue=False)
         reservations = self.reservations()
-        return Snapshot(now, self.racks(nodes), nodes, jobs, reservations)
+        # Most snapshots of a cluster that runs no large job, or none at all, need no version.
+        matters = any(job.on_nodes and job.size > 1 for job in jobs.values())
+        packs = not matters or self._version < _FIRST_FIT_SINCE
+        return Snapshot(now, self.racks(nodes), nodes, jobs, reservations, packs_single_nodes=packs)
 
     def _with_may_resize(self, job: Job) -> Job:
         """Return the job, with `may_resize` false if it has standbys and a resize is unsafe.
@@ -190,12 +194,6 @@ class CommandBackend(Scontrol):
 
     def setting(self, name: str) -> str:
         return self.settings().get(name, "")
-
-    def weights(self) -> dict[str, str]:
-        rows = self._read(
-            output.RecordReader(("NodeList", "Weight"), lambda row: row), "sinfo", "--Node"
-        )
-        return {row["NodeList"]: row["Weight"] for row in rows}
 
     def addresses(self, node: str = "") -> dict[str, Address]:
         """Return where each slurmd listens, or only that of `node`."""

@@ -97,13 +97,15 @@ def execute(action: actions.Action, slurm: Backend) -> None:
                 raise Outdated("the job has since said something else there")
             with contextlib.suppress(JobEnded):
                 slurm.update_job(job, comment=job.own_comment)
-        case actions.SetSpares(nodes, new):
+        case actions.SetSpares(nodes, new, reservation):
             if not nodes:
-                slurm.delete_spares()
+                slurm.delete_spares(reservation)
             elif new:
-                slurm.create_spares(nodes)
+                slurm.create_spares(nodes, reservation)
             else:
-                slurm.update_spares(nodes)
+                slurm.update_spares(nodes, reservation)
+        case actions.SetWeight(nodes, weight):
+            slurm.set_weight(nodes, weight)
         case actions.Requeue(job):
             slurm.requeue(job)
         case actions.Release(job):

@@ -26,7 +26,7 @@ from slurm_nvl.slurm.reservations import Listed, told_apart
 
 NODE_FIELDS = (
     *("NodeList", "StateComplete", "PartitionName", "Reason", "TimeStamp", "Comment"),
-    "features_act",
+    *("features_act", "Weight"),
 )
 JOB_FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "HetJobID", "State", "Reason", "UserName"),
@@ -93,6 +93,7 @@ def node(row: Row) -> Node:
         row["Comment"],
         _leading_number(row["TimeStamp"]),
         frozenset(filter(None, row.get("features_act", "").split(","))),
+        int(row.get("Weight", 1)),
     )
 
 

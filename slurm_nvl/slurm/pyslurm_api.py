@@ -68,6 +68,7 @@ class NodeRecord(Protocol):
     reason_time: int | None
     comment: str | None
     active_features: list[str]
+    weight: int | None
     allocated_cpus: int
     allocated_tres: Mapping[str, int | str]
 

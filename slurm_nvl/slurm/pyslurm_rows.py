@@ -123,6 +123,7 @@ def node_rows(node: NodeRecord) -> list[list[str]]:
         "TimeStamp": node.reason_time,
         "Comment": node.comment,
         "features_act": ",".join(node.active_features),
+        "Weight": node.weight or 0,
     }
     return [_in_order(cells | {"PartitionName": name}, NODE_FIELDS) for name in node.partitions]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from slurm_nvl.model.closure import Closure, read_closure
 from slurm_nvl.model.fence import Fence, read_fence
 from slurm_nvl.model.guard import GUARD, read_guard
-from slurm_nvl.model.snapshot import PAUSE, SPARES, Reservation, Reservations
+from slurm_nvl.model.snapshot import LAST_SPARES, PAUSE, SPARES, Reservation, Reservations
 
 
 class Listed(NamedTuple):
@@ -20,6 +20,7 @@ class Listed(NamedTuple):
 
 def told_apart(listed: Iterable[Listed]) -> Reservations:
     spares = pause = guard = None
+    last_spares = frozenset[str]()
     fences: dict[str, Fence] = {}
     moves: dict[str, Fence] = {}
     foreign: dict[str, Reservation] = {}
@@ -31,10 +32,12 @@ def told_apart(listed: Iterable[Listed]) -> Reservations:
             pause = comment
         elif each.name == SPARES:
             spares = each
+        elif each.name == LAST_SPARES:
+            last_spares = each.nodes
         elif each.name == GUARD:
             guard = read_guard(each.nodes, each.end, comment)
         else:
             foreign[each.name] = each
             if closure := read_closure(each.name, each.nodes, comment):
                 closed[closure.rack] = closure
-    return Reservations(spares, fences, foreign, pause, moves, closed, guard)
+    return Reservations(spares, fences, foreign, pause, moves, closed, guard, last_spares)

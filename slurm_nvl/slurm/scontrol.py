@@ -12,7 +12,16 @@ from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.guard import GUARD, Guard
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.marks import Marks
-from slurm_nvl.model.snapshot import BARRED_USER, PAUSE, SPARES, SPARES_LEASE, Job, pause_comment
+from slurm_nvl.model.snapshot import (
+    BARRED_USER,
+    LAST_SPARES,
+    PAUSE,
+    SHORT,
+    SPARES,
+    SPARES_LEASE,
+    Job,
+    pause_comment,
+)
 from slurm_nvl.model.spans import YEAR
 
 # FLEX and NO_HOLD_JOBS_AFTER_END make a fence harmless when it expires with its job inside.
@@ -58,6 +67,9 @@ class Scontrol(ABC):
 
     def set_node_comment(self, name: str, comment: str) -> None:
         self.control("update", NodeName=name, Comment=comment)
+
+    def set_weight(self, nodes: Collection[str], weight: int) -> None:
+        self.control("update", NodeName=fold(nodes), Weight=weight)
 
     def requeue(self, job: Job) -> None:
         if job.on_nodes:
@@ -142,15 +154,18 @@ class Scontrol(ABC):
     def delete_guard(self) -> None:
         self.control("delete", ReservationName=GUARD)
 
-    def create_spares(self, nodes: Collection[str]) -> None:
-        fields, users = _spares_fields(nodes), f"-{BARRED_USER}"
-        self.control("create", **fields, StartTime="now", Users=users, Flags=_SPARES_FLAGS)
+    def create_spares(self, nodes: Collection[str], name: str = SPARES) -> None:
+        fields = _spares_fields(nodes, name) | {"StartTime": "now", "Flags": _SPARES_FLAGS}
+        if name == LAST_SPARES:
+            flags = f"{_SPARES_FLAGS},TIME_FLOAT"
+            fields |= {"StartTime": f"now+{SHORT}", "Duration": "infinite", "Flags": flags}
+        self.control("create", **fields, Users=f"-{BARRED_USER}")
 
-    def update_spares(self, nodes: Collection[str]) -> None:
-        self.control("update", **_spares_fields(nodes))
+    def update_spares(self, nodes: Collection[str], name: str = SPARES) -> None:
+        self.control("update", **_spares_fields(nodes, name))
 
-    def delete_spares(self) -> None:
-        self.control("delete", ReservationName=SPARES)
+    def delete_spares(self, name: str = SPARES) -> None:
+        self.control("delete", ReservationName=name)
 
     def create_closure(self, closure: Closure) -> None:
         fields = _closure_fields(closure)
@@ -213,5 +228,6 @@ def _closure_fields(closure: Closure) -> dict[str, str]:
     }
 
 
-def _spares_fields(nodes: Collection[str]) -> dict[str, str]:
-    return {"ReservationName": SPARES, "Nodes": fold(nodes), "EndTime": f"now+{SPARES_LEASE}"}
+def _spares_fields(nodes: Collection[str], name: str) -> dict[str, str]:
+    fields = {"ReservationName": name, "Nodes": fold(nodes)}
+    return fields | {"EndTime": f"now+{SPARES_LEASE}"} if name == SPARES else fields

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from slurm_nvl.model.reports import report_in
 from slurm_nvl.model.rules import RETIRING
 from slurm_nvl.model.settings import Config
-from slurm_nvl.model.snapshot import RETIRING_PREFIX, Job, Snapshot
-from slurm_nvl.policy.restart import restart_obstacle
+from slurm_nvl.model.snapshot import RETIRING_PREFIX, Snapshot
 from slurm_nvl.policy.spares.lending import is_borrower
 from slurm_nvl.policy.swaps.lineup import lineup_of
+from slurm_nvl.views.fault_costs import FaultCost, FaultCosts
 
 USES = ("busy", "free", "spare", "lent", "fenced", "reserved", "drained")
 
@@ -52,7 +52,13 @@ class RackUse:
 @dataclass(frozen=True)
 class Overview:
     racks: tuple[RackUse, ...]
-    unprotected: dict[str, str]  # running jobs that would not restart in place, and why
+    racks_with_a_spare: list[str]
+    fault_costs: dict[str, FaultCost]  # by running job
+
+    @property
+    def unprotected(self) -> dict[str, str]:
+        """The running jobs that would not restart in place, and why. Borrowers expect that."""
+        return {job: each.cause for job, each in self.fault_costs.items() if each.cause}
 
     @property
     def counts(self) -> dict[str, int]:
@@ -100,29 +106,11 @@ def rack_uses(snapshot: Snapshot, config: Config) -> tuple[RackUse, ...]:
 
 
 def survey(snapshot: Snapshot, config: Config) -> Overview:
-    racks = rack_uses(snapshot, config)
-    bare = {rack.name for rack in racks if not rack.count("spare", "lent", "free")}
-    if snapshot.hidden:
-        bare.clear()  # a busy node may be a lent spare
-    unprotected = {
-        job.handle: why
+    costs, racks = FaultCosts(snapshot, config), rack_uses(snapshot, config)
+    by_job = {
+        job.handle: cost
         for job in snapshot.jobs.values()
         if job.state == "RUNNING" and config.manages(job.partitions)
-        if (why := _exposure(job, bare, snapshot, config))
+        if (cost := costs.of(job))
     }
-    return Overview(racks, unprotected)
-
-
-def _exposure(job: Job, bare: set[str], snapshot: Snapshot, config: Config) -> str:
-    racks = {rack.name for node in job.nodes if (rack := snapshot.rack_of.get(node))}
-    if not racks or is_borrower(job, config):
-        return ""
-    if job.has_standbys:
-        lineup = lineup_of(job, snapshot)
-        used_up = {snapshot.rack_of[n].name for n in lineup.working if not lineup.standby_for(n)}
-        return f"no standby is left in {', '.join(sorted(used_up))}" if used_up else ""
-    if obstacle := restart_obstacle(job, config):
-        return str(obstacle)
-    if closed := racks & snapshot.reservations.closed.keys():
-        return f"{', '.join(sorted(closed))} is closed"
-    return f"no spare is left in {', '.join(sorted(racks & bare))}" if racks & bare else ""
+    return Overview(racks, [rack.name for rack in racks if costs.has_a_spare(rack.name)], by_job)

@@ -17,7 +17,8 @@ from slurm_nvl.policy.defrag.proposal import agrees_to_move, propose
 from slurm_nvl.policy.spares.lending import is_borrower
 from slurm_nvl.policy.swaps.lineup import Lineup, lineup_of
 from slurm_nvl.policy.swaps.phases import RUNS_ON
-from slurm_nvl.views.overview import retiring_nodes, survey
+from slurm_nvl.views.fault_costs import FaultCosts
+from slurm_nvl.views.overview import retiring_nodes
 
 _REASONS = {
     "Dependency": "It waits for another job to end",
@@ -85,7 +86,7 @@ def _segment(job: Job, config: Config) -> str:
         said += f", so that its groups of {marks.group} GPUs stay on NVLink"
     if marks.full_rack:
         return f"{said}. It takes the spares too, and goes without their protection."
-    return f"{said}. A rack gives a job at most {shape.slice}, and keeps {shape.spares} spare."
+    return f"{said}. A rack gives a job at most {shape.slice}, and leaves {shape.spares} over."
 
 
 def _standbys(job: Job, snapshot: Snapshot) -> Iterator[str]:
@@ -125,6 +126,8 @@ def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Ite
         if fence.asked:
             cause = f"It is requeued because {reason_for(fence.asked, brief(fence.failed))}"
         yield f"{cause}, and {brief(fence.nodes)} are kept for its restart."
+    if job.marks.priority and not fence:
+        yield "A fault has left it with no room, so it is first in line."
     if job.at_requeue_limit:
         yield "Slurm holds it after too many failed launches, until an administrator releases it."
     elif job.waits_on_limit or not (fence or job.waits_for_nodes):
@@ -200,7 +203,8 @@ def _restarts(job: Job, snapshot: Snapshot, config: Config) -> Iterator[str]:
         return
     if config.daemon.observe_only or snapshot.reservations.pause is not None:
         yield "slurm-nvl is paused or only observing, so the job loses its racks if a node fails."
-    elif exposure := survey(snapshot, config).unprotected.get(job.handle):
-        yield f"If a node fails it does not restart in place, as {exposure}."
-    elif not job.has_standbys:
-        yield "If a node fails, it restarts in the same racks."
+    elif fault := FaultCosts(snapshot, config).of(job):
+        if fault.cause:
+            yield f"If a node fails it does not restart in place, as {fault.cause}: {fault.words}."
+        elif not job.has_standbys:
+            yield f"If a node fails, {fault.words}."

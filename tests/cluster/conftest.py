@@ -34,6 +34,8 @@ def boot(request, release, tmp_path):
     def booted(racks, **kind):
         spec = Spec(racks, release, poll_interval=1, **kind)
         with cluster_of(unpack(commit, tmp_path), spec) if commit else lab_of(spec) as lab:
+            if request.node.get_closest_marker("all_spares"):
+                lab.hold_all_spares()
             yield lab
             print(lab.logs())  # pytest shows this if the test has failed
 
@@ -59,7 +61,7 @@ def shared(labs_of_the_file, boot, release):
     yield lab
     print(lab.logs())
     lab.run("scancel", "--me")
-    wait("an empty queue", lambda: not lab.run("squeue", "-h") and len(lab.spares()) == 6)
+    wait("an empty queue", lambda: not lab.run("squeue", "-h") and not lab.spares())
     lab.run("find", "-mindepth", "1", "-delete")  # in the user's home
     labs[release] = lab
 

@@ -11,7 +11,7 @@ from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.guard import Guard
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.marks import Marks
-from slurm_nvl.model.snapshot import SPARES, SPARES_LEASE
+from slurm_nvl.model.snapshot import HEAVY, LAST_SPARES, SHORT, SPARES, SPARES_LEASE
 
 
 def nodes(listed):
@@ -58,7 +58,7 @@ def test_reading(site):
     assert (slurm.job("99"), slurm.find("99"), slurm.step_nodes(int(job.id), 7)) == (None, None, ())
     assert (slurm.setting("TopologyPlugin"), slurm.setting("Nonsense")) == ("topology/block", "")
     assert slurm.blockless_partitions() == set()
-    assert slurm.weights() == dict.fromkeys(seen.nodes, "1")
+    assert {node.weight for node in seen.nodes.values()} == {1}
     with refused():
         slurm.node("other")
     slurm.reconfigure()
@@ -228,6 +228,25 @@ def test_a_fence_that_expires_leaves_its_job_running(site):
     slurm.update_job(job, reservation=ours.name)
     site.wait("the fence to go", lambda: not slurm.reservations().fences)
     assert (slurm.job(job.id).state, slurm.job(job.id).reservation) == ("RUNNING", "")
+
+
+def test_last_spares_keep_long_jobs_out_and_weights_are_set(site):
+    slurm = site.slurm
+    slurm.create_spares(nodes("r01n18"), LAST_SPARES)
+    slurm.update_spares(nodes("r01n[01-02]"), LAST_SPARES)
+    assert slurm.reservations().last_spares == nodes("r01n[01-02]")
+    assert running(site, 16).nodes == nodes("r01n[03-18]")
+    short = site.submit(2)
+    site.wait("it to be passed over", lambda: slurm.job(short).reason != "None")
+    slurm.update_job(slurm.job(short), minutes=SHORT // 60)
+    assert job_in(site, short, "RUNNING").nodes == nodes("r01n[01-02]")
+    slurm.delete_spares(LAST_SPARES)
+    assert not slurm.reservations().spare_nodes
+
+    slurm.set_weight(nodes("r01n[04-05]"), HEAVY + 1)
+    heavy = [node for node in slurm.nodes().values() if node.weight != 1]
+    assert [(node.name, node.own_weight) for node in heavy] == [("r01n04", 1), ("r01n05", 1)]
+    slurm.set_weight(nodes("r01n[04-05]"), 1)
 
 
 def test_spares_serve_only_the_jobs_that_are_let_in(site):

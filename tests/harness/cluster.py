@@ -280,7 +280,21 @@ class Cluster:
         return {name: names(nodes) for name, nodes in found}
 
     def spares(self) -> set[str]:
-        return self.reservations().get("nvl-spares", set())
+        found = self.reservations()
+        return found.get("nvl-spares", set()) | found.get("nvl-last-spares", set())
+
+    def hold_all_spares(self) -> None:
+        self.configure("spares: {hold: all}")
+        wait("the spares", self.spares)
+
+    def weights(self, *options: str) -> set[int]:
+        return set(map(int, self.run("sinfo", "-hN", "-o", "%w", *options).split()))
+
+    def wait_for_a_pass(self) -> None:
+        """Wait for a pass of the daemon that begins after now."""
+        beat = ("stat", "--format=%.3Y", "/var/lib/slurm-nvl/heartbeat")
+        seen = {self.attempt(*beat, root=True).stdout}
+        wait("two passes", lambda: len(seen) > 2 or seen.add(self.attempt(*beat, root=True).stdout))
 
     def fences(self) -> dict[str, set[str]]:
         return {name: nodes for name, nodes in self.reservations().items() if "nvl-fence" in name}

@@ -78,7 +78,7 @@ def _install(code: Path, lab: Cluster) -> None:
         lab.lab.service(service, "start")
     ready = str(WATCHER_READY_FILE)
     wait("the watchers", lambda: lab.attempt("test", "-e", ready).returncode == 0)
-    wait("the spares", lab.spares)
+    wait("the daemon", lambda: lab.spares() or lab.read("/var/lib/slurm-nvl/history.json"))
     lab.stock = False
 
 

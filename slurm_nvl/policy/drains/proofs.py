@@ -54,22 +54,24 @@ def untested(snapshot: Snapshot, config: Config, history: History) -> frozenset[
 
 def plan_tests(
     snapshot: Snapshot, config: Config, history: History, spares: frozenset[str], plan: Plan
-) -> None:
+) -> frozenset[str]:
+    """Follow and start the tests of these spares. Return the nodes that they need reserved."""
     if not config.tests.command:
-        return
+        return frozenset()
     jobs = [job for job in snapshot.jobs.values() if is_test(job, config)]
     _drain_those_that_failed(snapshot, config, history, plan)
     for job in (job for job in jobs if job.queued):
         _follow_waiting(job, snapshot, plan)
     if stranger := _other_tester(snapshot, config):
         plan.alerts["tests.user"] = f"no node is tested: set tests.user to {stranger}"
-        return
+        return snapshot.reservations.closed_spares & spares
     under_way = [job for job in jobs if not job.ended or job.state == "COMPLETING"]
+    in_use = spares.intersection(node for test in under_way for node in test.required)
     idle = _testable(spares - _taken(jobs, under_way, snapshot.now), snapshot, history)
     due = [node for node in idle if node.name in snapshot.untested]
     if not (due or under_way or plan.incidents):  # one spare at a time, so that few are ever in use
         due = _spares_due(idle, snapshot, config, history)
-    _start_tests(due, idle, snapshot, config, plan)
+    return in_use | _start_tests(due, idle, snapshot, config, plan)
 
 
 def _other_tester(snapshot: Snapshot, config: Config) -> str | None:
@@ -93,21 +95,28 @@ def _taken(tests: list[Job], under_way: list[Job], now: float) -> set[str]:
 
 
 def _testable(spares: frozenset[str], snapshot: Snapshot, history: History) -> list[Node]:
-    names = sorted((spares & snapshot.reservations.spare_nodes) - history.flunked.keys())
+    closed = snapshot.reservations.closed_spares
+    names = sorted(spares - history.flunked.keys(), key=lambda name: (name not in closed, name))
     return [node for node in map(snapshot.nodes.__getitem__, names) if _is_idle(node)]
 
 
 def _start_tests(
     due: list[Node], idle: list[Node], snapshot: Snapshot, config: Config, plan: Plan
-) -> None:
-    """Start a test for each node that has yet to pass, or else for one spare."""
+) -> frozenset[str]:
+    """Start a test for each node that has yet to pass, or else for one spare. Return their nodes.
+
+    A test whose nodes are not reserved yet starts in the next pass.
+    """
+    needed = frozenset[str]()
     for node in due:
         if nodes := _with_its_mates(node, idle, snapshot, config):
-            idle = [other for other in idle if other.name not in nodes]
-            command, options = config.tests.command, _options(node, config)
-            plan.add(StartTest(node, nodes, command, options, code=ReasonCode.TEST_DUE))
+            idle, needed = [other for other in idle if other.name not in nodes], needed | nodes
+            if nodes <= snapshot.reservations.closed_spares:
+                command, options = config.tests.command, _options(node, config)
+                plan.add(StartTest(node, nodes, command, options, code=ReasonCode.TEST_DUE))
             if node.name not in snapshot.untested:
                 break
+    return needed
 
 
 def _is_idle(node: Node) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from slurm_nvl.model.actions import Action, Drain, DropFence, Plan, Requeue, SetFence
+from slurm_nvl.model.actions import Action, Assign, Drain, DropFence, Plan, Requeue, SetFence
 from slurm_nvl.model.causes import reason_for
 from slurm_nvl.model.fence import PREFIX, Fence, read_fence
 from slurm_nvl.model.history import History, UnsavedDrain, UnsavedFence
@@ -21,6 +21,9 @@ from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.policy.recovery.successors import released_by
 
 _SAVED_WITHIN = 10  # seconds
+# Seconds for which a job whose start was lost waits. Slurm ends the forgotten run once its nodes
+# have registered, and a new run that is launched there meanwhile can be killed along with it.
+_ORPHAN_ENDS_WITHIN = 30
 
 
 def record(done: Action, plan: Plan, snapshot: Snapshot, history: History) -> bool:
@@ -29,6 +32,9 @@ def record(done: Action, plan: Plan, snapshot: Snapshot, history: History) -> bo
         now = int(snapshot.now)
         history.unsaved_drains[done.node.name] = UnsavedDrain(now, done.reason, seen=now)
         return False  # the pass's own save will do, as the node too reports a fault that was lost
+    if isinstance(done, Assign) and done.start_at and done.reservation.startswith(PREFIX):
+        history.unsaved_starts[done.job.id] = done.marks.admitted
+        return False
     if isinstance(done, DropFence):
         return history.unsaved.pop(done.fence.job, None) is not None
     if isinstance(done, Requeue) and (unsaved := history.unsaved.get(done.job.id)):
@@ -54,6 +60,7 @@ def take_lost_steps(
     snapshot: Snapshot, config: Config, history: History, controller_start: Callable[[], int]
 ) -> list[Action]:
     """Return the steps that a controller's crash has lost, once each."""
+    _note_lost_starts(snapshot, history)
     steps: list[Action] = []
     for job_id, unsaved in list(history.unsaved.items()):
         job, nodes = snapshot.jobs.get(job_id), frozenset(expand(unsaved.nodes))
@@ -72,6 +79,19 @@ def take_lost_steps(
     steps = _lost_drains(snapshot, config, history, steps, controller_start) + steps
     # The parts of a heterogeneous job are requeued together, so all of their fences come first.
     return sorted(steps, key=lambda step: isinstance(step, Requeue))
+
+
+def _note_lost_starts(snapshot: Snapshot, history: History) -> None:
+    """Keep in `History.lost_starts` the jobs of which a run that Slurm has forgotten may be alive."""
+    now = int(snapshot.now)
+    for job_id, at in list(history.unsaved_starts.items()):
+        job = snapshot.jobs.get(job_id)
+        if lost := job is not None and job.marks.admitted < at:
+            history.lost_starts[job_id] = now
+        if lost or now >= at + _SAVED_WITHIN:
+            del history.unsaved_starts[job_id]
+    recent = history.lost_starts.items()
+    history.lost_starts = {job: at for job, at in recent if now < at + _ORPHAN_ENDS_WITHIN}
 
 
 def _lost_drains(

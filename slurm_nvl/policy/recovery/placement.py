@@ -54,9 +54,12 @@ class Pool:
         return frozenset(node for node in nodes if self._unclaimed(node, job, origin))
 
     def place(
-        self, job: Job, origin: frozenset[str], held: frozenset[str]
+        self, job: Job, origin: frozenset[str], fenced: frozenset[str], free_by: float = 0
     ) -> frozenset[str] | None:
-        """Choose a full set of nodes: in the same racks if possible, else moving whole segments."""
+        """Choose a full set of nodes: in the same racks if possible, else moving whole segments.
+
+        With `free_by`, nodes count whose jobs reach their time limits by then.
+        """
         racks = Counter(self._snapshot.rack_of[node] for node in sorted(origin))
         origin = kept_to_the_end(job, origin)
         usable, chosen = self._eligibility(job, origin).usable, set[str]()
@@ -66,9 +69,9 @@ class Pool:
             nodes = [
                 node
                 for node in usable(rack.nodes)
-                if node not in chosen and self._unclaimed(node, job, origin)
+                if node not in chosen and self._unclaimed(node, job, origin, free_by)
             ]
-            return sorted(nodes, key=lambda node: self._cost(node, job, origin, held))
+            return sorted(nodes, key=lambda node: self._cost(node, job, origin, fenced))
 
         for rack, count in racks.items():
             segment = job.marks.segment
@@ -80,12 +83,12 @@ class Pool:
         for size in sorted(homeless, reverse=True):
             # Another rack's spares are there for its own jobs.
             takes_spares = job.marks.full_rack or job.marks.standby
-            spared = frozenset() if takes_spares else self._spares - held
+            spared = frozenset() if takes_spares else self._spares - fenced
             rooms = [[n for n in offer(rack) if n not in spared] for rack in self._snapshot.racks]
             rooms = [room for room in rooms if len(room) >= size]
             if not rooms:
                 return None
-            best = min(rooms, key=lambda room: self._room_cost(room, size, job, held))
+            best = min(rooms, key=lambda room: self._room_cost(room, size, job, fenced))
             chosen.update(best[:size])
         if job.marks.topo:  # any other job in one of its racks would keep it from starting
             for rack in {self._snapshot.rack_of[node] for node in chosen}:
@@ -99,12 +102,17 @@ class Pool:
         needed_for = max(job.time_limit, self._config.recovery.fence_lease)
         return Eligibility(job, self._snapshot, needed_for, self._failed, own=origin)
 
-    def _unclaimed(self, name: str, job: Job, origin: frozenset[str]) -> bool:
-        """Whether no other recovery has the node, and each job there borrows or shared it."""
+    def _unclaimed(self, name: str, job: Job, origin: frozenset[str], free_by: float = 0) -> bool:
+        """Whether no other recovery has the node, and each job there shared it, or will leave."""
         if self._claims.get(name, job.id) != job.id:
             return False
         shared = name in origin and (job.on_nodes or "mixed" in self._snapshot.nodes[name].states)
-        return shared or all(is_borrower(other, self._config) for other in self._others(name, job))
+        return shared or self._free_at(name, job) <= free_by
+
+    def _free_at(self, node: str, job: Job) -> float:
+        """Return when the other jobs that cannot be evicted leave the node, or 0 if it has none."""
+        others = self._others(node, job)
+        return max((each.due for each in others if not is_borrower(each, self._config)), default=0)
 
     def _cost(
         self, node: str, job: Job, origin: frozenset[str], fenced: frozenset[str]
@@ -114,6 +122,7 @@ class Pool:
             node not in origin,
             self._snapshot.nodes[node].asleep,
             node in self._partly_reserved,
+            node not in origin and self._free_at(node, job),
             bool(self._others(node, job)),
             self._snapshot.nodes[node].completing and node not in origin,
             node not in fenced,

@@ -14,7 +14,7 @@ from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.incident import Eviction, Incident, Phase, incident_id
 from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
-from slurm_nvl.model.snapshot import QUEUED, Job, Snapshot
+from slurm_nvl.model.snapshot import QUEUED, SHORT, Job, Snapshot
 from slurm_nvl.policy.job_end import Exit, JobEnd, Move, Stage, Verdict, decide
 from slurm_nvl.policy.loops import is_counted
 from slurm_nvl.policy.recovery import refusals
@@ -142,15 +142,17 @@ class _Recovery:
             needs_a_relaunch(job, snapshot, config) for job in jobs
         )
         self.is_due = bool(self.blamed or self.asked or self.relaunched)
+        self.start_was_lost = self.lead.id in history.lost_starts
         self.refused = refusals.of_this_run(self.lead, history, config)
 
         fences, settings = self.fences.values(), config.recovery
         self.since = min((fence.since for fence in fences), default=self.now)
         opened = (fence.opened or fence.since for fence in fences)
         self.opened = min(opened, default=self.refused.since or self.now)
-        # The clock for giving up must not run out before the job has been requeued.
+        # The clock for giving up stands until the job is requeued, and no guest is in its fence.
         late = self.now - self.since > settings.give_up_after / 2
-        if late and self.is_due and self.state in _NOT_YET_REQUEUED:
+        self.guests_leave_by = self.opened + settings.fault_grace + SHORT
+        if late and self.is_due and (self.state in _NOT_YET_REQUEUED or self._awaits_a_guest()):
             self.since = self.now
         self.grace_ends = self.since + settings.fault_grace
         self.gives_up_at = self.since + settings.give_up_after
@@ -181,6 +183,13 @@ class _Recovery:
         if reason := self._asks_too_much():
             return self._closing(reason, skip_delay=True)
         return self._restarting()
+
+    def _awaits_a_guest(self) -> bool:
+        """Whether its fence has a replacement on which another job is soon to end."""
+        new = (node for fence in self.fences.values() for node in fence.nodes - fence.origin)
+        guests = [job for node in new for job in self.snapshot.occupants.get(node, ())]
+        is_short = (job not in self.jobs and job.due <= self.guests_leave_by for job in guests)
+        return self.now < self.guests_leave_by and any(is_short)
 
     def _request(self) -> tuple[Cause | None, frozenset[str]]:
         """Return the cause of the request that this is for, if any, and the node that it names."""
@@ -296,7 +305,7 @@ class _Recovery:
         return self.refused.deadline or self.gives_up_at
 
     def _place(self) -> tuple[tuple[Fence, ...], bool]:
-        """Claim nodes from the pool. Return the fences, and whether they have too few nodes."""
+        """Claim nodes from the pool. Return the fences, and whether too few of theirs are free."""
         if self._gets_no_fence():
             return (), False
         fences, short = [], False
@@ -306,8 +315,12 @@ class _Recovery:
                 continue  # a component that ran outside the racks
             limit = restart_limit(job, self._fence(job, origin), self.snapshot)
             as_restarted = replace(job, time_limit=limit)
-            placed = self._nodes_for(as_restarted, origin, old.nodes if old else frozenset())
+            fenced = old.nodes if old else frozenset()
+            placed = self._nodes_for(as_restarted, origin, fenced)
             short = short or placed is None
+            if placed is None and not self.asked:
+                patient = replace(as_restarted, excluded=job.excluded | self.blamed)
+                placed = self.pool.place(patient, origin, fenced, self.guests_leave_by)
             nodes = placed or self.pool.survivors(as_restarted, origin)
             self.pool.claim(job.id, nodes)
             if nodes:
@@ -372,7 +385,8 @@ class _Recovery:
         )
 
     def _old_run_may_work(self) -> bool:
-        return any(old_run_may_work(fence, self.snapshot) for fence in self.fences.values())
+        cut_off = (old_run_may_work(fence, self.snapshot) for fence in self.fences.values())
+        return self.start_was_lost or any(cut_off)
 
     def _origin(self, job: Job) -> frozenset[str]:
         """The nodes of the run that this recovery is about."""

@@ -1,1 +1,1 @@
-"""Reserving spare nodes in each rack, and lending the idle ones."""
+"""Holding spare nodes, lending them, and steering small jobs to the nodes that slices leave."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 from slurm_nvl.model.actions import Assign, Plan
 from slurm_nvl.model.reasons import ReasonCode
@@ -31,16 +32,26 @@ def is_borrower(job: Job, config: Config) -> bool:
     if is_test(job, config):
         return True
     lending = config.lending
-    return (job.marks.borrow or job.named_by(lending.partitions, lending.qos)) and job.requeueable
+    small = lending.small_jobs and config.is_small(job.size, job.partitions)
+    named = small or job.named_by(lending.partitions, lending.qos)
+    return (job.marks.borrow or named) and job.requeueable
 
 
-def plan_lending(snapshot: Snapshot, config: Config, spares: frozenset[str], plan: Plan) -> None:
-    """Offer idle spares to waiting borrowers, and end the offers that are used or stale."""
-    idle = _idle_spares(snapshot, config, spares)
+class Offers(NamedTuple):
+    nodes: frozenset[str]  # those that the new offers, and the ones that stand, are for
+    new: list[Assign]  # to be made once the nodes are in the reservation
+
+
+def plan_lending(snapshot: Snapshot, config: Config, spares: frozenset[str], plan: Plan) -> Offers:
+    """End the offers that are used or stale, and return those for the borrowers that wait."""
+    lendable = _idle_spares(snapshot, config, spares)
+    idle, new = set(lendable), []
     for job in _candidates(snapshot, config, len(idle), plan):
         if not (idle or job.reservation):
             break
-        _follow_offer(job, idle, snapshot, config, plan)
+        if offer := _follow_offer(job, idle, snapshot, config, plan):
+            new.append(offer)
+    return Offers(frozenset(lendable - idle), new)
 
 
 def _idle_spares(snapshot: Snapshot, config: Config, spares: frozenset[str]) -> set[str]:
@@ -74,8 +85,10 @@ def _candidates(snapshot: Snapshot, config: Config, idle: int, plan: Plan) -> li
     return sorted(jobs, key=lambda job: (not job.reservation, job.rank))
 
 
-def _follow_offer(job: Job, idle: set[str], snapshot: Snapshot, config: Config, plan: Plan) -> None:
-    """Make, keep or end the job's offer. The nodes that it may use are taken out of `idle`."""
+def _follow_offer(
+    job: Job, idle: set[str], snapshot: Snapshot, config: Config, plan: Plan
+) -> Assign | None:
+    """Keep or end the job's offer, or return a new one. Its nodes are taken out of `idle`."""
     now, has_offer = snapshot.now, bool(job.reservation)
     age = now - job.marks.admitted
     timely = age < _OFFER_SECONDS if has_offer else age > _RETRY_SECONDS
@@ -87,12 +100,13 @@ def _follow_offer(job: Job, idle: set[str], snapshot: Snapshot, config: Config, 
     idle.difference_update(nodes)
     if nodes and not has_offer:
         marks = replace(job.marks, admitted=int(now))
-        plan.add(Assign(job, SPARES, marks, code=ReasonCode.SPARES_OFFERED))
-    elif has_offer and not nodes and (not job.ended or job.state == "SPECIAL_EXIT"):
+        return Assign(job, SPARES, marks, code=ReasonCode.SPARES_OFFERED)
+    if has_offer and not nodes and (not job.ended or job.state == "SPECIAL_EXIT"):
         # A job that let its offer lapse keeps the offer's time, which delays its next one.
         lapsed = job.state == "PENDING" and not timely
         marks = job.marks if lapsed else replace(job.marks, admitted=0)
         plan.add(Assign(job, "", marks, code=ReasonCode.OFFER_OVER))
+    return None
 
 
 def _fit(job: Job, idle: set[str], snapshot: Snapshot) -> list[str]:

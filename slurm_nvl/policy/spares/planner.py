@@ -1,190 +1,132 @@
-"""Which nodes each rack keeps as spares."""
+"""Which of the left-over nodes are held as spares, and in which of the two reservations.
+
+A rack's last spare stays open to short jobs. It is closed to them while a test or a borrower is to
+start on it, as no job can be put in a floating reservation.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
-from slurm_nvl.model.actions import Action, Plan, SetSpares
+from slurm_nvl.model.actions import Action, Plan, Resume, SetSpares
 from slurm_nvl.model.fence import Fence
+from slurm_nvl.model.history import History
 from slurm_nvl.model.racks import Rack
 from slurm_nvl.model.reasons import ReasonCode
-from slurm_nvl.model.reports import is_suspect
 from slurm_nvl.model.settings import Config, Shape
-from slurm_nvl.model.snapshot import SPARES_LEASE, Job, Node, Snapshot
-from slurm_nvl.policy.eligibility import Eligibility
-from slurm_nvl.policy.spares.lending import is_borrower
+from slurm_nvl.model.snapshot import LAST_SPARES, SPARES, SPARES_LEASE, Job, Snapshot
+from slurm_nvl.policy.drains.proofs import plan_tests
+from slurm_nvl.policy.restart import restart_obstacle
+from slurm_nvl.policy.spares.large_jobs import is_large, large_jobs_in
+from slurm_nvl.policy.spares.leftovers import Leftovers
+from slurm_nvl.policy.spares.lending import is_borrower, plan_lending
 
 
-def choose_spares(
+def plan_spares(
     snapshot: Snapshot,
     config: Config,
+    history: History,
+    plan: Plan,
+    *,
     failed: set[str],
     fences: Collection[Fence],
-    returning: Collection[str] = (),
-    on_probation: Collection[str] = (),
-    racks: Collection[Rack] | None = None,
-) -> frozenset[str]:
-    """Choose the spares, doubtful nodes first. Those about to be resumed count as healthy.
+    resumes: Collection[Resume],
+    racks: Collection[Rack] | None,
+) -> None:
+    """Hold, lend and test the spares, and then take the `resumes`, whose nodes they may include.
 
     With `racks`, every other rack keeps the spares that it has.
     """
-    chosen_for = snapshot.racks if racks is None else racks
-    nodes = [snapshot.nodes[name] for rack in chosen_for for name in rack.nodes]
-    suspects = (node.name for node in nodes if node.comment and is_suspect(node.comment))
-    doubtful = {*returning, *on_probation, *suspects}
-    chosen = _Chooser(snapshot, config, failed, fences, returning, doubtful).choose(chosen_for)
-    if racks is None:
-        return chosen
-    return snapshot.reservations.spare_nodes.difference(node.name for node in nodes) | chosen
-
-
-def plan_spares(snapshot: Snapshot, spares: frozenset[str], plan: Plan, *then: Action) -> None:
-    current, now = snapshot.reservations.spares, snapshot.now
-    renewal = current.end - SPARES_LEASE / 2 if current else math.inf
-    if spares != snapshot.reservations.spare_nodes or now >= renewal:
-        plan.add(SetSpares(spares, new=current is None, code=ReasonCode.SPARES_DUE), *then)
-    else:
-        plan.add(*then)
-    plan.run_again_at(renewal, now)
+    returning = {resume.node.name for resume in resumes}
+    # A node that is to be tested is reserved with the spares, and is not one of them.
+    unfit = snapshot.untested | returning if config.tests.command else snapshot.untested
+    leftovers = Leftovers(snapshot, config, failed, fences, returning - unfit, history.returned)
+    by_rack = leftovers.choose(snapshot.racks if racks is None else racks)
+    left_over = frozenset(node for nodes in by_rack.values() for node in nodes)
+    held = left_over if config.spares.hold == "all" else frozenset[str]()
+    if config.spares.hold == "needed":
+        held = _needed(by_rack, leftovers, fences)
+    if racks is not None:
+        held |= snapshot.reservations.spare_nodes.difference(*(rack.nodes for rack in racks))
+    seen = replace(snapshot, untested=unfit) if unfit else snapshot
+    offers = plan_lending(seen, config, held - returning, plan)
+    tested = plan_tests(snapshot, config, history, (unfit | left_over) - offers.nodes, plan)
+    last = held if config.spares.hold != "all" and config.lending.enabled else frozenset()
+    closed = unfit | tested | offers.nodes | (held - last)
+    plan.add(*_reserve(closed, last, snapshot, plan), *resumes)
+    for offer in offers.new:
+        plan.add(offer)
     for other in snapshot.reservations.foreign.values():
-        plan.run_again_at(other.start, now)
-        plan.run_again_at(other.end, now)
+        plan.run_again_at(other.start, snapshot.now)
+        plan.run_again_at(other.end, snapshot.now)
 
 
-class _Chooser:
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        config: Config,
-        failed: set[str],
-        fences: Collection[Fence],
-        returning: Collection[str],
-        doubtful: set[str],
-    ) -> None:
-        self.returning, self.doubtful = returning, doubtful
-        self.snapshot, self.config, self.failed = snapshot, config, failed
-        self.spares = snapshot.reservations.spare_nodes
-        self.fenced = {node for fence in fences for node in fence.nodes}
-        exclusive = (f for f in fences if (job := snapshot.jobs.get(f.job)) and job.marks.topo)
-        self.fenced_exclusively = {node for fence in exclusive for node in fence.nodes}
-        self.partly_reserved = snapshot.reservations.partly_reserved
-        self.involved = {node for fence in fences for node in fence.involved}
-        self.reserved = snapshot.reservations.site_nodes(snapshot.now, snapshot.now)
+def _needed(
+    by_rack: Mapping[Rack, list[str]], leftovers: Leftovers, fences: Collection[Fence]
+) -> frozenset[str]:
+    """Return the left-over nodes that protect a large job, or are to be kept out of one."""
+    snapshot, config = leftovers.snapshot, leftovers.config
+    waiting = (job for job in snapshot.jobs.values() if job.waits_for_nodes)
+    one_waits = any(is_large(job, config) and _is_protected(job, config) for job in waiting)
+    needed: list[str] = []
+    for rack, nodes in by_rack.items():
+        if not nodes:
+            continue
+        shape = leftovers.shape_of(nodes)
+        if large := large_jobs_in(rack, snapshot, config, fences):
+            needed += _beside(large, rack, nodes, shape, snapshot, config)
+            continue
+        kept = [node for node in nodes if _is_a_lemon(node, leftovers)]
+        if one_waits and not config.lending.small_jobs:
+            kept = kept or nodes[:1]
+        free = sum(node not in snapshot.occupants for node in leftovers.healthy(rack))
+        # A large job would start here before the next pass. None is held at its expense.
+        needed += kept[: max(0, free - shape.slice)]
+        if leftovers.is_unsettled(rack) and not kept:
+            needed += snapshot.reservations.spare_nodes.intersection(nodes)
+    return frozenset(needed)
 
-    def choose(self, racks: Collection[Rack]) -> frozenset[str]:
-        opened = [*self._opened_for_full_rack_job(), *self._exclusive_racks()] if racks else []
-        return frozenset(n for rack in racks if rack not in opened for n in self._spares_of(rack))
 
-    def _exclusive_racks(self) -> set[Rack]:
-        """An --exclusive=topo job's racks, whose free nodes are its spares with no reservation."""
-        nodes = {n for n, jobs in self.snapshot.occupants.items() if jobs[0].marks.topo}
-        nodes |= self.fenced_exclusively
-        return {rack for node in nodes if (rack := self.snapshot.rack_of.get(node))}
-
-    def _healthy(self, rack: Rack) -> list[str]:
-        return [
-            node.name
-            for node in map(self.snapshot.nodes.__getitem__, rack.nodes)
-            if node.name in self.returning or (self._fit(node) and node.name not in self.failed)
-            if self.config.manages(node.partitions) and node.name not in self.snapshot.untested
-        ]
-
-    def _fit(self, node: Node) -> bool:
-        """Whether the node can be a spare. One just resumed is silent until it next answers."""
-        if node.healthy:
-            return True
-        return node.in_service and node.name in self.spares and node.name in self.doubtful
-
-    def _shape(self, nodes: list[str]) -> Shape:
-        partitions = self.snapshot.partitions_of(nodes)
-        return max(self.config.shapes_of(partitions), key=lambda shape: (shape.spares, shape.nodes))
-
-    def _spares_of(self, rack: Rack) -> list[str]:
-        healthy = self._healthy(rack)
-        if not healthy:
-            return []
-        shape = self._shape(healthy)
-        public = [node for node in healthy if node not in self.reserved]
-        # Where the site's reservations leave room for a slice, the spares must leave it too.
-        basis = public if len(public) >= shape.slice else healthy
-        count = max(0, min(shape.spares, len(basis) - shape.slice))
-        candidates = [node for node in reversed(public) if node not in self.fenced]
-        if self._unsettled(rack):
-            count = max(count, min(shape.spares, len(self.spares.intersection(candidates))))
-        return sorted(candidates, key=self._cost)[:count]
-
-    def _unsettled(self, rack: Rack) -> bool:
-        """Whether a job in the rack may be about to need a spare, so that none is given up yet."""
-        for name in rack.nodes:
-            node = self.snapshot.nodes[name]
-            ailing = name in self.failed or node.silent or node.retiring
-            ending = node.completing and node.in_service
-            if name in self.involved or ending or (ailing and name in self.snapshot.occupants):
-                return True
-        return False
-
-    def _cost(self, node: str) -> tuple[float, ...]:
-        """Rank a node as a spare: the soonest free, then doubtful, risky, and present spares."""
-        jobs = self.snapshot.occupants.get(node, ())
-        busy = not all(is_borrower(job, self.config) for job in jobs)
-        trusted = node not in self.returning, node not in self.doubtful
-        completing, asleep = self.snapshot.nodes[node].completing, self.snapshot.nodes[node].asleep
-        due = max(job.due for job in jobs) if busy else 0
-        shared = node in self.partly_reserved
-        risk, is_spare = self.snapshot.risks.get(node, 0), node in self.spares
-        return busy, due, asleep, shared, *trusted, -risk, not is_spare, bool(jobs), completing
-
-    def _needs_spares(self, job: Job) -> bool:
-        if job.marks.standby:
-            shapes = self.config.shapes_of(job.partitions)
-            return any(self._share_of_a_rack(job) > shape.slice for shape in shapes)
-        return job.marks.full_rack and self.config.submit.allow_full_rack
-
-    def _share_of_a_rack(self, job: Job) -> int:
-        """Return the nodes it takes of a rack. With standbys, its working ones must fit a slice."""
-        segment, standby = job.marks.segment, job.marks.standby
-        if not 0 < standby < segment:
-            return segment or min(job.size, self.config.rack.nodes) or 1
-        fitting = (
-            min(shape.nodes // segment, shape.slice // (segment - standby), job.size // segment)
-            for shape in self.config.shapes_of(job.partitions)
-        )
-        return segment * (min(fitting, default=1) or 1)
-
-    def _opened_for_full_rack_job(self) -> list[Rack]:
-        """Return the racks that keep no spares for now, so that a job can have all of their nodes.
-
-        Idle racks open for any such job. Busy ones open only for the job at the head of the queue.
-        """
-        waiting = [job for job in self.snapshot.jobs.values() if job.waits_for_nodes]
-        wanting = [
-            job
-            for job in waiting
-            if job.marks.topo or (job.marks.segment and self._needs_spares(job))
-            if job.id not in self.snapshot.reservations.moves
-        ]
-        occupants = self.snapshot.occupants
-        for job in sorted(wanting, key=lambda job: job.rank):
-            permitted = Eligibility(job, self.snapshot, needed_for=0).permitted
-            segment = self._share_of_a_rack(job)
-            lacking: dict[Rack, int] = {}
-            for rack in self.snapshot.racks:
-                usable = [
-                    node for node in permitted(self._healthy(rack)) if node not in self.fenced
-                ]
-                if len(usable) < segment:
-                    continue
-                if not job.marks.topo:
-                    idle = sum(node not in occupants for node in usable)
-                    lacking[rack] = max(0, segment - idle)
-                elif self.reserved.isdisjoint(rack.nodes):
-                    # Slurm keeps it out of any rack that has a job or a reserved node.
-                    lacking[rack] = sum(node in occupants for node in rack.nodes)
-            count = math.ceil(job.size / segment)
-            racks = sorted(lacking, key=lacking.__getitem__)[:count]
-            rivals = (other for other in waiting if set(other.partitions) & set(job.partitions))
-            first = all(job.rank <= other.rank for other in rivals)
-            if len(racks) == count and (first or not any(map(lacking.get, racks))):
-                return racks
+def _beside(
+    large: list[Job], rack: Rack, nodes: list[str], shape: Shape, snapshot: Snapshot, config: Config
+) -> list[str]:
+    """Return the one spare of a rack with these large jobs, or none if it would protect nothing."""
+    taken = {node for job in large for node in job.nodes}.intersection(rack.nodes)
+    only_guests_yield = config.lending.small_jobs and len(taken) >= shape.slice
+    if only_guests_yield or not any(_is_protected(job, config) for job in large):
         return []
+    nodes = [node for node in nodes if node not in taken]
+    # A borrower's node is as good as an idle one, which others can then have.
+    guests = {node: snapshot.occupants.get(node) for node in nodes}
+    lent = [n for n, jobs in guests.items() if jobs and all(is_borrower(j, config) for j in jobs)]
+    return (lent or nodes)[:1]
+
+
+def _is_protected(job: Job, config: Config) -> bool:
+    """Whether a recovery would give the job a spare. One with standbys has brought its own."""
+    return not (job.marks.standby or is_borrower(job, config) or restart_obstacle(job, config))
+
+
+def _is_a_lemon(node: str, leftovers: Leftovers) -> bool:
+    risk = leftovers.snapshot.risks.get(node, 0)
+    return leftovers.is_doubtful(node) or risk >= leftovers.config.lemons.threshold
+
+
+def _reserve(
+    closed: frozenset[str], last: frozenset[str], snapshot: Snapshot, plan: Plan
+) -> list[Action]:
+    """Return the steps that give the two reservations these nodes."""
+    reserved, steps = snapshot.reservations, list[Action]()
+    if last != reserved.last_spares:
+        new = not reserved.last_spares
+        steps.append(SetSpares(last, new, LAST_SPARES, code=ReasonCode.SPARES_DUE))
+    ending = (job for job in snapshot.jobs.values() if job.state == "COMPLETING")
+    if not closed and any(job.reservation == SPARES for job in ending):
+        return steps  # Slurm would neither delete the reservation, nor let the job out of it
+    renewal = reserved.spares.end - SPARES_LEASE / 2 if reserved.spares else math.inf
+    plan.run_again_at(renewal, snapshot.now)
+    if closed != reserved.closed_spares or snapshot.now >= renewal:
+        steps.append(SetSpares(closed, new=reserved.spares is None, code=ReasonCode.SPARES_DUE))
+    return steps

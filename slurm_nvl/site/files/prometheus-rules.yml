@@ -25,8 +25,8 @@ groups:
           summary: A job has waited two minutes for its restart. See 'slurm-nvl status'.
       - alert: NvlRackOutOfSpares
         expr: >-
-          sum without (use) (nvl_nodes{use=~"spare|lent"}) == 0
-          and sum without (use) (nvl_nodes{use="drained"}) > 0
+          nvl_rack_has_spare == 0
+          and sum without (use) (nvl_nodes{use="drained"}) > 1
           unless on () nvl_observe_only == 1
         for: 30m
         labels: {severity: warning}

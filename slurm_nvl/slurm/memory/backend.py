@@ -13,7 +13,9 @@ from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.racks import Rack, Topology, cut_to
 from slurm_nvl.model.snapshot import (
     BARRED_USER,
+    LAST_SPARES,
     PAUSE,
+    SHORT,
     SPARES,
     SPARES_LEASE,
     Job,
@@ -89,9 +91,6 @@ class MemoryBackend:
     def setting(self, name: str) -> str:
         return self.settings().get(name, "")
 
-    def weights(self) -> dict[str, str]:
-        return dict.fromkeys(self.cluster.nodes, "1")
-
     def step_nodes(self, job_id: int, step: int) -> tuple[str, ...]:
         """Return a step's nodes. Here a running job has one step, over all of its nodes."""
         job = self.job(str(job_id))
@@ -122,6 +121,11 @@ class MemoryBackend:
     def set_node_comment(self, name: str, comment: str) -> None:
         self._require_nodes([name])
         self.cluster.change_node(name, comment=comment)
+
+    def set_weight(self, nodes: Collection[str], weight: int) -> None:
+        self._require_nodes(nodes)
+        for name in nodes:
+            self.cluster.change_node(name, weight=weight)
 
     # Changing jobs
 
@@ -243,17 +247,17 @@ class MemoryBackend:
     def delete_guard(self) -> None:
         self._delete(GUARD)
 
-    def create_spares(self, nodes: Collection[str]) -> None:
+    def create_spares(self, nodes: Collection[str], name: str = SPARES) -> None:
         now, users = int(self.cluster.now), f"-{BARRED_USER}"
-        end = now + SPARES_LEASE
-        self._create(SPARES, StoredReservation(frozenset(nodes), now, end, users, overlap=True))
+        new = StoredReservation(frozenset(nodes), now, now + SPARES_LEASE, users, overlap=True)
+        self._create(name, replace(new, floats_by=SHORT if name == LAST_SPARES else 0))
 
-    def update_spares(self, nodes: Collection[str]) -> None:
+    def update_spares(self, nodes: Collection[str], name: str = SPARES) -> None:
         end = int(self.cluster.now) + SPARES_LEASE
-        self._store(SPARES, replace(self._reservation(SPARES), nodes=frozenset(nodes), end=end))
+        self._store(name, replace(self._reservation(name), nodes=frozenset(nodes), end=end))
 
-    def delete_spares(self) -> None:
-        self._delete(SPARES)
+    def delete_spares(self, name: str = SPARES) -> None:
+        self._delete(name)
 
     def create_closure(self, closure: Closure) -> None:
         now, comment = int(self.cluster.now), closure.comment

@@ -34,8 +34,11 @@ class StoredReservation:
     overlap: bool = False  # it may share nodes with others
     maintenance: bool = False
     comment: str = ""
+    floats_by: int = 0  # seconds by which its start is always ahead. No job can be put in it then
 
     def admits(self, user: str) -> bool:
+        if self.floats_by:
+            return False
         return user != self.user[1:] if self.user.startswith("-") else user == self.user
 
 
@@ -229,6 +232,7 @@ class MemoryCluster:
         usable = {name for name in free if job.suits(self.nodes[name])}
         usable &= job.required or usable
         active = [each for each in self.reservations.values() if each.start <= self.now]
+        active = [each for each in active if job.time_limit > each.floats_by]
         unreserved = usable.difference(*(each.nodes for each in active))
         own = self.reservations.get(job.reservation)
         if own is None:

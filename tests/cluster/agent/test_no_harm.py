@@ -53,6 +53,7 @@ def test_a_preempted_jobs_nodes_are_not_fenced(small_site):
 
 
 @pytest.mark.parametrize("asked_by", ["job", pytest.param("partition", marks=pytest.mark.thorough)])
+@pytest.mark.all_spares
 def test_a_job_that_shares_no_rack_runs_and_restarts_in_place(site, asked_by):
     options = ["--exclusive=topo"]
     if asked_by == "partition":
@@ -68,6 +69,7 @@ def test_a_job_that_shares_no_rack_runs_and_restarts_in_place(site, asked_by):
     wait("its rack's spare", lambda: len(site.spares()) == 5)
 
 
+@pytest.mark.all_spares
 def test_a_reservation_of_a_few_cores_takes_neither_spares_nor_fence(small_site):
     site, cores = small_site, "create ReservationName=cores StartTime=now Duration=1-0 Users=root"
     site.lab.service("daemon", "stop")

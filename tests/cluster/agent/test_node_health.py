@@ -4,6 +4,8 @@ import json
 import shlex
 import subprocess
 
+import pytest
+
 from harness.cluster import by_rack, names, wait
 from harness.story import Story
 
@@ -138,6 +140,7 @@ def test_nodes_that_drain_themselves_keep_to_the_caps(small):
     assert said.count(b"not draining: incident in rack r01") == 8 - len(small.drained())
 
 
+@pytest.mark.all_spares
 def test_a_hung_probe_a_return_and_a_flapping_node(small):
     small.configure(
         "health: {interval: 0, probe_timeout: 5}\n"

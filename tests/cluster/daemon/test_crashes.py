@@ -17,6 +17,7 @@ def report_fault(cluster, node):
     wait("the report", lambda: cluster.reported(node))
 
 
+@pytest.mark.all_spares
 def test_kill_at_every_journalled_step(small):
     """For a job that dies first. tests/unit/daemon has the other orders, in memory."""
     without_daemon(small, "recovery: {max_restarts: 100, fault_grace: 60}")
@@ -66,6 +67,7 @@ def test_kill_around_an_eviction(cluster):
 
 
 @pytest.mark.parametrize("state", ["RUNNING", pytest.param("PENDING", marks=pytest.mark.thorough)])
+@pytest.mark.all_spares
 def test_fence_of_a_daemon_that_never_returns_expires_harmlessly(cluster, state):
     without_daemon(cluster, "recovery: {fence_lease: 8}")
     story = Story(cluster, "--time=60")
@@ -197,7 +199,6 @@ def test_a_job_whose_fence_slurm_refuses_is_requeued_without_one(small):
 def test_drains_that_a_controller_died_with_are_made_again(small_site):
     lab, victims = small_site, {"r01n03", "r01n04"}
     state = "/var/spool/slurmctld/node_state"
-    wait("the spares", lab.spares)
     lab.lab.service("slurmctld", "restart")  # which saves its state
     lab.run("cp", "-p", state, "/tmp/node_state", root=True)
     wait("the controller", lambda: "is UP" in lab.attempt("scontrol", "ping").stdout)

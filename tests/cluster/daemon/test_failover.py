@@ -83,6 +83,7 @@ def test_the_primary_and_its_daemon_are_killed_in_a_recovery(pair, saved):
     """Slurm saves its state every five seconds, so the backup may know nothing of the fault."""
     lab, said = pair, lambda: pair.read("/var/log/slurm/backup-daemon.out")
     let_jobs_end = lab.stall_epilogs()
+    lab.hold_all_spares()
     # The lease then runs out by the time that the backup takes over, as with the defaults of both.
     lab.configure("daemon: {command_timeout: 4}")
     lab.configure("guardrails: {drains_per_hour: 2, percent_drained: 50}")

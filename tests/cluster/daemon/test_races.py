@@ -12,7 +12,6 @@ def test_job_keeps_its_racks_against_a_rival(impatient_site, order, form):
     site = impatient_site
     if form == "cron":
         site.lab.service("daemon", "stop")
-    spares = site.spares()
     story = Story(site)
     assert list(by_rack(story.nodes).values()) == [16, 16]
     story.add_rival()
@@ -21,7 +20,6 @@ def test_job_keeps_its_racks_against_a_rival(impatient_site, order, form):
 
     assert outcome.before - outcome.after == {outcome.victim}
     (replacement,) = outcome.after - outcome.before
-    assert replacement in spares
     assert replacement[:3] == outcome.victim[:3]
     site.wait_no_fence()
     job = site.wait_for_tasks(story.job, restarts=1)

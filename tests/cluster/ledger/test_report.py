@@ -78,6 +78,7 @@ def with_a_test(lab, more=""):
     lab.add_to_slurm_conf()  # for the plugin's new copy
 
 
+@pytest.mark.all_spares
 def test_a_node_that_fails_its_test_stays_out_until_it_passes(small_site):
     lab, node = small_site, "r01n03"
     with_a_test(lab, "interval: 0")

@@ -79,6 +79,7 @@ def test_a_rack_that_is_closed_by_hand_starts_no_job_until_it_is_opened(site):
     site.wait_running(waiting)
 
 
+@pytest.mark.all_spares
 def test_idle_nodes_that_fall_silent_return_by_themselves_and_use_up_no_cap(impatient_site):
     site = impatient_site
     story = Story(site, nodes=8)
@@ -132,6 +133,7 @@ def test_slurms_own_drains_for_lost_gpus_and_imex_start_a_recovery(small_site):
         small_site.wait_no_fence()
 
 
+@pytest.mark.all_spares
 def test_no_step_is_taken_on_a_topology_that_could_not_be_read(small_site):
     """The controller goes away between two calls of a pass, and scontrol still exits with 0."""
     small_site.lab.service("daemon", "stop")

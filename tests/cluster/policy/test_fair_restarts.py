@@ -96,6 +96,7 @@ def test_a_priority_that_was_raised_for_a_restart_is_the_jobs_own_again(small_si
         wait("a higher priority", lambda: int(site.field(job, "PriorityLong")) > before + 500)
 
 
+@pytest.mark.all_spares
 def test_a_borrower_that_is_requeued_and_held_keeps_no_restart_from_the_last_spare(small_site):
     site = small_site
     site.admin("update", "NodeName=r01n18", "State=DRAIN", "Reason=firmware")

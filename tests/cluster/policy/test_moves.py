@@ -44,6 +44,7 @@ def output(cluster, job):
 
 
 @pytest.mark.both_releases
+@pytest.mark.all_spares
 def test_how_slurm_packs_small_jobs(cluster, release):
     def rack(*options):
         return min(cluster.wait_running(cluster.submit(*options)).nodes)[:3]

@@ -15,7 +15,8 @@ def in_rack(nodes, rack):
 
 
 def use_up_spares(cluster, rack):
-    nodes = ",".join(in_rack(cluster.spares(), rack))
+    idle = (node for node, states in cluster.node_states().items() if "idle" in states)
+    nodes = ",".join(in_rack(set(idle), rack))
     cluster.admin("update", f"NodeName={nodes}", "State=DRAIN", "Reason=cabling")
     wait("the rack to have no spares", lambda: not in_rack(cluster.spares(), rack))
 
@@ -59,6 +60,7 @@ def test_fault_during_a_recovery(small_site, second):
 
 
 @pytest.mark.parametrize("defect", ["prolog", "dead", "dead batch host"])
+@pytest.mark.all_spares
 def test_spare_that_cannot_launch_gives_way_to_the_other(impatient_site, defect):
     site = impatient_site
     if defect == "prolog":
@@ -88,6 +90,7 @@ def test_spare_that_cannot_launch_gives_way_to_the_other(impatient_site, defect)
     site.wait_no_fence()
 
 
+@pytest.mark.all_spares
 def test_a_spare_that_answers_but_cannot_start_tasks_is_blamed_and_the_other_is_used(small_site):
     lab, story = small_site, Story(small_site, nodes=16)
     bad, good = sorted(lab.spares())
@@ -110,6 +113,7 @@ def test_site_prolog_runs_again_with_the_spare_in_its_list(small_site):
     assert set(small_site.run("scontrol", "show", "hostnames", listed).split()) == outcome.after
 
 
+@pytest.mark.all_spares
 def test_higher_priority_wins_the_last_spare(small_site):
     small_site.admin("update", "NodeName=r01n17", "State=DRAIN", "Reason=cabling")
     wait("one spare", lambda: small_site.spares() == {"r01n18"})
@@ -262,7 +266,7 @@ def test_without_room_everything_is_released_in_time(small_site):
     small_site.wait_no_fence()
     job = small_site.job(story.job)
     assert (job.state, job.reservation) == ("PENDING", "")
-    assert "now queues as usual, and Slurm counts its age from the requeue" in job.comment
+    assert "it stays first in line until it runs" in job.comment
     small_site.lab.repair(min(story.nodes))
     assert small_site.wait_running(story.job, restarts=1).nodes == story.nodes
 

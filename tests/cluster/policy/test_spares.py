@@ -1,7 +1,11 @@
-"""Spares, lending, full racks and the site's own reservations."""
+"""With all spares held: lending, full racks and the site's own reservations."""
+
+import pytest
 
 from harness.cluster import by_rack, wait
 from harness.story import Story
+
+pytestmark = pytest.mark.all_spares
 
 
 def borrow(cluster, *options):

@@ -108,6 +108,7 @@ def test_an_expedited_job_restarts_in_place(site, how):
     assert story.nodes - site.wait_running(story.job, restarts=1, limit=30).nodes == {victim}
 
 
+@pytest.mark.all_spares
 def test_the_owner_is_told_when_slurm_holds_a_job_for_its_failed_launches(small_site):
     site = small_site
     site.write(

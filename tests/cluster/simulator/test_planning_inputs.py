@@ -12,7 +12,7 @@ from slurm_nvl.model.racks import numbered_racks
 from slurm_nvl.model.settings import Config
 from slurm_nvl.simulator.faults import Outage
 from slurm_nvl.simulator.jobs import Work
-from slurm_nvl.simulator.policies import POLICIES, Assumptions
+from slurm_nvl.simulator.policies import ALL_POLICIES, POLICIES, Assumptions
 from slurm_nvl.simulator.read_faults import SACCTMGR, read_faults
 from slurm_nvl.simulator.read_jobs import SACCT, read_jobs
 from slurm_nvl.simulator.replay import Replay, Scenario
@@ -62,6 +62,7 @@ def simulated(release):
     return replay.world.starts
 
 
+@pytest.mark.all_spares
 def test_the_simulator_and_the_lab_place_recover_and_move_alike(cluster, release):
     cluster.configure("defrag: {enabled: true, grace: 1, min_wait: 0, interval: 0.5}")
     starts, runs, ends = simulated(release), {}, {}
@@ -88,6 +89,39 @@ def test_the_simulator_and_the_lab_place_recover_and_move_alike(cluster, release
     assert {int(job): view.restarts for job, view in cluster.jobs().items()} == runs
 
 
+@pytest.mark.both_releases
+def test_the_simulator_and_the_lab_steer_and_wait_for_a_guest_alike(cluster, release):
+    """A step is a minute. The guest ends in step 7, and one of the two faults is in its rack."""
+    sizes, guest, faults = [32, 1, 8, 1, 1], 5, {5: "r02n05", 6: "r03n09"}
+    jobs = [Work(60 * step, size, 9999, group=1) for step, size in enumerate(sizes)]
+    jobs[guest - 1] = Work(60 * (guest - 1), 1, 60 * 3, limit=600)
+    outages = [Outage(node, 60 * step, 9999) for step, node in faults.items()]
+    scenario = Scenario(
+        numbered_racks(3, 18), jobs, outages, 480, assumed=Assumptions(release=release)
+    )
+    replay = Replay(scenario, ALL_POLICIES["default"])
+    starts = replay.world.starts = []
+    replay.run()
+    assert all(min(nodes)[3:] in ("n17", "n18") for _, job, nodes in starts if job in (2, 4, 5))
+    assert (starts[-1][0] // 60, starts[-1][1]) == (7, 1)
+
+    runs = {}
+    for step in range(8):
+        if step < len(sizes):
+            cluster.submit(f"-N{sizes[step]}", *["--time=10"] * (step == guest - 1))
+        elif step in faults:
+            cluster.lab.fail(faults[step])
+            wait("the drain", lambda node=faults[step]: node in cluster.drained())
+        else:
+            assert cluster.job("1").state != "RUNNING"
+            cluster.run("scancel", str(guest))
+        for job, nodes in ((str(job), nodes) for at, job, nodes in starts if at // 60 == step):
+            runs[job] = runs.get(job, -1) + 1
+            assert cluster.wait_for_tasks(job, runs[job]).nodes == nodes, (step, job)
+        cluster.wait_for_a_pass()
+    assert {job: view.restarts for job, view in cluster.jobs().items()} == runs
+
+
 def put_healthy_nodes_away(cluster):
     """slurmdbd keeps an event for each, though neither is a fault."""
     wait("idle nodes", lambda: not cluster.run("squeue", "-h", "--states=COMPLETING").strip())
@@ -105,6 +139,7 @@ def put_healthy_nodes_away(cluster):
         wait(spelling, lambda word=spelling: word in cluster.run(*SACCTMGR.split()))
 
 
+@pytest.mark.all_spares
 def test_a_real_slurmdbds_history_is_replayed(accounted, tmp_path):
     cluster, saving, *using = accounted, *blocks("admin/planning.md")[1:]
     sacctmgr = "sacctmgr -i add qos low; sacctmgr -i add account a; "

@@ -34,6 +34,7 @@ def test_install_recover_and_uninstall_by_the_guide(stock):
     assert "failure" not in follow(stock, init + start)
     assert "bf_continue,batch_sched_delay=1" in stock.admin("show", "config")
 
+    large = stock.start("-N16")
     assert re.search("observing only.*would hold r01n", follow(stock, watch), re.S)
     advised = stock.attempt("env", "NVL_EP=32", "sbatch", "-N6", "--wrap", "true")
     assert (advised.returncode, "would be refused" in advised.stderr) == (0, True)
@@ -41,6 +42,7 @@ def test_install_recover_and_uninstall_by_the_guide(stock):
 
     follow(stock, act)
     wait("the spares", stock.spares)
+    stock.run("scancel", large)
     told = follow(stock, drill)
     assert re.search(r"is RUNNING.*restarted because r01n\d+ failed", " ".join(told.split()))
     job = stock.start("-N16")
@@ -90,10 +92,13 @@ def test_status_why_events_and_metrics_follow_a_recovery(cluster):
     outcome = story.fail()
     cluster.wait_no_fence()
 
+    wait("a spare in each rack", lambda: len(cluster.spares()) == 3)
     status = json.loads(cluster.run("slurm-nvl", "status", "--json"))
     counts = {use: count for use, count in status["nodes"].items() if count}
-    assert counts == {"busy": 32, "free": 16, "spare": 5, "drained": 1}
+    assert counts == {"busy": 32, "free": 18, "spare": 3, "drained": 1}
     assert (status["free_slices"], list(status["drained"])) == (1, [outcome.victim])
+    assert status["racks_with_a_spare"] == ["r01", "r02", "r03"]
+    assert status["fault_costs"] == {story.job: "restart"}
     assert "r02 ####X############s" in cluster.run("slurm-nvl", "status")
     watched = cluster.run("sh", "-c", "slurm-nvl status --watch --interval 0.1 --json | head -n 2")
     assert [json.loads(line)["free_slices"] for line in watched.splitlines()] == [1, 1]
@@ -101,7 +106,7 @@ def test_status_why_events_and_metrics_follow_a_recovery(cluster):
     told, waits = (" ".join(cluster.run("slurm-nvl", "why", j).split()) for j in ("1", "2"))
     assert "2 segments of 16 nodes" in told
     assert f"restarted because {outcome.victim} failed" in told
-    assert "It needs 32 nodes, and 16 are free" in waits
+    assert "It needs 32 nodes, and 18 are free" in waits
     unknown = cluster.attempt("slurm-nvl", "why", "77")
     assert (unknown.returncode, "no longer knows job 77" in unknown.stderr) == (1, True)
 

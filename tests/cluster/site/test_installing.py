@@ -61,7 +61,7 @@ def test_the_guide_on_a_configless_site_whose_slurm_conf_is_elsewhere(configless
     lab.write(f"{folder}/nvl.yaml", lab.read(f"{folder}/nvl.yaml") + settings)
     follow(lab, act)
     assert doctors_word_on_nodes(lab) == ("ok", "18 of 18 have the package and its files")
-    wait("the spares", lab.spares)
+    lab.wait_for_a_pass()
     assert "restarted because" in " ".join(follow(lab, drill).split())
 
     # A job that is submitted on a node passes both filters, and the wrapper has the settings.

@@ -4,6 +4,8 @@ import json
 import subprocess
 import time
 
+import pytest
+
 from harness.cluster import SLOW_TO_END, names, wait
 from harness.story import Story
 
@@ -65,6 +67,7 @@ def test_where_slurm_hides_the_nodes_a_job_that_fails_is_held_no_longer(small):
     wait("its end", lambda: small.job(job).state == "FAILED", limit=50)  # and not after 77 s
 
 
+@pytest.mark.all_spares
 def test_a_node_that_is_powered_down_is_the_last_choice_of_spare_and_replacement(small):
     small.add_to_slurm_conf(
         "SuspendProgram=/bin/true", "ResumeProgram=/bin/true", "SuspendTime=86400"

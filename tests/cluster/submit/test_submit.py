@@ -75,9 +75,8 @@ def through(entry_point, cluster, options, hints):
 )
 def test_every_row_of_the_rule(release, entry_point):
     with boot(Spec(5, release)) as cluster:
-        # Beside the spares, Slurm's own packing would give 16s by luck. Without them it gives 18s.
+        # Beside a spare, Slurm's own packing could give 16s by luck.
         cluster.lab.service("daemon", "stop")
-        cluster.admin("delete", "ReservationName=nvl-spares")
         for row in ROWS:
             options, hints, size, segment = row
             done = through(entry_point, cluster, options, hints)
@@ -96,6 +95,7 @@ def test_every_row_of_the_rule(release, entry_point):
             assert "Extra=" not in cluster.admin("show", "job", job)
 
 
+@pytest.mark.all_spares
 def test_a_job_of_one_whole_rack_starts_on_the_spares(small):
     small.write(
         "/tmp/own.conf", small.read("/etc/slurm/slurm.conf").replace("CliFilterPlugins=lua", "")

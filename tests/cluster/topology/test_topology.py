@@ -82,6 +82,7 @@ def without_nodes(conf, *gone):
 
 
 @pytest.mark.debian_slurm  # its new nodes share a munged, which other builds do not allow
+@pytest.mark.all_spares
 def test_adding_a_rack_and_swapping_nodes_under_running_jobs(cluster):
     job = cluster.start("-N48")
     before = cluster.job(job)
