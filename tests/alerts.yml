@@ -12,9 +12,9 @@ tests:
       - {series: 'nvl_fragmentation_ratio', values: '0x9 1x200'}
       - {series: 'nvl_waiting_jobs', values: '3x200'}
       - {series: 'nvl_nodes{rack="a",use="free"}', values: '40x200'}
-      - {series: 'nvl_nodes{rack="a",use="spare"}', values: '2x9 0x200'}
+      - {series: 'nvl_rack_has_spare{rack="a"}', values: '1x9 0x200'}
       - {series: 'nvl_nodes{rack="a",use="drained"}', values: '0x9 2x200'}
-      - {series: 'nvl_nodes{rack="b",use="lent"}', values: '1x200'}
+      - {series: 'nvl_rack_has_spare{rack="b"}', values: '0x200'}
       - {series: 'nvl_nodes{rack="b",use="drained"}', values: '1x200'}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 5m, exp_samples: []}

@@ -19,8 +19,9 @@ from slurm_nvl.policy.loops import plan_progress
 from slurm_nvl.policy.recovery import refusals, relaunches
 from slurm_nvl.policy.recovery.first_in_line import plan_ends_of_waits
 from slurm_nvl.policy.requests import plan_requests
+from slurm_nvl.policy.spares.large_jobs import an_unsegmented_job_waits
 from slurm_nvl.policy.spares.planner import plan_spares
-from slurm_nvl.policy.spares.steering import plan_steering
+from slurm_nvl.policy.spares.steering import own_weights, plan_steering
 from slurm_nvl.policy.swaps.phases import endings_of_lost_scripts, plan_records
 
 
@@ -66,7 +67,7 @@ def make_plan(
             f"({snapshot.nodes[name].reason}): repair it before you resume it"
         )
     refusals.add_alerts(history, config, snapshot.now, plan)
-    _heed_pause(snapshot, plan)
+    _heed_pause(snapshot, config, plan)
     if plan.stopped:
         return plan
     incidents = find_incidents(snapshot, config, failed, history)
@@ -91,7 +92,7 @@ def make_plan(
     return plan
 
 
-def _heed_pause(snapshot: Snapshot, plan: Plan) -> None:
+def _heed_pause(snapshot: Snapshot, config: Config, plan: Plan) -> None:
     reservations = snapshot.reservations
     if reservations.pause is not None:
         said = f"no step is taken until 'slurm-nvl resume': {reservations.pause}"
@@ -102,3 +103,5 @@ def _heed_pause(snapshot: Snapshot, plan: Plan) -> None:
         plan.stop()
         for ending in endings_of_lost_scripts(snapshot):
             plan.add(ending)
+        if an_unsegmented_job_waits(snapshot, config):  # which our weights may be keeping out
+            plan.add(*own_weights(snapshot.nodes.values()))

@@ -17,7 +17,7 @@ from slurm_nvl.simulator.tally import METRICS
 # more for each policy to have its own.
 _COLOURS = (
     *("#0072b2", "#d55e00", "#cc79a7", "#e69f00", "#bbbbbb", "#009e73", "#56b4e9"),
-    *("#332288", "#f0e442", "#882255", "#333333"),
+    *("#332288", "#f0e442", "#882255", "#333333", "#999933", "#aa4499"),
 )
 _DASHES = ("-", "--", "-.", ":")
 

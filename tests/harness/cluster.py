@@ -40,6 +40,7 @@ POLL = 0.05  # seconds, and so the grain of every time that a drill measures
 IMPATIENT_TIMEOUT = 27
 
 _DAEMON_LOG = "/var/log/slurm/daemon.out"
+_HEARTBEAT = "/var/lib/slurm-nvl/heartbeat"
 _Found = TypeVar("_Found")
 
 
@@ -292,9 +293,13 @@ class Cluster:
 
     def wait_for_a_pass(self) -> None:
         """Wait for a pass of the daemon that begins after now."""
-        beat = ("stat", "--format=%.3Y", "/var/lib/slurm-nvl/heartbeat")
-        seen = {self.attempt(*beat, root=True).stdout}
-        wait("two passes", lambda: len(seen) > 2 or seen.add(self.attempt(*beat, root=True).stdout))
+        beats = set[str]()
+
+        def has_passed_twice() -> bool:
+            beats.add(self.attempt("stat", "--format=%.3Y", _HEARTBEAT, root=True).stdout)
+            return len(beats) > 2
+
+        wait("two passes", has_passed_twice)
 
     def fences(self) -> dict[str, set[str]]:
         return {name: nodes for name, nodes in self.reservations().items() if "nvl-fence" in name}

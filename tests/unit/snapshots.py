@@ -6,12 +6,13 @@ from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.racks import Rack
-from slurm_nvl.model.settings import Config
+from slurm_nvl.model.settings import Config, SpareSettings
 from slurm_nvl.model.snapshot import Job, Node, Reservation, Reservations, Snapshot
 from slurm_nvl.policy.plan import make_plan
 
 NOW = 1_000_000
 RACKS = tuple(Rack(name, expand(f"{name}[01-18]")) for name in "abc")
+ALL_SPARES = Config(spares=SpareSettings("all"))  # which `snapshot` shows by default
 TWO_RACKS = "a[01-16],b[01-16]"
 REPORT = {"comment": "[nvl failed: Xid 79]"}
 DRAINED = {"states": frozenset({"idle", "drain"}), "reason": "nvl: Xid 79"}
@@ -46,4 +47,4 @@ def snapshot(*jobs, changed=(), spares="a[17-18],b[17-18],c[17-18]", fences=(), 
 
 
 def steps(state, config=None):
-    return [str(action) for action in make_plan(state, config or Config()).actions]
+    return [str(action) for action in make_plan(state, config or ALL_SPARES).actions]

@@ -82,7 +82,7 @@ def take_lost_steps(
 
 
 def _note_lost_starts(snapshot: Snapshot, history: History) -> None:
-    """Keep in `History.lost_starts` the jobs of which a run that Slurm has forgotten may be alive."""
+    """Keep in `History.lost_starts` each job that may have a run which Slurm has forgotten."""
     now = int(snapshot.now)
     for job_id, at in list(history.unsaved_starts.items()):
         job = snapshot.jobs.get(job_id)

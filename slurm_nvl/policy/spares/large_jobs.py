@@ -23,3 +23,14 @@ def large_jobs_in(
         if fence.job in snapshot.jobs and not fence.nodes.isdisjoint(rack.nodes):
             jobs[fence.job] = snapshot.jobs[fence.job]
     return [job for job in jobs.values() if is_large(job, config)]
+
+
+def an_unsegmented_job_waits(snapshot: Snapshot, config: Config) -> bool:
+    """Whether a job of more than a slice waits that has no segments, and may need whole racks."""
+    waiting = (job for job in snapshot.jobs.values() if job.waits_for_nodes)
+    return any(
+        job.size > shape.slice
+        for job in waiting
+        if not job.marks.segment
+        for shape in config.shapes_of(job.partitions) or {config.rack}
+    )

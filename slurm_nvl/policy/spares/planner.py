@@ -19,7 +19,7 @@ from slurm_nvl.model.settings import Config, Shape
 from slurm_nvl.model.snapshot import LAST_SPARES, SPARES, SPARES_LEASE, Job, Snapshot
 from slurm_nvl.policy.drains.proofs import plan_tests
 from slurm_nvl.policy.restart import restart_obstacle
-from slurm_nvl.policy.spares.large_jobs import is_large, large_jobs_in
+from slurm_nvl.policy.spares.large_jobs import an_unsegmented_job_waits, is_large, large_jobs_in
 from slurm_nvl.policy.spares.leftovers import Leftovers
 from slurm_nvl.policy.spares.lending import is_borrower, plan_lending
 
@@ -70,23 +70,29 @@ def _needed(
     snapshot, config = leftovers.snapshot, leftovers.config
     waiting = (job for job in snapshot.jobs.values() if job.waits_for_nodes)
     one_waits = any(is_large(job, config) and _is_protected(job, config) for job in waiting)
+    leave_whole = an_unsegmented_job_waits(snapshot, config)
     needed: list[str] = []
     for rack, nodes in by_rack.items():
-        if not nodes:
-            continue
-        shape = leftovers.shape_of(nodes)
-        if large := large_jobs_in(rack, snapshot, config, fences):
-            needed += _beside(large, rack, nodes, shape, snapshot, config)
-            continue
-        kept = [node for node in nodes if _is_a_lemon(node, leftovers)]
-        if one_waits and not config.lending.small_jobs:
-            kept = kept or nodes[:1]
-        free = sum(node not in snapshot.occupants for node in leftovers.healthy(rack))
-        # A large job would start here before the next pass. None is held at its expense.
-        needed += kept[: max(0, free - shape.slice)]
-        if leftovers.is_unsettled(rack) and not kept:
-            needed += snapshot.reservations.spare_nodes.intersection(nodes)
+        if large := nodes and large_jobs_in(rack, snapshot, config, fences):
+            needed += _beside(large, rack, nodes, leftovers.shape_of(nodes), snapshot, config)
+        elif leftovers.is_unsettled(rack) and (
+            held := snapshot.reservations.spare_nodes & {*nodes}
+        ):
+            needed += held  # a large job may have just failed there
+        elif nodes and not leave_whole:
+            needed += _ahead(rack, nodes, leftovers, one_waits and not config.lending.small_jobs)
     return frozenset(needed)
+
+
+def _ahead(rack: Rack, nodes: list[str], leftovers: Leftovers, one_waits: bool) -> list[str]:
+    """Return what a rack holds while a large job could start in it: lemons, or that job's spare.
+
+    By the next pass the job would have taken a lemon, and small jobs the rest. No node is held
+    that the job would need.
+    """
+    wanted = [node for node in nodes if _is_a_lemon(node, leftovers)] or nodes[: int(one_waits)]
+    free = sum(node not in leftovers.snapshot.occupants for node in leftovers.healthy(rack))
+    return wanted[: max(0, free - leftovers.shape_of(nodes).slice)]
 
 
 def _beside(

@@ -15,8 +15,8 @@ from slurm_nvl.model.actions import Plan, SetWeight
 from slurm_nvl.model.fence import Fence
 from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.settings import Config
-from slurm_nvl.model.snapshot import HEAVY, Job, Node, Snapshot
-from slurm_nvl.policy.spares.large_jobs import large_jobs_in
+from slurm_nvl.model.snapshot import HEAVY, Node, Snapshot
+from slurm_nvl.policy.spares.large_jobs import an_unsegmented_job_waits, large_jobs_in
 
 
 def plan_steering(
@@ -62,11 +62,4 @@ def _may_steer(snapshot: Snapshot, config: Config) -> bool:
         return False
     if {config.submit.mode, *config.submit.partition_modes.values()} != {"enforce"}:
         return False
-    return not any(_spans_racks_freely(job, config) for job in snapshot.jobs.values())
-
-
-def _spans_racks_freely(job: Job, config: Config) -> bool:
-    if job.marks.segment or not job.waits_for_nodes:
-        return False
-    shapes = config.shapes_of(job.partitions) or {config.rack}
-    return any(job.size > shape.nodes for shape in shapes)
+    return not an_unsegmented_job_waits(snapshot, config)

@@ -1,6 +1,7 @@
 """What the daemon asks of a calm cluster, and how soon it sees a fault there."""
 
 import socket
+from dataclasses import replace
 
 import pytest
 
@@ -8,11 +9,12 @@ from harness.memory import Site
 from slurm_nvl.daemon.wakeups import Port
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.reports import CLEAN, with_report
-from slurm_nvl.model.settings import Config, DefragSettings
+from slurm_nvl.model.settings import DefragSettings
 from slurm_nvl.policy import plan
 from slurm_nvl.policy.defrag.proposal import propose
 from slurm_nvl.slurm.conf import read_controllers
 from slurm_nvl.slurm.wake import wake_daemons
+from snapshots import ALL_SPARES
 from stories import after, assert_recovered, count_reads, with_spares
 
 
@@ -111,7 +113,10 @@ def test_every_controller_is_woken_and_many_datagrams_are_one_wake_up(tmp_path, 
 
 
 def test_moves_are_looked_for_although_every_pass_lends_and_at_no_more_reads(tmp_path, monkeypatch):
-    site, looks = with_spares(Site(tmp_path, Config(defrag=DefragSettings(enabled=True)))), []
+    site, looks = (
+        with_spares(Site(tmp_path, replace(ALL_SPARES, defrag=DefragSettings(enabled=True)))),
+        [],
+    )
     monkeypatch.setattr(plan, "propose", lambda *given: looks.append(1) or propose(*given))
     site.at_each_sleep, reads = lambda: churn(site), count_reads(site)
     churn(site)

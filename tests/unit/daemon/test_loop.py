@@ -14,9 +14,10 @@ from slurm_nvl.model.errors import NoAnswer
 from slurm_nvl.model.history import REFUSALS_KEPT
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.settings import AlertSettings, Config, DaemonSettings, DefragSettings
+from snapshots import ALL_SPARES
 from stories import assert_recovered, hit, kill_at, with_spares
 
-MOVING = Config(defrag=DefragSettings(enabled=True, min_wait=0, grace=5, interval=1))
+MOVING = replace(ALL_SPARES, defrag=DefragSettings(enabled=True, min_wait=0, grace=5, interval=1))
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ def test_an_eviction_outlasts_a_kill_at_every_step(tmp_path):
         return borrowers
 
     kinds = []
-    for site, borrowers, kind in killed_runs(tmp_path, Config(), begin):
+    for site, borrowers, kind in killed_runs(tmp_path, ALL_SPARES, begin):
         assert sorted(site.job("1").nodes)[:4] == ["r01n02", "r01n03", "r01n04", "r01n05"]
         assert sum(site.job(each.id).troubled for each in borrowers) == 1
         kinds.append(kind)

@@ -33,6 +33,7 @@ from slurm_nvl.model.settings import (
 from slurm_nvl.policy.job_end import EXTENSION
 from slurm_nvl.policy.plan import make_plan
 from slurm_nvl.policy.swaps.lineup import lineup_of
+from snapshots import ALL_SPARES
 
 RECOVERY = RecoverySettings(
     give_up_after=30, fault_grace=4, stuck_after=8, fence_lease=20, checkpoint_wait=6
@@ -322,6 +323,11 @@ class MayhemOnTheNodes(Mayhem):
             assert run.step_lives and run.step.isdisjoint(self.nodes.cut), self.site.job(number)
 
 
+class MayhemWithAllSpares(Mayhem):
+    def __init__(self, seed, folder):
+        super().__init__(seed, folder, replace(CONFIG, spares=ALL_SPARES.spares))
+
+
 def play(kind, seed, folder):
     mayhem = kind(seed, folder / f"{kind.__name__}-{seed}")
     try:
@@ -347,7 +353,8 @@ def test_a_fault_fails_no_job_and_a_bug_restarts_none(tmp_path, pytestconfig):
 
 def test_every_incident_ends_within_its_deadline(tmp_path, pytestconfig):
     phases, codes, count = Counter(), set(), seeds(pytestconfig)
-    runs = [(Mayhem, seed) for seed in sorted({*range(count), *FOUND_FAULTS})]
+    runs = [(Mayhem, seed) for seed in range(count)]
+    runs += [(MayhemWithAllSpares, seed) for seed in (*range(count // 2), *FOUND_FAULTS)]
     runs += [(MayhemWithStandbys, seed) for seed in (*range(count // 2), 24, 75)]
     for kind, seed in runs + [(MayhemWithRequests, seed) for seed in range(count // 2)]:
         mayhem = play(kind, seed, tmp_path)

@@ -23,6 +23,7 @@ from slurm_nvl.model.settings import Config, DaemonSettings
 from slurm_nvl.model.silence import Silence
 from slurm_nvl.slurm import accounting
 from slurm_nvl.slurm.accounting import Run, read_runs
+from snapshots import ALL_SPARES
 from stories import Supervised, with_spares
 
 ASSUMED = Assumed(checkpoint_interval=600, restart_time=20)
@@ -30,7 +31,7 @@ ASSUMED = Assumed(checkpoint_interval=600, restart_time=20)
 
 @pytest.fixture
 def site(tmp_path):
-    return with_spares(Site(tmp_path))
+    return with_spares(Site(tmp_path, ALL_SPARES))
 
 
 def report_of(site, runs=None):

@@ -41,7 +41,7 @@ def test_a_failed_rack_is_closed_its_job_moves_and_clean_checks_open_it(site, at
         ["r01"],
         {"r02", "r03"},
     )
-    newcomer = site.start(1)
+    newcomer = site.start(3)
     assert newcomer.state == "PENDING"
     for node in site.cluster.racks[0].nodes:
         site.slurm.set_node_comment(node, "")

@@ -14,9 +14,9 @@ from slurm_nvl.model.settings import Config, DefragSettings
 from slurm_nvl.model.snapshot import Reservation
 from slurm_nvl.policy.defrag.proposal import propose
 from slurm_nvl.policy.plan import make_plan
-from snapshots import DRAINED, NOW, REPORT, UNHEARD, fence, job, nodes, snapshot, steps
+from snapshots import ALL_SPARES, DRAINED, NOW, REPORT, UNHEARD, fence, job, nodes, snapshot, steps
 
-ON = Config(defrag=DefragSettings(enabled=True))
+ON = replace(ALL_SPARES, defrag=DefragSettings(enabled=True))
 HOUR = 3600
 
 

@@ -7,7 +7,7 @@ import pytest
 from slurm_nvl.model.history import History
 from slurm_nvl.model.settings import Config, GuardrailSettings, ReturnSettings
 from slurm_nvl.policy.plan import make_plan
-from snapshots import DRAINED, MAINTENANCE, NOW, REPORT, job, snapshot, steps
+from snapshots import ALL_SPARES, DRAINED, MAINTENANCE, NOW, REPORT, job, snapshot, steps
 
 FABRIC = {"comment": "[nvl failed: fabric status of GPU 0 is Timeout]"}
 CLEAN = DRAINED | {"comment": "[nvl clean: 3]", "since": NOW - 600}
@@ -15,7 +15,7 @@ NHC = {"states": frozenset({"allocated", "drain"}), "reason": "NHC: check_fs_mou
 
 
 def planned(state, history=None, config=None, later=0):
-    history, config = history or History(), config or Config()
+    history, config = history or History(), config or ALL_SPARES
     history.observe(state, config.returns)
     plan = make_plan(replace(state, now=state.now + later), config, history)
     return [str(action) for action in plan.actions], plan

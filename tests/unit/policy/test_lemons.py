@@ -14,6 +14,7 @@ from slurm_nvl.policy.lemons import EXCLUDED, FAILED_JOB, FAULT, NAMED, Sign, sc
 from slurm_nvl.policy.swaps.lineup import lineup_of
 from slurm_nvl.simulator.faults import FaultLog, Outage, merged
 from slurm_nvl.simulator.lemon_replay import faults_under_jobs, layout, lemon_risk
+from snapshots import ALL_SPARES
 from stories import with_spares
 
 NOW = 100 * DAY
@@ -74,7 +75,7 @@ def fail_and_mend(site, node):
 
 @pytest.mark.parametrize("placement", [True, False])
 def test_the_riskiest_become_spares_and_standbys_and_replace_last(tmp_path, placement):
-    config = Config(lemons=LemonSettings(placement=placement))
+    config = replace(ALL_SPARES, lemons=LemonSettings(placement=placement))
     site = with_spares(Site(tmp_path, config))
     for node in ("r01n01", "r01n01", "r01n01", "r01n02", "r01n03", "r01n04"):
         fail_and_mend(site, node)
@@ -172,4 +173,4 @@ def test_a_users_job_of_that_name_decides_nothing(tmp_path):
     site.cluster.end_job(site.start(1, name="nvl-test-r02n06").id, "FAILED")
     site.cluster.end_job(site.start(1, name="nvl-test-r03n06").id, "COMPLETED")
     site.run_for(60)
-    assert {step.kind for step in site.steps()} == {"SetSpares"}
+    assert {step.kind for step in site.steps()} == set()

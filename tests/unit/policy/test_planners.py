@@ -1,6 +1,7 @@
 """The planners of recoveries, spares and lending, on synthetic snapshots."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -12,6 +13,7 @@ from slurm_nvl.model.snapshot import Reservation
 from slurm_nvl.policy.plan import make_plan
 from slurm_nvl.slurm.output import by_id
 from snapshots import (
+    ALL_SPARES,
     DRAINED,
     MAINTENANCE,
     NOW,
@@ -202,9 +204,9 @@ def test_higher_priority_takes_a_spare_from_a_job_not_yet_let_in():
 )
 def test_who_is_offered_spares(fields, lent):
     state = snapshot(job(1, "", "PENDING", **{"marks": BORROWER} | fields))
-    config = Config(lending=LendingSettings(qos=("scavenge",)))
+    config = replace(ALL_SPARES, lending=LendingSettings(qos=("scavenge",)))
     assert steps(state, config) == ["put job 1 in nvl-spares"] * lent
-    assert steps(state, Config(lending=LendingSettings(enabled=False))) == []
+    assert steps(state, replace(ALL_SPARES, lending=LendingSettings(enabled=False))) == []
 
 
 def test_an_arrays_tasks_are_offered_every_idle_spare_in_one_pass():

@@ -1,5 +1,6 @@
 """Which restarts use up a limit, and when a requeued job may start, on the cluster in memory."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -130,6 +131,18 @@ def test_nor_beside_a_node_that_is_set_down_before_the_roll_call_can_have_missed
     site.silent[victim] = (site.cluster.now + 10_000, True)
     site.run_for(20)
     assert site.job(job.id).state == "PENDING"
+
+
+def test_nor_while_slurm_ends_a_run_whose_start_its_controller_has_forgotten(site):
+    job, cluster = site.start(4), site.cluster
+    saved = copy.deepcopy((cluster.jobs, cluster.nodes, cluster.reservations))
+    assert survives_a_fault(site, job)
+    cluster.jobs, cluster.nodes, cluster.reservations = saved
+    cluster.started = cluster.now
+    site.run_for(20)
+    assert site.job(job.id).state == "PENDING"
+    site.run_for(15)
+    assert site.job(job.id).state == "RUNNING"
 
 
 def test_a_borrower_waits_for_that_proof_too(site):

@@ -17,7 +17,7 @@ from slurm_nvl.policy.plan import make_plan
 from slurm_nvl.slurm.executor import execute
 from slurm_nvl.views.overview import retiring_nodes, survey
 from slurm_nvl.views.why import explain
-from snapshots import DRAINED, NOW, REPORT, job, snapshot, steps
+from snapshots import ALL_SPARES, DRAINED, NOW, REPORT, job, snapshot, steps
 
 ASKS = {"comment": "[nvl suspect: retiring: Xid 94]"}
 RETIRING = {"states": frozenset({"allocated", "drain"}), "reason": "nvl-retiring: Xid 94"}
@@ -39,14 +39,14 @@ def test_earlier_releases_read_the_report_as_a_suspect_and_the_drain_as_maintena
     as_released = re.compile(r" ?\[nvl (failed|suspect|clean): ([^\]]*)]")
     assert (as_released.search(comment)[1], as_released.sub("", comment)) == ("suspect", "ours")
     assert (report_in(comment, "retiring"), report_in(comment)) == ("Xid 94", None)
-    (drain,) = make_plan(snapshot(job(1), changed={"a01": ASKS}), Config()).actions
+    (drain,) = make_plan(snapshot(job(1), changed={"a01": ASKS}), ALL_SPARES).actions
     assert not drain.reason.startswith(("nvl: ", *Config().health.fault_reasons))
 
 
 def test_a_job_that_runs_on_costs_the_daemon_nothing():
     assert steps(snapshot(job(1), changed={"a01": ASKS})) == [BEGIN("a01")]
-    plan = make_plan(snapshot(job(1), changed={"a01": RETIRING}), Config())
-    idle = make_plan(snapshot(job(1)), Config())
+    plan = make_plan(snapshot(job(1), changed={"a01": RETIRING}), ALL_SPARES)
+    idle = make_plan(snapshot(job(1)), ALL_SPARES)
     assert (plan.actions, plan.incidents, plan.waits) == ([], [], False)
     assert plan.next_run == idle.next_run > NOW + 86_400
     assert list(plan.news.values()) == [
@@ -195,7 +195,7 @@ def test_an_imex_domain_that_needs_recovery_is_the_racks_matter():
     state = snapshot(
         changed={"a01": {"comment": "[nvl suspect: fabric needs its IMEX domain recovered]"}}
     )
-    plan = make_plan(state, Config())
+    plan = make_plan(state, ALL_SPARES)
     assert (plan.actions, list(plan.alerts)) == ([], ["rack a"])
 
 

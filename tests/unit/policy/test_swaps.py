@@ -57,7 +57,7 @@ def test_the_record_survives_in_the_marks_beside_a_sites_json():
 def test_a_standby_takes_the_rank_and_the_node_is_drained_and_given_back(site, fail):
     run = Supervised(site)
     assert run.first == [f"r0{rack}n0{n}" for rack in (1, 2) for n in (1, 2, 3, 4)]
-    assert {"r01n06", "r02n06"} < site.slurm.reservations().spare_nodes
+    assert not site.slurm.reservations().spare_nodes  # it has brought its own
     fail(site, "r02n02")
     job = run.after()
     assert run.steps[1:] == [[*run.first[:5], "r02n05", *run.first[6:]]]

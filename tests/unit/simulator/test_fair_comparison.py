@@ -17,8 +17,9 @@ from slurm_nvl.simulator.study import Study
 RACKS, JOB = numbered_racks(2, 18), Work(0, 16, 10.5 * HOUR, group=16)
 
 
-def replay(policy, jobs, outages=(), racks=RACKS, **mishaps):
-    scenario = Scenario(racks, jobs, outages, DAY, assumed=Assumptions(mishaps=Mishaps(**mishaps)))
+def replay(policy, jobs, outages=(), racks=RACKS, release="24.11", **mishaps):
+    assumed = Assumptions(release=release, mishaps=Mishaps(**mishaps))
+    scenario = Scenario(racks, jobs, outages, DAY, assumed=assumed)
     played = Replay(scenario, ALL_POLICIES[policy])
     played.world.starts = []
     return played.run(), played.world
@@ -40,11 +41,15 @@ def test_what_each_mishap_costs_us_and_stock_slurm(job, outages, mishaps, ours, 
         assert figures["jobs_finished"] == 1
 
 
-def test_stock_with_segments_cuts_no_slice_and_restarts_at_once():
-    outages = [Outage("r02n01", HOUR, DAY)]
-    cut, _ = replay("stock-blocks", [replace(JOB, nodes=32)])
-    whole, world = replay("stock-segments", [replace(JOB, nodes=32)], outages)
-    assert (cut["groups_cut"], whole["groups_cut"], world.starts[1][0]) == (0.5, 0, HOUR + 1)
+@pytest.mark.parametrize(("release", "delay", "first"), [("24.11", 147, 2), ("26.05", 0, 1)])
+def test_stock_with_segments_cuts_no_slice_and_expedites_where_it_can(release, delay, first):
+    jobs = [replace(JOB, nodes=32)]
+    cut, _ = replay("stock-blocks", jobs)
+    jobs.append(replace(JOB, nodes=32, runtime=100))
+    whole, world = replay("stock-segments", jobs, [Outage("r02n01", HOUR, DAY)], release=release)
+    assert (cut["groups_cut"], whole["groups_cut"]) == (0.5, 0)
+    assert world.starts[1][:2] == (HOUR, first)
+    assert whole["large_minutes_out"] == pytest.approx(delay / 60)
 
 
 @pytest.mark.parametrize(("policy", "interruptions"), [("defrag", 2), ("lemons", 1)])

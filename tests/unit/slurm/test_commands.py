@@ -7,6 +7,11 @@ import pytest
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.slurm import output
 from slurm_nvl.slurm.commands import CommandBackend
+from slurm_nvl.slurm.output import RecordReader
+
+
+def names_and_weights():
+    return CommandBackend()._read(RecordReader(("NodeList", "Weight"), dict), "sinfo")
 
 
 @pytest.mark.parametrize("tag", ["nvl-restart=5:stall:7:", "nvl-exited=5"])
@@ -40,7 +45,7 @@ print(f"a01{{between}}1{{after}}\\n{{second}}")
     (tmp_path / "sinfo").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("LOST", "nothing")
-    assert CommandBackend().weights() == {"a01": "1"}
+    assert names_and_weights() == [{"NodeList": "a01", "Weight": "1"}]
     monkeypatch.setenv("LOST", lost)
     with pytest.raises(SlurmError, match=message):
-        CommandBackend().weights()
+        names_and_weights()
