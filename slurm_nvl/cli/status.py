@@ -138,7 +138,7 @@ def _record(snapshot: Snapshot, config: Config) -> dict[str, object]:
 @common.json_option
 @common.config_option
 def status(watch: bool, interval: float, as_json: bool) -> None:
-    """Draw every rack, with free slices, fragmentation and the jobs that have no spare."""
+    """Draw every rack, with free slices, fragmentation and the racks and jobs with no spare."""
     config = common.config()
     slurm = connect(config)
     hidden = hidden_from_user(slurm)

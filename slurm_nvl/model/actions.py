@@ -249,6 +249,7 @@ class SetLeastTime(_Explained):
 class RestorePriority(_Explained):
     job: Job
     priority: int
+    drift: float = 0.01  # the share by which age and fair share may have moved it since
 
     def __str__(self) -> str:
         return f"give job {self.job.handle} its own priority back"

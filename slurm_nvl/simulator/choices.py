@@ -73,7 +73,7 @@ def recommend(study: Study, run: Runner) -> Recommendation:
         return max(better, key=lambda count: gains[count].mean, default=usual), seen
 
     counts = sorted({*range(min(_MOST_SPARES + 1, shape.nodes)), present})
-    spares, seen = best_of({n: with_spares(n, "lending")["lending"] for n in counts}, present)
+    spares, seen = best_of({n: with_spares(n, "default")["default"] for n in counts}, present)
     words = f"Spares in each rack: {spares}. Goodput against {present}, with {seen}."
     names = ["recovery", "standby-1", "standby-2"][: spares + 1]
     standbys, seen = best_of(dict(enumerate(with_spares(spares, *names).values())), 0)

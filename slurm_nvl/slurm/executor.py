@@ -18,7 +18,6 @@ from slurm_nvl.model.snapshot import RETIRING_PREFIX, TRIPPED, Job, Node
 from slurm_nvl.slurm.backend import Backend
 
 _REPAIR_LIMIT = 600  # seconds
-_PRIORITY_DRIFT = 0.01  # the share by which age and fair share may move it during a restart
 _log = logging.getLogger(__name__)
 
 
@@ -88,9 +87,9 @@ def execute(action: actions.Action, slurm: Backend) -> None:
         case actions.SetLeastTime(job, minutes):
             with contextlib.suppress(JobEnded):
                 slurm.update_job(job, least_minutes=minutes)
-        case actions.RestorePriority(job, priority):
+        case actions.RestorePriority(job, priority, drift):
             with contextlib.suppress(JobEnded):
-                _restore_priority(job, priority, slurm)
+                _restore_priority(job, priority, drift, slurm)
         case actions.RestoreComment(job):
             current = slurm.job(job.id)
             if current and (current.failing or current.request not in (None, job.request)):
@@ -164,7 +163,7 @@ def _assign(action: actions.Assign, slurm: Backend) -> None:
         raise Outdated("the job has started") from error
 
 
-def _restore_priority(job: Job, priority: int, slurm: Backend) -> None:
+def _restore_priority(job: Job, priority: int, drift: float, slurm: Backend) -> None:
     """Have Slurm work the job's priority out again, as it keeps any that was set for ever.
 
     A release does that, even of a job that is not held. If the result is not what the job had, that
@@ -175,7 +174,7 @@ def _restore_priority(job: Job, priority: int, slurm: Backend) -> None:
         return  # whoever has held it will release it
     slurm.release(job)
     current = slurm.job(job.id)
-    if current and not math.isclose(current.priority, priority, rel_tol=_PRIORITY_DRIFT):
+    if current and not math.isclose(current.priority, priority, rel_tol=drift):
         slurm.update_job(job, priority=priority)
 
 

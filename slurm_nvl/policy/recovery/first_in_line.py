@@ -16,6 +16,7 @@ from slurm_nvl.policy.restart import shows_trouble
 from slurm_nvl.policy.spares.lending import is_borrower
 
 FIRST = 4_000_000_000  # a priority near Slurm's highest
+_DRIFT = 0.5  # of a priority, in a wait that can take days
 _NO_ROOM = (ReasonCode.RESTART_TIMED_OUT, ReasonCode.NOTHING_TO_KEEP)
 
 
@@ -34,11 +35,10 @@ def goes_first(job: Job, incident: Incident, snapshot: Snapshot, config: Config)
 def plan_ends_of_waits(snapshot: Snapshot, plan: Plan) -> None:
     """Give each job that was first in line its own priority back, once it runs."""
     for job in snapshot.jobs.values():
-        if job.marks.priority and job.state == "RUNNING" and not plan.changes(job):
-            if job.id in snapshot.reservations.fences:
-                continue
+        raised = job.marks.priority and job.id not in snapshot.reservations.fences
+        if raised and job.state == "RUNNING" and not plan.changes(job):
             marks = replace(job.marks, priority=0, note="started again, after a wait for room")
             plan.add(
-                RestorePriority(job, job.marks.priority, code=ReasonCode.WAIT_OVER),
+                RestorePriority(job, job.marks.priority, _DRIFT, code=ReasonCode.WAIT_OVER),
                 Mark(job, marks, marks.note, code=ReasonCode.WAIT_OVER),
             )

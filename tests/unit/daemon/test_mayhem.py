@@ -353,7 +353,7 @@ def test_a_fault_fails_no_job_and_a_bug_restarts_none(tmp_path, pytestconfig):
 
 def test_every_incident_ends_within_its_deadline(tmp_path, pytestconfig):
     phases, codes, count = Counter(), set(), seeds(pytestconfig)
-    runs = [(Mayhem, seed) for seed in range(count)]
+    runs = [(Mayhem, seed) for seed in sorted({*range(count), 17})]
     runs += [(MayhemWithAllSpares, seed) for seed in (*range(count // 2), *FOUND_FAULTS)]
     runs += [(MayhemWithStandbys, seed) for seed in (*range(count // 2), 24, 75)]
     for kind, seed in runs + [(MayhemWithRequests, seed) for seed in range(count // 2)]:
