@@ -103,7 +103,7 @@ def waves(seed: int) -> dict[str, list[Job]]:
             Job("kinds-next", "plain", 2, after="afterok:kinds-array"),
         ],
         "rack": [on_rack[0], *(replace(each, cut=None) for each in on_rack[1:])],
-        # With the bystander, these fill every node but the spares.
+        # With the bystander, these fill a slice of each rack.
         "full": [
             Job("full-16", "plain", 16, ends=14),
             Job("full-failing", "failing", 4, ends=12),

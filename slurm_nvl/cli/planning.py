@@ -115,7 +115,7 @@ def capacity(**options: Any) -> None:
     type=click.Choice(WORKLOADS),
     default=Study.workload,
     show_default=True,
-    help="Of synthetic jobs: 1 to 256 nodes, or one slice each.",
+    help="Of synthetic jobs: 1 to 256 nodes, one slice each, or the first plus many short jobs.",
 )
 @click.option(
     "--load",

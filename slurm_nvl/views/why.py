@@ -14,6 +14,7 @@ from slurm_nvl.model.snapshot import REASON_PREFIX, SPARES, Job, Snapshot
 from slurm_nvl.model.spans import span
 from slurm_nvl.policy.defrag.eligible_nodes import EligibleNodes
 from slurm_nvl.policy.defrag.proposal import agrees_to_move, propose
+from slurm_nvl.policy.recovery.first_in_line import FIRST
 from slurm_nvl.policy.spares.lending import is_borrower
 from slurm_nvl.policy.swaps.lineup import Lineup, lineup_of
 from slurm_nvl.policy.swaps.phases import RUNS_ON
@@ -126,7 +127,7 @@ def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Ite
         if fence.asked:
             cause = f"It is requeued because {reason_for(fence.asked, brief(fence.failed))}"
         yield f"{cause}, and {brief(fence.nodes)} are kept for its restart."
-    if job.marks.priority and not fence:
+    if job.priority == FIRST:
         yield "A fault has left it with no room, so it is first in line."
     if job.at_requeue_limit:
         yield "Slurm holds it after too many failed launches, until an administrator releases it."

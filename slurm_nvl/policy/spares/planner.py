@@ -73,11 +73,10 @@ def _needed(
     leave_whole = an_unsegmented_job_waits(snapshot, config)
     needed: list[str] = []
     for rack, nodes in by_rack.items():
+        held = snapshot.reservations.spare_nodes.intersection(nodes)
         if large := nodes and large_jobs_in(rack, snapshot, config, fences):
             needed += _beside(large, rack, nodes, leftovers.shape_of(nodes), snapshot, config)
-        elif leftovers.is_unsettled(rack) and (
-            held := snapshot.reservations.spare_nodes & {*nodes}
-        ):
+        elif held and leftovers.is_unsettled(rack):
             needed += held  # a large job may have just failed there
         elif nodes and not leave_whole:
             needed += _ahead(rack, nodes, leftovers, one_waits and not config.lending.small_jobs)
