@@ -25,6 +25,7 @@ _QUEUE = 5  # unfinished jobs for each rack, far more than fit
 _BROKEN, _MOST_BROKEN = 4, 7  # nodes at once: where repairs begin, and where all waits for them
 _RACK_FAULT_EVERY = 70  # faults
 _CUT_EVERY = 3  # rounds
+_STALL_ANSWERED = 80  # seconds: the time to notice one, and stalls.restart_gap
 _CRASH = "controller crashes"
 # What befalls the site in a round, by its name in the summary.
 _UPSETS = (
@@ -159,7 +160,8 @@ class Soak:
         jobs = [
             job
             for job, view in self._targets().items()
-            if not view.nodes & cut_off and now > max([0, *self.users.submitted[job].asked]) + 20
+            if not view.nodes & cut_off
+            if now > max([0, *self.users.submitted[job].asked]) + _STALL_ANSWERED
         ]
         if jobs and self.random.random() < 0.6:
             self.users.finish(self.random.choice(jobs))

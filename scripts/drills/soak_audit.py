@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -48,6 +49,8 @@ class Evidence:
     preempted: Counter[str] = field(default_factory=Counter)
     outputs: Mapping[str, str] = field(default_factory=dict)
     unsent: int = 0  # records that the controller still has for slurmdbd
+    # When the controller started, on a release that can then lose the row of an array's task.
+    row_losing_starts: Sequence[float] = ()
     # What is Slurm's own doing, and so is counted where it would otherwise be a problem.
     excused: Counter[str] = field(default_factory=Counter)
 
@@ -57,8 +60,11 @@ class Evidence:
     def launch_was_cut(self, run: Run) -> bool:
         return self._was_cut(run.nodes, run.began)
 
-    def launch_was_upset(self, job: str, at: float) -> bool:
-        """Whether a run began about then that its log may show late, or not at all."""
+    def launch_was_upset(self, job: str, since: float, at: float) -> bool:
+        """Whether Slurm forgot a run in between, or one began `at` that its log may show late."""
+        runs = (run for run in self.logs.get(job, ()) if since < run.began < at)
+        if any(self.forgotten(run.began) for run in runs):
+            return True
         rows = (row for row in self.rows.get(job, ()) if abs(row.start - at) < _LAUNCH)
         return any(self.forgotten(row.start) or self._was_cut(row.nodes, row.start) for row in rows)
 
@@ -91,6 +97,7 @@ def gather(
     sacct = ("env", "SLURM_TIME_FORMAT=%s", "sacct", "-aXDPn", "--starttime=now-1days")
     listed = lab.run(*sacct, "--format=JobID,State,NodeList,Start,End,TimelimitRaw", root=True)
     log = lab.read("/var/log/slurm/slurmctld.log")
+    starts = re.findall(r"^\[(\S+)] Running as primary", log, re.M)
     return Evidence(
         submitted,
         {job: job_logs.read(lab, job) for job in submitted},
@@ -101,6 +108,7 @@ def gather(
         Counter(re.findall(r"preempted JobId=([0-9_]+)", log)),
         {job: lab.read(f"{FOLDER}/slurm-{job}.out") for job in submitted},
         unsent_records(lab),
+        [datetime.fromisoformat(at).timestamp() for at in starts if lab.version < "25"],
     )
 
 
@@ -214,11 +222,14 @@ def _accounting(job: str, evidence: Evidence) -> Iterator[str]:
             evidence.excused["open rows of runs that the controller forgot"] += 1
         else:
             yield f"has rows in sacct that never end: {row}"
-    for run in evidence.logs[job]:
+    runs = evidence.logs[job]
+    for run, again in zip(runs, [*(each.began for each in runs[1:]), 0], strict=False):
         around = (row for row in rows if row.start <= run.began < (row.end or run.began) + _LAUNCH)
         if any(row.nodes == run.nodes for row in around):
             continue
         if evidence.forgotten(run.began) or evidence.forgotten(run.last_sign):
             evidence.excused["runs that the controller forgot"] += 1
+        elif "_" in job and any(run.began < at < again for at in evidence.row_losing_starts):
+            evidence.excused["rows of arrays' tasks that a starting controller lost"] += 1
         else:
             yield f"has no row in sacct for its run at {run.began:.1f}"

@@ -37,7 +37,9 @@ def audit_report(
     logged = [
         each
         for each in report["incidents"]
-        if not evidence.launch_was_upset(each["job"], each["began"] + (each["seconds"] or 0))
+        if not evidence.launch_was_upset(
+            each["job"], each["began"], each["began"] + (each["seconds"] or 0)
+        )
     ]
     errors = sorted(_errors(logged, outages, evidence.logs), reverse=True)
     mean = statistics.fmean([seconds for seconds, _ in errors] or [0])

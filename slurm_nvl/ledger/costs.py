@@ -81,7 +81,8 @@ class Costs:
             if not manages(run.partition):
                 continue
             swapped = ",kept=" in run.admin_comment  # see model/swaps.py; parsing each is too slow
-            if run.job in kept or run.job in by_job or run.state in _FOLLOWED or swapped:
+            may_be_followed = run.state in _FOLLOWED or swapped or not run.end
+            if run.job in kept or run.job in by_job or may_be_followed:
                 kept[run.job].append(run)
             else:
                 self._add_plain(run)

@@ -196,6 +196,11 @@ def test_a_node_that_slurm_takes_from_a_job_starts_no_new_run(resized_at):
     assert costs.jobs[0].lost_by_class["work_redone"] == 100
 
 
+def test_a_first_run_that_slurm_has_forgotten_ends_where_the_next_begins():
+    (costs := Costs(Config(), ASSUMED, 999)).add([run(0, 0, "RUNNING"), run(45, 60)], [])
+    assert [job.elapsed for job in costs.jobs] == [60]
+
+
 def test_a_standby_that_died_unnoticed_costs_its_job_time_only_from_the_swap_to_it():
     steps = [
         Step(1, 112.5, "Mark", "", "done", "1", "a1", "1-112", "node-failed"),

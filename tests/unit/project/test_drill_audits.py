@@ -106,6 +106,7 @@ def test_a_finished_job_may_run_again_only_if_slurm_could_not_know():
     assert audited(log, outages=[outage("crash", 110, 150, NODES[0])]) == ""
     assert audited(log, crashes=[112]) == ""
     assert "ran again after it had finished" in audited(log, crashes=[118])
+    assert audited(log, crashes=[101]) == ""  # it forgot the whole run
 
 
 def test_a_job_must_end_as_planned():
