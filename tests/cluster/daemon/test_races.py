@@ -106,7 +106,7 @@ def with_slow_epilog_calls(cluster, seconds):
 def test_a_busy_controller_delays_the_epilogs_fence_and_no_rival_gets_in_first(small):
     small.lab.service("daemon", "stop")
     with_slow_epilog_calls(small, 4)
-    small.start("-N10")
+    small.start("-N12")
     story = Story(small, nodes=6)
     rival = small.submit("-N1")
     small.admin("update", f"NodeName={max(story.nodes)}", "State=DOWN", "Reason=smoke")

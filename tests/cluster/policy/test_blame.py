@@ -23,6 +23,7 @@ def test_a_crashed_node_logs_no_fault_of_its_switch(stock):
     assert logged == [False, True]
 
 
+@pytest.mark.all_spares
 def test_a_rack_whose_switch_fails_is_closed_and_its_job_moves(site):
     site.configure(ALERTS)
     story = Story(site)

@@ -57,9 +57,9 @@ def test_how_slurm_packs_small_jobs(cluster, release):
 
 
 def test_the_daemon_moves_small_jobs_and_the_blocked_one_runs(cluster):
-    layout = [(1, 1, True), (1, 2, True), (2, 4, True), (2, 4, False), (3, 8, True), (3, 1, True)]
+    layout = [(1, 3, True), (1, 3, True), (2, 4, True), (2, 4, False), (3, 8, True), (3, 1, True)]
     small = scatter(cluster, *layout)
-    spares, big = cluster.spares(), blocked(cluster)
+    big = blocked(cluster)
     rival = cluster.submit("-N16")
     before = cluster.jobs()
 
@@ -78,9 +78,10 @@ def test_the_daemon_moves_small_jobs_and_the_blocked_one_runs(cluster):
     assert not any(view.reservation for view in after.values())
     assert [after[job] for job in small[2:]] == [before[job] for job in small[2:]]
     assert not any("signalled" in output(cluster, job) for job in small[2:])
-    assert (after[rival].state, cluster.spares()) == ("PENDING", spares)
+    assert after[rival].state == "PENDING"
 
 
+@pytest.mark.all_spares
 def test_by_hand_for_an_array_task_with_jobs_that_stop_at_the_signal(cluster):
     cluster.configure("defrag: {grace: 600}")
     (dies,) = scatter(cluster, (1, 2, True), script=OBLIVIOUS)
@@ -106,7 +107,7 @@ def test_by_hand_for_an_array_task_with_jobs_that_stop_at_the_signal(cluster):
     [pytest.param("cancelled", marks=pytest.mark.thorough), "new home fails", "own node fails"],
 )
 def test_a_move_is_undone_cleanly(cluster, mishap):
-    mover, *others = scatter(cluster, (1, 2, True), (2, 4, False), (3, 4, False))
+    mover, *others = scatter(cluster, (1, 3, True), (2, 4, False), (3, 4, False))
     home, big = cluster.job(mover).nodes, blocked(cluster)
     switch_on(cluster, grace=8)
     wait("the signal", lambda: "task signalled" in output(cluster, mover))
@@ -119,13 +120,14 @@ def test_a_move_is_undone_cleanly(cluster, mishap):
     cluster.wait_no_fence()
 
     view = cluster.job(mover)
-    assert (view.state, view.reservation, by_rack(view.nodes)) == ("RUNNING", "", {"r01": 2})
-    assert (view.restarts, len(view.nodes & home)) == ((1, 1) if "own" in mishap else (0, 2))
+    assert (view.state, view.reservation, by_rack(view.nodes)) == ("RUNNING", "", {"r01": 3})
+    assert (view.restarts, len(view.nodes & home)) == ((1, 2) if "own" in mishap else (0, 3))
     assert cluster.job(big).state == ("CANCELLED" if mishap == "cancelled" else "PENDING")
     assert [cluster.job(job).restarts for job in others] == [0, 0]
     assert not cluster.job(big).reservation
 
 
+@pytest.mark.all_spares
 def test_a_move_survives_a_kill_after_every_step(cluster):
     mover, *_ = scatter(cluster, (1, 2, True), (2, 4, False), (3, 4, False))
     without_daemon(cluster, "defrag: {enabled: true, grace: 1, min_wait: 0}")

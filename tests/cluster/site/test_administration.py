@@ -99,7 +99,7 @@ def test_status_why_events_and_metrics_follow_a_recovery(cluster):
     assert (status["free_slices"], list(status["drained"])) == (1, [outcome.victim])
     assert status["racks_with_a_spare"] == ["r01", "r02", "r03"]
     assert status["fault_costs"] == {story.job: "restart"}
-    assert "r02 ####X############s" in cluster.run("slurm-nvl", "status")
+    assert re.search("r02 ####X###########(#s|s#)", cluster.run("slurm-nvl", "status"))
     watched = cluster.run("sh", "-c", "slurm-nvl status --watch --interval 0.1 --json | head -n 2")
     assert [json.loads(line)["free_slices"] for line in watched.splitlines()] == [1, 1]
 

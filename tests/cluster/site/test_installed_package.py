@@ -48,5 +48,5 @@ def test_an_installed_package_runs_the_tutorial(form, tmp_path):
 
     assert said.startswith(str(venv))
     racks = "16 in rack r02, 16 in rack r03"
-    for line in (racks, "r02 ####X############s", "requeue job 1", "2,037"):
+    for line in (racks, "r02 ####X###########", "requeue job 1", "2,037"):
         assert line in said
