@@ -24,6 +24,7 @@ class Cost(Enum):
     OTHER_RACK = "other-rack"
     QUEUE = "queue"
     NO_RESTART = "no-restart"
+    UNKNOWN = "unknown"
 
 
 class FaultCost(NamedTuple):
@@ -39,9 +40,8 @@ class FaultCosts:
         self._snapshot, self._config = snapshot, config
         booked = snapshot.reservations
         fences = (*booked.fences.values(), *booked.moves.values())
-        self._taken = booked.site_nodes(snapshot.now, snapshot.now).union(
-            *(f.nodes for f in fences)
-        )
+        fenced = {node for fence in fences for node in fence.nodes}
+        self._taken = fenced | booked.site_nodes(snapshot.now, snapshot.now)
         # By rack: the nodes that are free within minutes, each with its wait in seconds.
         self._spares = {
             rack.name: {node: wait for node in rack.nodes if (wait := self._wait(node)) <= SHORT}
@@ -83,6 +83,10 @@ class FaultCosts:
             for rack in shares
         }
         if bare := {rack for rack, wait in waits.items() if wait > SHORT}:
+            if self._snapshot.hidden:  # a busy node there may be lent, or soon free
+                return FaultCost(
+                    Cost.UNKNOWN, "it restarts, but Slurm hides whether it has a spare"
+                )
             cause = f"no spare is left in {', '.join(sorted(bare))}"
             return self._elsewhere(job, shares, bare, cause)
         if wait := max(waits.values()):
@@ -100,9 +104,7 @@ class FaultCosts:
         """Return the seconds until a recovery could have the node."""
         snapshot = self._snapshot
         node, jobs = snapshot.nodes[name], snapshot.occupants.get(name, ())
-        if not node.healthy or name in self._taken:
+        if not node.healthy or name in self._taken or (node.busy and not jobs):
             return math.inf
-        if node.busy and not jobs:  # whose jobs Slurm hides, and which may be a lent spare
-            return 0 if snapshot.hidden else math.inf
         dues = [job.due for job in jobs if not is_borrower(job, self._config)]
         return max(1, max(dues) - snapshot.now) if dues else 0

@@ -131,6 +131,14 @@ def test_only_a_job_that_has_agreed_or_is_named_is_evicted(tmp_path, config, gue
     assert (site.job(guest.id).troubled, site.job(large.id).on_nodes) == (evicted, evicted)
 
 
+def test_no_spare_is_promised_on_nodes_whose_jobs_slurm_hides():
+    busy = {"a[01-18]": {"states": frozenset({"allocated"})}}
+    state = replace(snapshot(LARGE, changed=busy, spares=""), hidden=("other users' jobs",))
+    overview = survey(state, Config())
+    assert (overview.fault_costs["1"].cost.value, overview.unprotected) == ("unknown", {})
+    assert overview.racks_with_a_spare == ["b", "c"]
+
+
 def test_a_recovery_keeps_its_nodes_until_a_short_guest_has_ended(tmp_path):
     site, large, guest = full_site(tmp_path, time_limit=SHORT)
     rival = site.cluster.submit(1, priority=99)
