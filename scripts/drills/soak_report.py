@@ -99,7 +99,8 @@ def _errors(
             if at > began and not (at < began + _LAUNCH and all(f.nodes <= nodes for f in faults))
         )
         again = next(later, None)
-        if again is None or not faults:
+        # A node that an owner names may happen to crash soon after.
+        if again is None or not faults or incident["cause"] == "owner":
             continue
         run_began = max((at for at, _ in runs[job] if at < again), default=0)
         # An incident also names the nodes that the job had left before, or that stood by.

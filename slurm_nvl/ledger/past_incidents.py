@@ -217,9 +217,9 @@ def _new_faults(
 
 
 def _fault_behind(faults: list[Fault], first: float, last: float) -> Fault | None:
-    at = bisect.bisect(faults, last, key=lambda fault: fault.at)
-    fault = faults[at - 1] if at else None
-    return fault if fault and (fault.until is None or fault.until >= first) else None
+    """Return a node's first fault that lasted into an incident. It may have had a later one."""
+    begun = faults[: bisect.bisect(faults, last, key=lambda fault: fault.at)]
+    return next((fault for fault in begun if fault.until is None or fault.until >= first), None)
 
 
 def _times(steps: list[Step], outcome: str) -> tuple[float, float | None]:

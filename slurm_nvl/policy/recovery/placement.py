@@ -42,6 +42,9 @@ class Pool:
     def claim(self, job: str, nodes: Iterable[str]) -> None:
         self._claims.update(dict.fromkeys(nodes, job))
 
+    def not_won_by_others(self, nodes: Iterable[str], job: str) -> frozenset[str]:
+        return frozenset(node for node in nodes if self._claims.get(node, job) == job)
+
     def borrowers_on(self, nodes: Iterable[str], job: Job) -> list[Job]:
         """The borrowers that stand in the job's way on these nodes."""
         found = {other.id: other for node in nodes for other in self._others(node, job)}

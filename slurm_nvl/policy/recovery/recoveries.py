@@ -149,10 +149,11 @@ class _Recovery:
         self.since = min((fence.since for fence in fences), default=self.now)
         opened = (fence.opened or fence.since for fence in fences)
         self.opened = min(opened, default=self.refused.since or self.now)
-        # The clock for giving up stands until the job is requeued, and no guest is in its fence.
+        # The clock for giving up stands until the job is requeued, and while it has a known wait.
         late = self.now - self.since > settings.give_up_after / 2
         self.guests_leave_by = self.opened + settings.fault_grace + SHORT
-        if late and self.is_due and (self.state in _NOT_YET_REQUEUED or self._awaits_a_guest()):
+        waits = self.state in _NOT_YET_REQUEUED or self.start_was_lost
+        if late and self.is_due and (waits or self._awaits_a_guest()):
             self.since = self.now
         self.grace_ends = self.since + settings.fault_grace
         self.gives_up_at = self.since + settings.give_up_after
@@ -273,10 +274,10 @@ class _Recovery:
         elif self.state == "COMPLETING":
             phase, deadline = Phase.STOPPING, self.gives_up_at
             if not fences:
-                return self._fenced(phase, deadline)
+                return self._fenced_without_room(phase)
         elif not fences:
             if self._old_run_may_work():
-                return self._fenced(Phase.AWAITING_NODES, self.gives_up_at)
+                return self._fenced_without_room(Phase.AWAITING_NODES)
             return self._closing(Reason(ReasonCode.NOTHING_TO_KEEP), skip_delay=True)
         else:
             phase, deadline = Phase.AWAITING_NODES, self.gives_up_at
@@ -427,6 +428,15 @@ class _Recovery:
 
     def _fenced(self, phase: Phase, deadline: float) -> Incident:
         return self._in(phase, deadline, fences=tuple(self.fences.values()))
+
+    def _fenced_without_room(self, phase: Phase) -> Incident:
+        """Keep the fences as the recovery's record, but on no node that another job has won."""
+        fences = []
+        for fence in self.fences.values():
+            left = self.pool.not_won_by_others(fence.nodes, fence.job)
+            old_nodes = self.pool.not_won_by_others(fence.origin, fence.job)
+            fences.append(replace(fence, nodes=left or old_nodes or fence.nodes))
+        return self._in(phase, self.gives_up_at, fences=tuple(fences))
 
     def _fenced_failed_nodes_only(self) -> Incident:
         """Fence only the failed nodes: if the job ends FAILED, only its fence remembers why."""

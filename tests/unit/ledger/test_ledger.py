@@ -196,6 +196,19 @@ def test_a_node_that_slurm_takes_from_a_job_starts_no_new_run(resized_at):
     assert costs.jobs[0].lost_by_class["work_redone"] == 100
 
 
+def test_an_incident_begins_with_its_nodes_first_fault_and_not_with_a_relapse():
+    steps = [
+        Step(1, 400, "Requeue", "", "done", "1", "a1", "1-400", "node-failed"),
+        Step(2, 410, "DropFence", "", "done", "1", "", "1-400", "running"),
+    ]
+    faults = [
+        Fault("a1", "a", 230, 405, "lost by Slurm", False, "1:4", True),
+        Fault("a1", "a", 406, None, "Xid 149", False, "", True),
+    ]
+    (incident,) = from_journal(steps, {}, faults, 999)
+    assert (incident.began, incident.cause) == (230, "lost by Slurm")
+
+
 def test_a_first_run_that_slurm_has_forgotten_ends_where_the_next_begins():
     (costs := Costs(Config(), ASSUMED, 999)).add([run(0, 0, "RUNNING"), run(45, 60)], [])
     assert [job.elapsed for job in costs.jobs] == [60]

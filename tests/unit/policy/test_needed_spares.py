@@ -11,7 +11,7 @@ from slurm_nvl.model.settings import Config, LendingSettings, SpareSettings, Sub
 from slurm_nvl.model.snapshot import HEAVY, SHORT
 from slurm_nvl.policy.recovery.first_in_line import FIRST
 from slurm_nvl.views.overview import survey
-from snapshots import NOW, job, snapshot, steps
+from snapshots import DRAINED, NOW, REPORT, fence, job, snapshot, steps
 
 NAMED = Config(lending=LendingSettings(small_jobs=True))
 LARGE = job(1, on="a[01-16]")
@@ -129,6 +129,16 @@ def test_only_a_job_that_has_agreed_or_is_named_is_evicted(tmp_path, config, gue
     site.report(min(large.nodes))
     site.run_for(10)
     assert (site.job(guest.id).troubled, site.job(large.id).on_nodes) == (evicted, evicted)
+
+
+def test_a_one_node_job_that_is_still_ending_gives_its_replacement_to_a_more_deserving_one():
+    busy = [small(number, on) for number, on in enumerate(("b[01-18]", "c[01-18]"), 3)]
+    ending = small(2, "a17", state="COMPLETING", troubled=True)
+    its_fence = fence(2, on="a18", origin="a17", cause="a17")
+    jobs, changed = (replace(LARGE, priority=9), ending, *busy), {"a05": REPORT, "a17": DRAINED}
+    planned = steps(snapshot(*jobs, changed=changed, spares="", fences=[its_fence]), Config())
+    fences = [step for step in planned if step.startswith("fence")]
+    assert fences == ["fence a17 for job 2", "fence a[01-04,06-16,18] for job 1"]
 
 
 def test_no_spare_is_promised_on_nodes_whose_jobs_slurm_hides():

@@ -133,7 +133,8 @@ def test_nor_beside_a_node_that_is_set_down_before_the_roll_call_can_have_missed
     assert site.job(job.id).state == "PENDING"
 
 
-def test_nor_while_slurm_ends_a_run_whose_start_its_controller_has_forgotten(site):
+def test_nor_while_slurm_ends_a_run_whose_start_its_controller_has_forgotten(tmp_path):
+    site = Site(tmp_path, replace(UNCAPPED, recovery=RecoverySettings(give_up_after=10)))
     job, cluster = site.start(4), site.cluster
     saved = copy.deepcopy((cluster.jobs, cluster.nodes, cluster.reservations))
     assert survives_a_fault(site, job)
