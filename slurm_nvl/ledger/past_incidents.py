@@ -217,9 +217,10 @@ def _new_faults(
 
 
 def _fault_behind(faults: list[Fault], first: float, last: float) -> Fault | None:
-    """Return a node's first fault that lasted into an incident. It may have had a later one."""
+    """Return the node's fault that ended during an incident, or else the one that outlasted it."""
     begun = faults[: bisect.bisect(faults, last, key=lambda fault: fault.at)]
-    return next((fault for fault in begun if fault.until is None or fault.until >= first), None)
+    ended_since = (fault for fault in begun if fault.until and fault.until >= first)
+    return next(ended_since, begun[-1] if begun and begun[-1].until is None else None)
 
 
 def _times(steps: list[Step], outcome: str) -> tuple[float, float | None]:
