@@ -15,7 +15,7 @@ from slurm_nvl.model.snapshot import SHORT
 from slurm_nvl.simulator.free_nodes import EVERY_RACK, FreeNodeIndex
 from slurm_nvl.simulator.jobs import Work
 from slurm_nvl.simulator.policies import shaped
-from slurm_nvl.simulator.world import Task, World
+from slurm_nvl.simulator.world import PARTITION, Task, World
 
 _BACKLOG_WAITING = 16
 _FIRST_FILLER = 10**9
@@ -65,7 +65,7 @@ class Scheduler:
         if task.filler:
             return (self.fillers,)
         config = self._world.config
-        named = config.lending.small_jobs and task.size <= config.rack.spares
+        named = config.lending.small_jobs and config.is_small(task.size, [PARTITION])
         lendable = named or (task.work.borrow and (task.segment or task.size) <= config.rack.spares)
         return (self.queue, self.borrowers) if lendable else (self.queue,)
 

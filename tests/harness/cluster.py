@@ -288,8 +288,8 @@ class Cluster:
         self.configure("spares: {hold: all}")
         wait("the spares", self.spares)
 
-    def weights(self, *options: str) -> set[int]:
-        return set(map(int, self.run("sinfo", "-hN", "-o", "%w", *options).split()))
+    def weights(self) -> set[int]:
+        return set(map(int, self.run("sinfo", "-hN", "-o", "%w").split()))
 
     def wait_for_a_pass(self) -> None:
         """Wait for a pass of the daemon that begins after now."""

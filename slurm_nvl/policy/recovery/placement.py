@@ -43,7 +43,10 @@ class Pool:
         self._claims.update(dict.fromkeys(nodes, job))
 
     def not_won_by_others(self, nodes: Iterable[str], job: str) -> frozenset[str]:
-        return frozenset(node for node in nodes if self._claims.get(node, job) == job)
+        return frozenset(node for node in nodes if not self._is_anothers(node, job))
+
+    def _is_anothers(self, node: str, job: str) -> bool:
+        return self._claims.get(node, job) != job
 
     def borrowers_on(self, nodes: Iterable[str], job: Job) -> list[Job]:
         """The borrowers that stand in the job's way on these nodes."""
@@ -107,7 +110,7 @@ class Pool:
 
     def _unclaimed(self, name: str, job: Job, origin: frozenset[str], free_by: float = 0) -> bool:
         """Whether no other recovery has the node, and each job there shared it, or will leave."""
-        if self._claims.get(name, job.id) != job.id:
+        if self._is_anothers(name, job.id):
             return False
         shared = name in origin and (job.on_nodes or "mixed" in self._snapshot.nodes[name].states)
         return shared or self._free_at(name, job) <= free_by

@@ -90,6 +90,8 @@ def _ahead(rack: Rack, nodes: list[str], leftovers: Leftovers, one_waits: bool) 
     that the job would need.
     """
     wanted = [node for node in nodes if _is_a_lemon(node, leftovers)] or nodes[: int(one_waits)]
+    if not wanted:
+        return []
     free = sum(node not in leftovers.snapshot.occupants for node in leftovers.healthy(rack))
     return wanted[: max(0, free - leftovers.shape_of(nodes).slice)]
 
