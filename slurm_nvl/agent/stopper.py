@@ -82,7 +82,7 @@ class Stopper:
         self._record.unlink()
 
     def _still_has_this_node(self, job: Job) -> bool:
-        """Whether the job still works here. Its script does, even on a node a swap has left."""
+        """Whether the job still works here. Its runner does, even on a node a swap has left."""
         swapped = self._node in (*job.swaps.left, *job.swaps.leaving)
         has_script = job.batch and job.batch_host == self._node
         return job.on_nodes and self._node in job.nodes and (has_script or not swapped)
@@ -99,7 +99,7 @@ class Stopper:
         # The step daemons come first, as one that is told to end its job would wake the rest.
         found = [(_STEP_DAEMON, pid) for parents in daemons.values() for pid in parents]
         for job, parents in daemons.items():
-            found += [(str(job), pid) for pid in processes.descendants_of(parents)]
+            found += [(str(job), pid) for pid in processes.started_under(parents)]
         return [
             _Process(job, pid, birth) for job, pid in found if (birth := processes.birth_of(pid))
         ]

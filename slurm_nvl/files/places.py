@@ -14,16 +14,6 @@ CHECKS_FOLDER = "/run/slurm-nvl"  # on each compute node; see checks.py
 STOPPED = "stopped"  # in there: the processes that the watcher has stopped while it is cut off
 
 
-def failed_step_mark(job: str, restarts: str) -> str:
-    """Return the file that tells the script's TaskEpilog that nvl-srun has not succeeded."""
-    return f"/tmp/slurm-nvl-{job}.{restarts}.step-failed"
-
-
-def last_step_note(job: str, restarts: str) -> str:
-    """Return the file that stands in for accounting: a step's number, and 1 if it failed."""
-    return f"/tmp/slurm-nvl-{job}.{restarts}.last-step"
-
-
 def found_config() -> str | None:
     """This machine's config, for a command that was not given one."""
     places = [DEFAULT_CONFIG, f"{SHIPPED_FOLDER}/{SHIPPED_CONFIG}"]

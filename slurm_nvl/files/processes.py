@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 def stat_of(pid: int | str) -> list[str]:
@@ -41,6 +41,15 @@ def children_by_parent() -> dict[int, list[int]]:
         if stat := stat_of(pid):
             children.setdefault(int(stat[1]), []).append(pid)
     return children
+
+
+def started_under(daemons: Collection[int]) -> list[int]:
+    """Return the descendants of these processes, and the orphans of their sessions with theirs."""
+    found = descendants_of(daemons)
+    sessions = {stat[3] for pid in daemons if (stat := stat_of(pid))} - {"0", "1"}
+    others = set(all_ids()).difference(daemons, found)
+    orphans = sorted(pid for pid in others if sessions.intersection(stat_of(pid)[3:4]))
+    return list(dict.fromkeys([*found, *orphans, *descendants_of(orphans)]))
 
 
 def descendants_of(parents: Iterable[int]) -> list[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -114,3 +115,9 @@ def run_all(
     finally:
         for run in runs.values():
             run.close()
+
+
+def slurm_path() -> str:
+    """Return a PATH with this machine's Slurm commands, for what Slurm starts without one."""
+    commands = os.path.dirname(os.path.abspath(shutil.which("scontrol") or "/usr/bin/scontrol"))
+    return ":".join(dict.fromkeys([commands, "/usr/bin", "/bin"]))

@@ -18,7 +18,7 @@ from slurm_nvl.files.text import file_errors, write_text
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.evidence import Evidence, Task
 from slurm_nvl.model.hostlist import fold
-from slurm_nvl.model.protocol import SUPERVISED, ProbeRequest
+from slurm_nvl.model.protocol import EVIDENCE_STEP, ProbeRequest
 from slurm_nvl.model.reports import found_suspect, report_in
 from slurm_nvl.model.rules import FAILED, RETIRING, SUSPECT
 from slurm_nvl.model.snapshot import Job
@@ -52,7 +52,7 @@ def _step(job: Job, nodes: list[str]) -> list[str]:
     light = [f"--ntasks={count}", "--overlap", "--gres=none", "--cpus-per-task=1", "--mpi=none"]
     plain = ["--cpu-bind=none", "--chdir=/", "--input=none", "--kill-on-bad-exit=0", "--wait=0"]
     program = [sys.executable, "-I", "-m", "slurm_nvl.job.look"]
-    return ["srun", *where, *light, *plain, f"--job-name=evidence{SUPERVISED}", *program]
+    return ["srun", *where, *light, *plain, f"--job-name={EVIDENCE_STEP}", *program]
 
 
 def read_lines(output: str, nodes: list[str], evidence: Evidence) -> None:

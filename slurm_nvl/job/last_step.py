@@ -11,8 +11,9 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Mapping
 
-from slurm_nvl.files.places import failed_step_mark, last_step_note
+from slurm_nvl.job.run_files import failed_step_mark, last_step_note, open_own, own_time
 from slurm_nvl.slurm import stepd
 from slurm_nvl.slurm.derived import ExitRecord, PastStep, accounted_steps, running_steps
 
@@ -24,15 +25,16 @@ _RECENT = 3  # seconds since a step's end, in which accounting may not have the 
 
 
 class LastStep:
-    def __init__(self, spool: str, sockets: dict[str, int], noted: bool) -> None:
+    def __init__(
+        self, variables: Mapping[str, str], spool: str, sockets: dict[str, int], noted: bool
+    ) -> None:
         """`sockets` gives the number of each of the job's steps on this node, by its socket.
 
         `noted` is for a site with no accounting.
         """
         self._spool, self._sockets, self._noted = spool, sockets, noted
-        job, restarts = os.environ["SLURM_JOB_ID"], os.environ.get("SLURM_RESTART_COUNT", "0")
-        self._mark, self._note = failed_step_mark(job, restarts), last_step_note(job, restarts)
-        self._first_run = restarts == "0"
+        self._mark, self._note = failed_step_mark(variables), last_step_note(variables)
+        self._first_run = variables.get("SLURM_RESTART_COUNT", "0") == "0"
         self._running: set[int] = set()  # in the background, so that they end with the job
         self._failing: list[PastStep] = []
 
@@ -40,14 +42,9 @@ class LastStep:
         """Record how a step's tasks on this node have ended, over any earlier step's note."""
         own = [path for path, step in self._sockets.items() if step == number]
         failed = any(any(_statuses(path)) for path in own)
-        with contextlib.suppress(OSError), open(self._note, "a", opener=_open_own) as file:
+        with contextlib.suppress(OSError), open(self._note, "a", opener=open_own) as file:
             file.truncate(0)
             file.write(f"{number} {int(failed)}")
-
-    def forget(self) -> None:
-        for path in (self._mark, self._note):
-            with contextlib.suppress(OSError):
-                os.unlink(path)
 
     def await_reports(self) -> None:
         """Wait for the steps that are ending, as srun returns before the controller has heard."""
@@ -64,7 +61,7 @@ class LastStep:
 
     def failed_at(self, record: ExitRecord, run_began: float) -> float | None:
         """Return when the last step failed. None if it did not, or if nothing shows that it did."""
-        marked = _own_time(self._mark)  # when an nvl-srun began, or gave its work up
+        marked = own_time(self._mark)  # when an nvl-srun began, or gave its work up
         if not (marked or self._failing or record.a_step_failed):
             return None
         steps = self._from_notes(record) if self._noted else self._accounted(record, run_began)
@@ -123,29 +120,10 @@ class LastStep:
         return []
 
     def _read_note(self) -> PastStep | None:
-        with contextlib.suppress(OSError, ValueError), open(self._note, opener=_open_own) as file:
+        with contextlib.suppress(OSError, ValueError), open(self._note, opener=open_own) as file:
             number, failed = map(int, file.read(40).split())
             return PastStep(number, bool(failed), os.fstat(file.fileno()).st_mtime)
         return None
-
-
-def _open_own(path: str, flags: int) -> int:
-    """Open a file only if it is this user's own, as anyone may have made one of that name."""
-    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
-    found = os.fstat(descriptor)
-    if (found.st_uid, found.st_nlink) != (os.getuid(), 1):
-        os.close(descriptor)
-        raise PermissionError(path)
-    return descriptor
-
-
-def _own_time(path: str) -> float | None:
-    """Return when a file was last changed, if it is there and is this user's."""
-    try:
-        found = os.lstat(path)
-    except OSError:
-        return None
-    return found.st_mtime if found.st_uid == os.getuid() else None
 
 
 def _statuses(path: str) -> list[int | None]:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import os
+import resource
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 from slurm_nvl.model.errors import SlurmError
 
@@ -22,9 +25,12 @@ class Signals:
     """Blocks the signals that matter, so that they are taken one by one and interrupt nothing."""
 
     def __init__(self) -> None:
-        self.usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+        self._usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.ending = 0  # the signal that has told the supervisor to end, if any has
+
+    def unblock(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._usual_mask)
 
     def sleep(self, seconds: float) -> None:
         """Sleep while no srun runs, noting any signal to end. The daemon's SIGURG cuts it short."""
@@ -48,7 +54,7 @@ class Srun:
             if not self._shares_group:
                 os.setpgid(0, 0)
             prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
-            signal.pthread_sigmask(signal.SIG_SETMASK, signals.usual_mask)
+            signals.unblock()
             if os.getppid() != parent:
                 os._exit(1)
 
@@ -84,3 +90,14 @@ class Srun:
                 return code
         self._process.kill()
         return self._process.wait()
+
+
+def end_as(code: int) -> NoReturn:
+    """Exit as the process with this return code did: with its status, or by its signal."""
+    if code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # or our core would replace its own
+        if -code != signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
+        signal.raise_signal(-code)
+    sys.exit(code)

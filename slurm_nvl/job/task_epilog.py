@@ -10,6 +10,7 @@ import sys
 import time
 
 from slurm_nvl.job.last_step import LastStep
+from slurm_nvl.job.run_files import forget_run
 from slurm_nvl.slurm import stepd
 from slurm_nvl.slurm.derived import ExitRecord, allow_requeue
 
@@ -27,7 +28,7 @@ class _Ending:
         own = {path: step for job, step, path in found if str(job) == self.job}
         self.script = next((path for path in own if own[path] == stepd.BATCH_STEP), "")
         self.steps = {path: step for path, step in own.items() if step < stepd.FIRST_SPECIAL_STEP}
-        self.last_step = LastStep(spool, self.steps, "noted" in self.words)
+        self.last_step = LastStep(os.environ, spool, self.steps, "noted" in self.words)
         self.status: int | None = None
         self.cancelled = False
         if self.script:
@@ -64,7 +65,7 @@ def main() -> None:
         record, failed_at = ending.ask_slurm()
         went_on_for = None if failed_at is None else max(0, time.time() - failed_at)
         more_to_do = record.signalled or record.tagged
-    ending.last_step.forget()
+    forget_run(os.environ)
     if went_on_for is not None or more_to_do:
         from slurm_nvl.job.hold import hold_own_job
 

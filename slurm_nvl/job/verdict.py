@@ -62,7 +62,7 @@ class VerdictWait:
     def for_a_step(
         self, job: Job, ran_for: float, look: Callable[[], Sequence[Job]]
     ) -> Generator[float, None, Move]:
-        """Yield the pauses for nvl-srun, which can rerun a step even if no requeue is allowed."""
+        """Yield the pauses for the runner or nvl-srun, which need no requeue to start again."""
         restartable = not (self._config.daemon.observe_only or job.preempted)
         return self.pauses(JobEnd(Stage.RUNNING, Exit.FAILED, ran_for, restartable), [job], look)
 
@@ -147,7 +147,10 @@ class VerdictWait:
                 self._next_boot = boot + 1
                 request.renew()
             troubled = self._nodes_in_trouble()
-            if request and not self._has_said_so and any(map(is_blamed_only_for_a_death, troubled)):
+            # With its step gone, only the tag shows the daemon that the job waits for a swap.
+            waits = self._died is Died.STEP and troubled
+            needs_the_tag = waits or any(map(is_blamed_only_for_a_death, troubled))
+            if request and needs_the_tag and not self._has_said_so:
                 self._say_what_has_died()
         except SlurmError:
             if request:

@@ -165,6 +165,8 @@ class Watchdog:
         quiet_for, found = progress.quiet_for(time.monotonic()), evidence.gather(job, self._slurm)
         if (age := found.youngest_step) is not None:
             progress.step_began(time.monotonic() - age)
+        if job.marks.runner:  # which may have run the script again, as a new child
+            progress.step_began(self._script.newest_child_began)
         if self._look() or not progress.has_stalled(time.monotonic()):
             return
         finding = name_culprit(found)

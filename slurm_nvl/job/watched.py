@@ -21,6 +21,12 @@ def spans_nodes(variables: Mapping[str, str]) -> bool:
     return variables.get("SLURM_JOB_NUM_NODES", "1") != "1" or "SLURM_HET_SIZE" in variables
 
 
+def _began(birth: str) -> float:
+    """Return when a process started, on the clock of time.monotonic."""
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(birth) / os.sysconf("SC_CLK_TCK")
+    return time.monotonic() - age
+
+
 class WatchedScript:
     def __init__(self, pid: int, path: str) -> None:
         self._pid, self._path, self._birth = pid, path, processes.birth_of(pid)
@@ -30,8 +36,12 @@ class WatchedScript:
         # The plain id of an array's last task means the whole array.
         self.handle = f"{array}_{task}" if array == self.job_id else self.job_id
         self.outputs = [f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2"]
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(self._birth) / os.sysconf("SC_CLK_TCK")
-        self.began = time.monotonic() - age
+        self.began = _began(self._birth)
+
+    @property
+    def newest_child_began(self) -> float:
+        births = map(processes.birth_of, processes.children_by_parent().get(self._pid, ()))
+        return max(map(_began, filter(None, births)), default=self.began)
 
     @property
     def spans_nodes(self) -> bool:

@@ -123,8 +123,10 @@ def main(root: Path, folder: Path) -> None:
     if spec.slurm_from:
         _add_site_build(spec, top)
     _mount("-o", "remount,bind,ro", top)
-    os.chroot(top)
-    os.chdir("/")
+    # Linux gives no user namespace to a process whose root is not that of its mount namespace.
+    os.chdir(top)
+    _mount("--move", top, "/")
+    os.chroot(".")
     os.execve("/usr/bin/tini", layout.BOOT, layout.ENVIRONMENT)
 
 

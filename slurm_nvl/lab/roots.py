@@ -21,7 +21,8 @@ _PACKAGES = (
     "python3-prometheus-client,python3-charset-normalizer,python3-dateutil,python3-jinja2,"
     "python3-msgspec,python3-urllib3"
 )
-_FOR_ACCOUNTING = ",slurmdbd,mariadb-server"
+# A site with accounting also gets what its jobs would run: Open MPI, and a runtime for containers.
+_FOR_ACCOUNTING = ",slurmdbd,mariadb-server,openmpi-bin,python3-mpi4py,crun"
 # How the host reaches and trusts its mirror. Other Acquire:: settings are about its own indexes.
 _PASSED_ON = re.compile(r'Acquire::(Check-[\w-]+|Retries|Force\w+|https?::\S+) ".+";')
 

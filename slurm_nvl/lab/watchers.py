@@ -42,12 +42,8 @@ def _namespace(pid: int, kind: str) -> int:
 
 def _move_into(init: Process) -> None:
     """Take a node's network, host name and mounts."""
-    root = os.open(f"/proc/{init.pid}/root", os.O_RDONLY)
     for namespace in [_namespace(init.pid, kind) for kind in ("net", "uts", "mnt")]:
         _join(namespace)
-    os.fchdir(root)  # a mount namespace is entered at its own root, which is above the lab's
-    os.chroot(".")
-    os.close(root)
 
 
 class _OnEachNode:

@@ -50,7 +50,7 @@ _ROWS = (
     Hint("ep", Kind.GPUS, "the expert-parallel size"),
     Hint("etp", Kind.GPUS, "the tensor-parallel size within an expert"),
     Hint("full-rack", Kind.SWITCH, "use a rack's spares too, and go without their protection"),
-    Hint("standby", Kind.NODES, "hold K more nodes in each segment, for nvl-srun to swap in"),
+    Hint("standby", Kind.NODES, "hold K more nodes in each segment, to swap in for failed ones"),
     Hint("borrow", Kind.SWITCH, "also run on idle spares, and be requeued if one is needed", True),
     Hint("movable", Kind.SWITCH, "agree to be restarted on other nodes, to free a rack", True),
     Hint("signal", Kind.SIGNAL, "the signal that it checkpoints on, if not --signal's; or none"),

@@ -9,8 +9,6 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from ClusterShell.RangeSet import RangeSet
-
 from slurm_nvl.model.errors import HostlistError
 
 MAX_NODES = 65_536
@@ -51,7 +49,7 @@ def _expand(text: str) -> tuple[str, ...]:
             raise HostlistError(f"{item[:80]!r} is over {MAX_NAME} characters: shorten the name")
         if re.search(r"\d{20}$", item[-20:]):
             raise HostlistError(f"{item[:80]!r} ends in a number too long for Slurm: shorten it")
-    if sum(math.prod(map(_count, _GROUP.findall(item))) for item in items) > MAX_NODES:
+    if count_of(",".join(items)) > MAX_NODES:
         raise HostlistError(f"{text[:80]!r} names more than {MAX_NODES:,} nodes: check its ranges")
     names: list[str] = []
     for item in items:
@@ -80,6 +78,8 @@ def _numbers(group: str) -> list[str]:
 
 def fold(names: Iterable[str]) -> str:
     """A node list for the names. Only a trailing number is folded, which every Slurm reads."""
+    from ClusterShell.RangeSet import RangeSet  # which is slow to import, for a hook or an srun
+
     numbers: dict[str, list[str]] = {}
     items = []
     for name in sorted(set(names), key=natural):
@@ -92,6 +92,31 @@ def fold(names: Iterable[str]) -> str:
         ranges.update(found)
         items.append(f"{prefix}[{ranges}]" if len(found) > 1 else prefix + found[0])
     return ",".join(sorted(items, key=natural))
+
+
+def fold_in_order(names: Iterable[str]) -> str:
+    """Return a node list that keeps the names' order, such as ``n[17,02-04]``."""
+
+    def stem(name: str) -> tuple[str, int]:
+        match = _NUMBERED.fullmatch(name)
+        return (match[1], len(match[2])) if match else (name, 0)
+
+    items = []
+    for (prefix, width), alike in itertools.groupby(names, stem):
+        numbers = [name.removeprefix(prefix) for name in alike]
+        if not (width and numbers[1:]):
+            items.append(prefix + numbers[0])
+            continue
+        runs = itertools.groupby(enumerate(numbers), lambda each: int(each[1]) - each[0])
+        spans = ([number for _, number in run] for _, run in runs)
+        ranges = (f"{span[0]}-{span[-1]}" if span[1:] else span[0] for span in spans)
+        items.append(f"{prefix}[{','.join(ranges)}]")
+    return ",".join(items)
+
+
+def count_of(text: str) -> int:
+    """Return how many names a list has at most, without making them."""
+    return sum(math.prod(map(_count, _GROUP.findall(item))) for item in _SPLIT.findall(text))
 
 
 def brief(names: Iterable[str]) -> str:

@@ -24,7 +24,7 @@ class Died(Enum):
     """What has died in a job that is still RUNNING."""
 
     SCRIPT = "nvl-exited"
-    STEP = "nvl-stopped"  # and nvl-srun waits to start it again
+    STEP = "nvl-stopped"  # and nvl-srun or the runner waits to start it again
     # Its work has only just failed, and the script may go on. This blames no node by itself.
     WORK = "nvl-failing"
 
@@ -219,6 +219,27 @@ Datagram = Reminder | Call | Present | Ping | Pong
 # From a job to the daemon: the end of the name of each step that nvl-srun would start again. It
 # decides only whether that job is swapped or requeued for a node that the daemon has judged.
 SUPERVISED = "@nvl"
+# Our steps beside a job's own: the watchdog's look, the standbys' Prolog, and a moved script.
+OUR_STEPS = EVIDENCE_STEP, WARM_UP_STEP, SCRIPT_STEP = "evidence@nvl", "standbys@nvl", "script@nvl"
+
+# From the runner to the script's srun and nvl-srun: a variable with the job's id, the nodes that
+# the script was told of, and all of the job's nodes. It decides only where that job's steps run.
+NODES_VARIABLE = "SLURM_NVL_NODES"
+
+
+class ScriptOrder(NamedTuple):
+    """From the runner to the step of a moved script, as a line of JSON in srun's input.
+
+    A byte follows for each signal that the script is to get.
+    """
+
+    text: str
+    arguments: list[str]
+    variables: dict[str, str]
+    path: str  # a PATH that has Slurm's commands
+    input: str  # the file that the script reads
+    gone: list[str]  # the nodes that the job has left so far
+
 
 # From job_submit.lua to the agent: a variable of each batch job, "0" if it may not be requeued and
 # else "1". The owner can change it, and so choose only whether a cut-off node stops its jobs.

@@ -206,7 +206,7 @@ class Job:
 
     @property
     def exited(self) -> bool:
-        """Whether it says that its script has ended, or a step that its nvl-srun would rerun."""
+        """Whether it says that its script has ended, or work that would run again after a swap."""
         return self.died in (Died.SCRIPT, Died.STEP)
 
     @property
@@ -230,6 +230,11 @@ class Job:
     def has_standbys(self) -> bool:
         """Whether it is running, and started with standbys."""
         return self.state == "RUNNING" and 0 < self.marks.standby < self.marks.segment
+
+    @property
+    def reruns_its_script(self) -> bool:
+        """Whether its script runs again after a swap. --no-requeue says that it must not."""
+        return self.marks.runner and self.requeueable
 
     @property
     def swaps(self) -> Swaps:

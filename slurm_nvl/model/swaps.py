@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 
 from slurm_nvl.model.errors import HostlistError
 from slurm_nvl.model.hostlist import expand, fold
-from slurm_nvl.model.protocol import SUPERVISED
+from slurm_nvl.model.protocol import OUR_STEPS, SUPERVISED
 
 _TIMES = ("began", "opened", "ends")
 _LISTS = ("left", "leaving", "told", "awaits")
@@ -67,4 +67,10 @@ class JobStep:
 
     @property
     def supervised(self) -> bool:
-        return self.name.endswith(SUPERVISED)
+        """Whether nvl-srun starts it again after a swap."""
+        return self.name.endswith(SUPERVISED) and self.is_the_jobs
+
+    @property
+    def is_the_jobs(self) -> bool:
+        """Whether it is the job's own work, and not a step that we run beside that."""
+        return self.name not in OUR_STEPS

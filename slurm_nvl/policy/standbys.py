@@ -15,7 +15,12 @@ class Standbys(NamedTuple):
 
 
 def add_standbys(
-    each: int, decision: Decision, limits: Limits, obstacle: str, totals: Mapping[str, int]
+    each: int,
+    decision: Decision,
+    limits: Limits,
+    obstacle: str,
+    totals: Mapping[str, int],
+    network: str,
 ) -> Standbys:
     """Size a job with `each` standbys in a segment, or raise Refused."""
     # `obstacle` is a kind of job that can have none. `totals` are the job's "tasks" and "GPUs".
@@ -40,6 +45,13 @@ def add_standbys(
             "use fewer standbys, or a smaller --segment",
             [[f"--nvl-standby={max(limits.rack - segment, 0)}"]],
         )
+    shares_a_rack = nodes > segment and 2 * (segment + each) <= limits.rack
+    if shares_a_rack and "unique-channel-per-segment" in network.lower():
+        raise Refused(
+            "segments in one rack share their standbys, which unique-channel-per-segment "
+            "forbids: leave that out of --network, or use a larger --segment",
+            [_WITHOUT],
+        )
     for what, count in totals.items():
         if count % nodes:
             raise Refused(
@@ -51,5 +63,5 @@ def add_standbys(
     return Standbys(
         allocated,
         f"with its standbys the job holds {allocated} nodes, and is charged for them all: "
-        f"nvl-srun starts its work on {nodes}",
+        f"it works on {nodes}",
     )

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import re
 import shlex
-import shutil
 import sys
 from importlib import resources
 from pathlib import Path
 
 from slurm_nvl.files.places import SHIPPED_CONFIG
+from slurm_nvl.files.programs import slurm_path
 from slurm_nvl.model.settings import Config
 
 HOOKS = {"TaskEpilog": "task-epilog.sh", "Epilog": "epilog-node.sh"}
@@ -52,7 +52,7 @@ def render_hook(
     beside_the_hook = f'"${{0%/*}}/{SHIPPED_CONFIG}"'
     values = {
         "PARTITIONS": "|".join(map(shlex.quote, config.partitions)) or "*",
-        "PATH": shlex.quote(_path()),
+        "PATH": shlex.quote(slurm_path()),
         "PYTHON": shlex.quote(sys.executable),
         "CONFIG": beside_the_hook if configless else shlex.quote(str(config_path.absolute())),
         "SPOOL": shlex.quote(spool),
@@ -73,7 +73,7 @@ def chained_by(script: str) -> str:
 
 
 def render_service(name: str, user: str, config_path: Path, slurm_conf: Path | None = None) -> str:
-    variables = [f"PATH={_path()}:/usr/local/bin:/usr/sbin"]
+    variables = [f"PATH={slurm_path()}:/usr/local/bin:/usr/sbin"]
     if slurm_conf:
         variables.append(f"SLURM_CONF={slurm_conf}")
     words = ["/usr/bin/env", *variables, sys.executable, "-m", "slurm_nvl", "--config"]
@@ -83,11 +83,6 @@ def render_service(name: str, user: str, config_path: Path, slurm_conf: Path | N
     else:
         command = re.sub(r"[%$\\]", r"\g<0>\g<0>", command)
     return _filled(shipped(name), {"USER": user, "COMMAND": command})
-
-
-def _path() -> str:
-    commands = Path(shutil.which("scontrol") or "/usr/bin/scontrol").absolute().parent
-    return ":".join(dict.fromkeys([str(commands), "/usr/bin", "/bin"]))
 
 
 def _filled(text: str, values: dict[str, str]) -> str:

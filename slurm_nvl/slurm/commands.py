@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import shlex
@@ -32,6 +33,7 @@ _Item = TypeVar("_Item")
 _DROPPED = re.compile(r"(SQUEUE|SINFO|SCONTROL|SCANCEL)_\w+|SLURM_(CLUSTERS|JSON|YAML|TOPO_LEN)")
 # 'scontrol show topology' and 'scancel --ctld' say this, and exit with 0.
 _FAILS_WITH_0 = re.compile(r"(slurm_load_topo error|Kill job error).*")
+_MANAGER_ANSWERS = 1  # seconds. Its node may be dead, and a pass must not wait for that
 _VERSION_LASTS = 600  # seconds, as the daemon may outlive an upgrade of Slurm
 # From the first of these until before the second, Slurm cancels a heterogeneous job whose srun ends
 # its step, which srun does at a requeue: _foreach_kill_hetjob_step drops the step's number.
@@ -178,7 +180,14 @@ class CommandBackend(Scontrol):
         except JobEnded:
             return ()
         with _reading("squeue"):
-            return output.steps(rows, job)
+            return output.steps(rows, job) or self._steps_of_a_manager(job)
+
+    def _steps_of_a_manager(self, job: Job) -> tuple[JobStep, ...]:
+        """Return the steps that the job's first node keeps if it is their step manager."""
+        with contextlib.suppress(SlurmError):
+            asked = ("scontrol", "--oneliner", "show", "step", job.id)
+            return output.shown_steps(self._attempt(*asked, limit=_MANAGER_ANSWERS).stdout, job)
+        return ()
 
     def reservations(self) -> Reservations:
         with _reading("scontrol"):
@@ -215,10 +224,13 @@ class CommandBackend(Scontrol):
         target = ["--batch", job] if script else [job]
         self._run("scancel", "--ctld", "--verbose", f"--signal={name}", *target)
 
-    def end_steps(self, job: Job, steps: Collection[int]) -> None:
+    def kill_steps(self, job: Job, steps: Collection[int]) -> None:
         for number in steps:
             with contextlib.suppress(JobEnded):
                 self.signal(f"{job.id}.{number}", "KILL", script=False)
+
+    def end_steps(self, job: Job, steps: Collection[int]) -> None:
+        self.kill_steps(job, steps)
         if job.batch:
             with contextlib.suppress(JobEnded):
                 self._run("scancel", "--ctld", "--signal=URG", "--full", job.handle)
@@ -256,7 +268,7 @@ class CommandBackend(Scontrol):
         with _reading(command[0]):
             return table.read(run)
 
-    def _attempt(self, *command: str) -> subprocess.CompletedProcess[str]:
+    def _attempt(self, *command: str, limit: float = math.inf) -> subprocess.CompletedProcess[str]:
         try:
             return subprocess.run(
                 command,
@@ -265,7 +277,7 @@ class CommandBackend(Scontrol):
                 encoding="utf-8",
                 errors="surrogateescape",
                 env=self._environment,
-                timeout=self._timeout,
+                timeout=min(self._timeout, limit),
             )
         except subprocess.TimeoutExpired:
             problem = f"{command[0]} gave no answer in {self._timeout:g} s: is slurmctld up?"

@@ -6,6 +6,7 @@ reservation lacks its comment.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -15,7 +16,7 @@ from functools import lru_cache
 from typing import Generic, TypeVar
 
 from slurm_nvl.model.errors import HostlistError
-from slurm_nvl.model.hostlist import expand
+from slurm_nvl.model.hostlist import count_of, expand
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.protocol import Death, JobRequest, read_comment
 from slurm_nvl.model.racks import Rack, Topology
@@ -160,6 +161,17 @@ def steps(rows: Iterable[Row], of: Job) -> tuple[JobStep, ...]:
         if number.isdigit() and job_name in (of.id, of.handle):
             found.append(JobStep(int(number), row["StepName"], frozenset(expand(row["Nodes"]))))
     return tuple(sorted(found, key=lambda step: step.number))
+
+
+def shown_steps(text: str, of: Job) -> tuple[JobStep, ...]:
+    """Parse 'scontrol show step'. A name can imitate further steps, which must do no harm."""
+    pattern = r"^StepId=(\S+\.[0-9]{1,10}) .*? NodeList=(\S+) .*? Name=((?s:.*?)) Network="
+    rows = []
+    for step, nodes, name in re.findall(pattern, text, re.M):
+        with contextlib.suppress(HostlistError, ValueError):
+            if count_of(nodes) <= len(of.ran_on) and expand(nodes):
+                rows.append(dict(zip(STEP_FIELDS, (step, name, nodes), strict=True)))
+    return steps(rows, of)
 
 
 @lru_cache(maxsize=4096)

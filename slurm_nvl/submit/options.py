@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from slurm_nvl.model import watch
 from slurm_nvl.model.errors import UsageError
@@ -33,8 +33,9 @@ class Component:
 
 
 class CommandLine:
-    def __init__(self, tool: Tool, words: Sequence[str]) -> None:
-        self.tool = tool
+    def __init__(self, tool: Tool, words: Sequence[str], help: Callable[[], str] = str) -> None:
+        """`help` returns the real command's --help, which lists the options of SPANK plugins."""
+        self.tool, self._help = tool, help
         self.components = [Component()]
         self.explain = ""
         self._words, self._next = words, 0
@@ -67,7 +68,7 @@ class CommandLine:
         words = [word]
         name, value = self._long(word) if word.startswith("--") else self._short(word, part)
         known = self.tool.takes_value
-        if value is None and (known[name] if name in known else self._value_follows()):
+        if value is None and (known[name] if name in known else self._value_follows(word)):
             value = next(queue, None)
             if value is None:
                 raise Unreadable(f"{word} needs a value")
@@ -94,15 +95,17 @@ class CommandLine:
             part.options[option] = ""
         return option, ""
 
-    def _value_follows(self) -> bool:
-        """Guess whether an option that we do not know, such as a SPANK plugin's, has a value.
+    def _value_follows(self, option: str) -> bool:
+        """Return whether an option that we do not know, such as a SPANK plugin's, has a value.
 
-        The next word is its value unless it looks like an option, or like the thing to run.
+        For sbatch and salloc the next word is its value, unless it looks like the thing to run.
         """
         following = self._words[self._next : self._next + 1]
         if not following or following[0][:1] in "-:":
             return False
-        if self.tool.name != "sbatch":
+        if self.tool.name == "srun":
+            return self._takes_a_value(option, following[0])
+        if self.tool.name == "salloc":
             return not find_program(following[0], os.X_OK)
         if not os.path.isfile(path := find_program(following[0], os.R_OK) or following[0]):
             return not os.path.exists(path) or os.path.isdir(path)
@@ -111,6 +114,20 @@ class CommandLine:
                 return file.read(2) != b"#!"
         except OSError:
             return True
+
+    def _takes_a_value(self, option: str, following: str) -> bool:
+        """Look the option up in srun's help, as the command may exist only in an image."""
+        import re
+
+        listed = re.search(rf"^ {{1,6}}{re.escape(option)}(\[?=\S*)?(?:\s|$)", self._help(), re.M)
+        if listed and not re.fullmatch(r"=\[[^]]*]", listed[1] or ""):  # which may be optional
+            return (listed[1] or "").startswith("=")
+        if "--" in self._words[self._next :]:
+            return True
+        raise Unreadable(
+            f"cannot tell whether {following[:40]!r} is the command or the value of {option[:40]}: "
+            "put -- before the command"
+        )
 
 
 def find_program(name: str, mode: int) -> str | None:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
+import sys
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 
+from slurm_nvl.files.programs import slurm_path
 from slurm_nvl.model import hints
 from slurm_nvl.slurm import accounting_jam
 from slurm_nvl.submit.policy import Policy
@@ -32,6 +35,7 @@ def render_plugin(
     site_source: bytes | None = None,
 ) -> str:
     """Return a plugin's Lua. `site_source` is the site's own, for machines that lack its file."""
+    runner = [sys.executable, "-I", "-m", "slurm_nvl.job.runner", slurm_path()]
     settings = {
         "others": policy.others._asdict(),
         "partitions": {name: limits._asdict() for name, limits in policy.partitions.items()},
@@ -40,6 +44,8 @@ def render_plugin(
         "shares_gpus": version >= _SHARES_GPUS_FROM,
         "may_resize": version >= accounting_jam.MENDED_IN,
         "slurm_uid": slurm_uid,
+        "python": sys.executable,
+        "runner_line": f"#!/usr/bin/env -S {shlex.join(runner)}\n",
         "hints": dict(enumerate(map(_row, hints.HINTS.values()), 1)),
         "max_gpus": hints.MAX_GPUS,
         "max_standby": hints.MAX_STANDBY,

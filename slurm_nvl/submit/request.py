@@ -109,7 +109,8 @@ class Submission:
         if given.get("standby"):
             totals = {"tasks": request.tasks, "GPUs": sizes.gpus_per_job(options)}
             obstacle = self._standby_obstacle(given, request)
-            standbys = add_standbys(given["standby"], decision, limits, obstacle, totals)
+            network = options.get("network", "")
+            standbys = add_standbys(given["standby"], decision, limits, obstacle, totals, network)
         return Part(typed, options, given, decision, True, limits, standbys=standbys)
 
     def _standby_obstacle(self, given: hints.Hints, request: Request) -> str:

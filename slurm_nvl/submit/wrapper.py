@@ -46,6 +46,7 @@ class _Wrapper:
         self._tool, self._words = tool, list(words)
         self._script = ("", b"")
         self._directives: list[Component] = []
+        self._help_text = ""  # the real command's, once it has been needed
         self._variables: dict[str, str] = {}  # to add to the real command's
 
     def say(self, message: str) -> None:
@@ -53,19 +54,19 @@ class _Wrapper:
 
     def run(self) -> None:
         try:
-            line = CommandLine(self._tool, self._words)
+            line = CommandLine(self._tool, self._words, self._real_help)
             if line.components[0].options.keys() & {"help", "usage", "version"}:
                 return self._help(line.components[0])
             if self._tool.name != "sbatch" and any(part.watch for part in line.components):
                 raise UsageError("only a batch job's progress is watched: use nvl-sbatch")
-            if self._may_have_standbys(line):
+            if self._is_to_be_supervised(line):
                 return self._supervise(line)
             self._read_script(line)
             self._pass_watch_flags(line)
             submission = self._submission(line)
             warnings = self._check_as_slurm(submission) if line.explain else []
         except Unreadable:
-            if self._has_hints():
+            if self._has_hints() or self._is_beside_standbys():
                 raise
             return self._exec_real(self._words)
         except Refused as refusal:
@@ -81,29 +82,36 @@ class _Wrapper:
 
         return print(explanation(self._tool.name, submission, line.explain, warnings))
 
-    def _may_have_standbys(self, line: CommandLine) -> bool:
-        """Whether this srun is in a job that may have standbys, and not in a supervised step."""
-        if self._tool.name != "srun" or not any(map(os.environ.get, _STANDBY_VARIABLES)):
-            return False
+    def _is_beside_standbys(self) -> bool:
+        """Whether this is an srun in a job that may have standbys, and not in a supervised step."""
+        may_have = self._tool.name == "srun" and any(map(os.environ.get, _STANDBY_VARIABLES))
+        return may_have and "SLURM_NVL_ATTEMPT" not in os.environ
+
+    def _is_to_be_supervised(self, line: CommandLine) -> bool:
         own_job = os.environ.get("SLURM_JOB_ID")
         in_it = own_job and line.components[0].options.get("jobid", own_job) == own_job
-        return bool(in_it) and not (line.explain or "SLURM_NVL_ATTEMPT" in os.environ)
+        return bool(in_it) and self._is_beside_standbys() and not line.explain
 
     def _supervise(self, line: CommandLine) -> None:
-        from slurm_nvl.job.supervisor import supervise
+        from slurm_nvl.job.srun import end_as
+        from slurm_nvl.job.supervisor import for_all_nodes, supervise
         from slurm_nvl.submit.supervised import step_request
 
-        given = hints.from_environment(os.environ) | line.components[0].hints
-        environment = {os.fsdecode(k): os.fsdecode(v) for k, v in _original_environment().items()}
-        code, path = None, self._real_path()
-        if not given.get("off"):
-            code = supervise(lambda: step_request(line, path), environment)
-        if code is None:
-            os.environ.update(environment)
-            self._variables = {"NVL_OFF": "1"} if given.get("off") else {}  # for cli_filter.lua
-            parts = ((":", *part.words, *part.command) for part in line.components)
-            return self._exec_real([word for words in parts for word in words][1:])
-        return _end_as(code)
+        given, path = (
+            hints.from_environment(os.environ) | line.components[0].hints,
+            self._real_path(),
+        )
+        variables = {os.fsdecode(k): os.fsdecode(v) for k, v in _original_environment().items()}
+        if given.get("off"):
+            variables = for_all_nodes(variables) | {"NVL_OFF": "1"}  # for cli_filter.lua
+        elif (
+            code := supervise(lambda: step_request(line, path, variables), variables)
+        ) is not None:
+            end_as(code)
+        os.environ.clear()
+        os.environ.update(variables)
+        parts = ((":", *part.words, *part.command) for part in line.components)
+        return self._exec_real([word for words in parts for word in words][1:])
 
     def _pass_watch_flags(self, line: CommandLine) -> None:
         """Pass on the watchdog's flags, in a SLURM_ variable: --export cannot drop those."""
@@ -142,19 +150,24 @@ class _Wrapper:
     def _release(self) -> tuple[int, int] | None:
         """Return the release of the real command, or None if it cannot be told."""
         import re
+
+        found = re.search(r"(\d+)\.(\d+)", self._ask_the_real_one("--version"))
+        return (int(found[1]), int(found[2])) if found else None
+
+    def _real_help(self) -> str:
+        self._help_text = self._help_text or self._ask_the_real_one("--help")
+        return self._help_text
+
+    def _ask_the_real_one(self, option: str) -> str:
+        """Return what the real command prints for this option, or "" if it cannot be run."""
         import subprocess
 
-        path = _find_real(self._tool.name)
-        if not path:
-            return None
         try:
-            said = subprocess.check_output(
-                [path, "--version"], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=5
-            )
-        except (OSError, subprocess.SubprocessError):
-            return None
-        found = re.search(rb"(\d+)\.(\d+)", said)
-        return (int(found[1]), int(found[2])) if found else None
+            words, nothing = [self._real_path(), option], subprocess.DEVNULL
+            said = subprocess.check_output(words, stdin=nothing, stderr=nothing, timeout=5)
+        except (SlurmError, OSError, subprocess.SubprocessError):
+            return ""
+        return os.fsdecode(said)
 
     def _has_hints(self) -> bool:
         flags = any(word.startswith("--nvl") for word in self._words)
@@ -172,12 +185,16 @@ class _Wrapper:
         """Return the user's command with each suggested fix, unless it would still be refused."""
         from slurm_nvl.submit.explain import shown
 
-        at = len(self._words) - len(CommandLine(self._tool, self._words).components[-1].command)
+        at = len(self._words) - len(
+            CommandLine(self._tool, self._words, self._real_help).components[-1].command
+        )
         found = []
         for fix in refusal.fixes:
             words = [*self._words[:at], *fix, *self._words[at:]]
             try:
-                self._check_as_slurm(self._submission(CommandLine(self._tool, words)))
+                self._check_as_slurm(
+                    self._submission(CommandLine(self._tool, words, self._real_help))
+                )
             except NvlError:
                 continue
             found.append(f"\n  {shown([f'nvl-{self._tool.name}', *words])}")
@@ -208,18 +225,6 @@ class _Wrapper:
             os.execve(path, [name, *words], _original_environment() | added)
         except OSError as error:
             raise SlurmError(f"cannot run {path}: {error.strerror}") from None
-
-
-def _end_as(code: int) -> None:
-    """Exit as the process with this return code did: with its status, or by its signal."""
-    import signal
-
-    if code < 0:
-        if -code != signal.SIGKILL:
-            signal.signal(-code, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
-        signal.raise_signal(-code)
-    sys.exit(code)
 
 
 def _is_piped() -> bool:

@@ -98,7 +98,8 @@ def _standbys(job: Job, snapshot: Snapshot) -> Iterator[str]:
         yield f"It is leaving {brief(job.swaps.leaving)}."
     lineup = lineup_of(job, snapshot)
     if lineup.standbys:
-        yield f"Under nvl-srun, {brief(lineup.standbys)} can take a failed node's rank."
+        only = "" if job.reruns_its_script else ", but only under nvl-srun"
+        yield f"{brief(lineup.standbys)} can take a failed node's place{only}."
     bare = {snapshot.rack_of[n].name for n in lineup.working if not lineup.standby_for(n)}
     if bare:
         yield f"No standby is left in {', '.join(sorted(bare))}: a fault there requeues the job."

@@ -9,13 +9,14 @@ from slurm_nvl.model.marks import Marks
 # Each task logs its start. It exits with 0 at SIGUSR2, and when its job is told to finish.
 TASK = """#!/bin/bash
 trap 'echo saved >>saved-$SLURM_JOB_ID; exit 0' USR2
-run=${SLURM_RESTART_COUNT:-0}.$SLURM_NVL_ATTEMPT
-echo $run $SLURM_NVL_NODE_RANK $SLURMD_NODENAME $EPOCHREALTIME >>starts-$SLURM_JOB_ID
+run=${SLURM_RESTART_COUNT:-0}.${SLURM_NVL_ATTEMPT:-0}
+echo $run $SLURM_NODEID $SLURMD_NODENAME $EPOCHREALTIME >>starts-$SLURM_JOB_ID
 exec 3<>never
 until [ -e finish-$SLURM_JOB_ID ]; do read -t 1 -u 3; done
 exit 0
 """
 SCRIPT = "#!/bin/bash\nnvl-srun ./task.sh\n"
+UNCHANGED = "#!/bin/bash\nsrun ./task.sh\n"
 
 
 def install_task(cluster: Cluster) -> None:

@@ -1,4 +1,4 @@
-"""Which node of a job has which rank. The daemon and the supervisor work this out alike."""
+"""Which node of a job has which rank. The daemon and the job work this out alike."""
 
 from __future__ import annotations
 
@@ -22,14 +22,19 @@ class Lineup:
         shunned: Collection[str] = (),
     ) -> None:
         self.working: list[str] = []  # by rank
+        self.rack_of: dict[int, str] = {}  # by rank
         self.unreplaced: list[str] = []  # those of them that have left, and had no standby
         self._standbys: dict[str, list[str]] = {}  # by node: those of its rack, in one shared list
         for rack in racks:
             nodes = [node for node in rack.nodes if node in origin]
             count = math.ceil(len(nodes) / marks.segment) * (marks.segment - marks.standby)
             nodes.sort(key=shunned.__contains__)
-            self.working += nodes[:count]
+            for node in nodes[:count]:
+                self.rack_of[len(self.working)] = rack.name
+                self.working.append(node)
             self._standbys |= dict.fromkeys(nodes, nodes[count:])
+        # It goes on listing a node that has left, under the rank that it had.
+        self.rank_of = {node: rank for rank, node in enumerate(self.working)}
 
     @property
     def standbys(self) -> list[str]:
@@ -45,7 +50,8 @@ class Lineup:
             if node in waiting:
                 waiting.remove(node)
             elif node in self.working and waiting:
-                self.working[self.working.index(node)] = waiting.pop(0)
+                rank = self.rank_of[waiting[0]] = self.rank_of[node]
+                self.working[rank] = waiting.pop(0)
             elif node in self.working and node not in self.unreplaced:
                 self.unreplaced.append(node)
 
@@ -62,3 +68,12 @@ def lineup_of(job: Job, snapshot: Snapshot, leaving: Iterable[str] = ()) -> Line
     lineup = Lineup(snapshot.racks, record.origin, job.marks, job.shunned)
     lineup.drop((*record.left, *record.leaving, *leaving))
     return lineup
+
+
+def joining(job: Job, snapshot: Snapshot, record: Swaps) -> set[str]:
+    """Return the standbys that get a rank in the swap that this record has open."""
+    lineup = Lineup(snapshot.racks, record.origin, job.marks, job.shunned)
+    lineup.drop(record.left)
+    before = set(lineup.working)
+    lineup.drop(record.leaving)
+    return set(lineup.working) - before

@@ -22,7 +22,7 @@ from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Node, Snapshot
 from slurm_nvl.model.swaps import Swaps
-from slurm_nvl.policy.swaps.lineup import Lineup, lineup_of, record_of
+from slurm_nvl.policy.swaps.lineup import joining, lineup_of, record_of
 from slurm_nvl.policy.swaps.swap import can_lose, running_with_standbys
 
 RUNS_ON = "it runs on without"  # begins the note of a swap that is over
@@ -101,11 +101,13 @@ def wait(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]
 def swap(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
     """Mark the job, and then end its old steps.
 
-    With no step to end, a supervisor that waits for a verdict is still woken.
+    With no step to end, the job is still woken. A runner ends the plain steps itself, once it has
+    ended the script, which would otherwise go on to its next line.
     """
-    (job,), ending = incident.jobs, _ending(incident)
-    if joining := _joining(incident, snapshot):
-        change, code = f"it is swapped to {fold(joining)}", ReasonCode.UNSTATED
+    (job,) = incident.jobs
+    ending = _ending(incident, only_supervised=job.reruns_its_script)
+    if new := joining(job, snapshot, incident.swaps):
+        change, code = f"it is swapped to {fold(new)}", ReasonCode.UNSTATED
     elif incident.failed.issubset(job.swaps.left):
         change, code = "the job still holds it", ReasonCode.UNSTATED
     else:
@@ -130,8 +132,16 @@ def close(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action
     closed = replace(record, left=record.left + record.leaving, kept=tuple(sorted(kept.items())))
     closed = replace(closed, leaving=(), opened=0, ends=0)
     note = f"{RUNS_ON} {fold(incident.failed)}"
-    marking = _marked(job, closed, note, code=ReasonCode.SWAPPED)
+    reruns = job.marks.reruns + _has_rerun_its_script(job, snapshot, record)
+    marks = replace(job.marks, swaps=closed, note=note, reruns=reruns)
+    marking: list[Action] = [Mark(job, marks, note, code=ReasonCode.SWAPPED)]
     return steps + marking if snapshot.now <= incident.deadline else marking + steps
+
+
+def _has_rerun_its_script(job: Job, snapshot: Snapshot, record: Swaps) -> bool:
+    """Whether the swap has raised SLURM_RESTART_COUNT, which a later requeue must not lower."""
+    supervised = any(step.supervised for step in job.steps)
+    return job.reruns_its_script and not supervised and bool(joining(job, snapshot, record))
 
 
 def _may_give_back(job: Job, node: Node) -> bool:
@@ -147,15 +157,7 @@ def _marked(
     return [Mark(job, replace(job.marks, swaps=record, note=note), note, code=code)]
 
 
-def _ending(incident: Incident) -> EndSteps:
+def _ending(incident: Incident, only_supervised: bool = False) -> EndSteps:
     (job,) = incident.jobs
-    return EndSteps(job, tuple(step.number for step in job.steps if step.nodes & incident.failed))
-
-
-def _joining(incident: Incident, snapshot: Snapshot) -> set[str]:
-    (job,) = incident.jobs
-    lineup = Lineup(snapshot.racks, incident.swaps.origin, job.marks, job.shunned)
-    lineup.drop(job.swaps.left)
-    before = set(lineup.working)
-    lineup.drop(incident.swaps.leaving)
-    return set(lineup.working) - before
+    steps = (step for step in job.steps if step.supervised or not only_supervised)
+    return EndSteps(job, tuple(step.number for step in steps if step.nodes & incident.failed))

@@ -17,9 +17,9 @@ from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.model.swaps import Swaps
 from slurm_nvl.policy.requests import granted
-from slurm_nvl.policy.swaps.lineup import Lineup, lineup_of, record_of
+from slurm_nvl.policy.swaps.lineup import Lineup, joining, lineup_of, record_of
 
-SWAP_TIME = 30  # seconds from the end of a job's steps, in which its supervisor must start another
+SWAP_TIME = 30  # seconds from the end of a job's steps, in which it must start another
 
 
 def running_with_standbys(snapshot: Snapshot, config: Config) -> list[Job]:
@@ -59,8 +59,6 @@ class Swap:
         self._new = sorted(at_fault.difference(record.left, record.leaving))
         self.nodes = frozenset({*record.leaving, *self._new})  # all that the job must leave
         self._old_steps = [step for step in job.steps if step.nodes & self.nodes]
-        clear = (step for step in job.steps if step.supervised and step not in self._old_steps)
-        self._newest_clear = max((step.number for step in clear), default=-1)
 
     @property
     def needs_a_requeue(self) -> bool:
@@ -75,12 +73,27 @@ class Swap:
         overdue = not (self._new or record.awaits) and 0 < record.ends < self._now - SWAP_TIME
         return (
             script_has_ended
-            or not all(step.supervised for step in self._old_steps)
+            or not self._work_would_start_again
             or bool(lineup_of(job, self._snapshot, self._new).unreplaced)
             or (overdue and self._old_steps_work)
             or any(map(self._ends_the_run, self.nodes))
             or (job.requeueable and not all(map(self._is_worth_waiting_for, self._unstoppable)))
         )
+
+    @property
+    def _work_would_start_again(self) -> bool:
+        """Whether the runner or nvl-srun would start again what the failed nodes did.
+
+        On a node of nvl-srun's or on a standby, any other step is taken for a monitor or a shell.
+        """
+        job = self._job
+        if job.reruns_its_script or job.died is Died.STEP:
+            return True
+        covered = {node for step in job.steps if step.supervised for node in step.nodes}
+        if covered:
+            covered.update(lineup_of(job, self._snapshot).standbys)
+        used = {node for step in self._old_steps if step.is_the_jobs for node in step.nodes}
+        return used.intersection(self._new) <= covered
 
     def _ends_the_run(self, name: str) -> bool:
         """Whether the job has a dead node that it cannot lose, so that Slurm will end its run."""
@@ -126,7 +139,23 @@ class Swap:
     @property
     def _old_steps_work(self) -> bool:
         """Whether no new step has followed the old ones, which Slurm lists long afterwards."""
-        return any(step.number > self._newest_clear for step in self._old_steps)
+        return any(step.number > self._newest_follower for step in self._old_steps)
+
+    @cached_property
+    def _newest_follower(self) -> int:
+        """The number of the newest step that can have taken the place of an old one, or -1.
+
+        It must be on a standby that has joined, as the job's other steps merely go on.
+        """
+        new = joining(
+            self._job,
+            self._snapshot,
+            replace(self._record, leaving=(*self._record.leaving, *self._new)),
+        )
+        clear = (
+            step for step in self._job.steps if step.is_the_jobs and step not in self._old_steps
+        )
+        return max((step.number for step in clear if step.nodes & new or not new), default=-1)
 
     def incident(self) -> Incident | None:
         """Return the swap's incident, or None if none is due. The job must need no requeue."""
@@ -165,9 +194,16 @@ class Swap:
     def _can_checkpoint_first(self) -> bool:
         """Return whether the job has asked to leave a node while it still works."""
         job, works = self._job, self._asked and traits_of(self._asked).checkpoints
-        if not (works and self.nodes == self._named and job.marks.signal and job.steps):
+        if not (works and self.nodes == self._named and job.marks.signal):
             return False
-        return bool(self._config.recovery.checkpoint_wait) and self._old_steps == list(job.steps)
+        return bool(self._config.recovery.checkpoint_wait) and self._may_signal_for(*self._named)
+
+    def _may_signal_for(self, name: str) -> bool:
+        """Whether every step would start again, as the signal goes to all and may end them."""
+        steps = [step for step in self._job.steps if step.is_the_jobs]
+        if any(step.supervised for step in steps):
+            return all(step.supervised and name in step.nodes for step in steps)
+        return bool(steps) and self._job.reruns_its_script
 
     def _under_way(self) -> Incident:
         record, now = self._record, self._now
@@ -181,7 +217,7 @@ class Swap:
             return self._in(Phase.SWAPPING, record, record.ends + SWAP_TIME)
         # With no step at work the script may be about to fail, and only an open swap says why.
         settled = record.ends + self._config.recovery.fault_grace
-        if self._newest_clear < 0 and now < settled:
+        if self._newest_follower < 0 and now < settled:
             return self._in(Phase.SWAPPING, record, settled)
         return self._in(Phase.SWAP_CLOSING, record, record.ends + SWAP_TIME)
 
@@ -199,8 +235,7 @@ class Swap:
             return False
         if not nodes[standby].healthy or asks_for_a_drain(nodes[standby].comment):
             return False
-        # The signal goes to all of the job's steps, and only a supervised one would start again.
-        if not all(step.supervised and name in step.nodes for step in job.steps) or not job.steps:
+        if not self._may_signal_for(name):
             return False
         suspects = sum(found_suspect(nodes[n].comment) for n in self._snapshot.rack_of[name].nodes)
         return nodes[name].retiring or suspects <= self._config.guardrails.drains_per_rack

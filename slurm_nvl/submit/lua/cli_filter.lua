@@ -48,6 +48,7 @@ local function read_job(options)
     gpus_per_socket = options["gpus-per-socket"],
     gpus_per_task = count_gpus(options["gpus-per-task"], true) or count_gpus(options["tres-per-task"]),
     nodelist = nodelist,
+    network = options["network"],
   }
 end
 
@@ -81,19 +82,44 @@ end
 -- handover. So the value that we last wrote is remembered, beside the one that the user typed.
 local written, typed
 
+local function for_a_shell(word)
+  return "'" .. tostring(word):gsub("'", "'\\''") .. "'"
+end
+
+-- Keeps a step of a script that the runner has started on the working nodes: see job/plain_step.py.
+local function place_step(options)
+  if (tonumber(options["relative"]) or -1) >= 0 then
+    say("Slurm cannot keep a step with --relative off this job's standbys: name its nodes with "
+      .. "--nodelist, from $SLURM_JOB_NODELIST, or use 'nvl-srun --relative'")
+    return slurm.ERROR
+  end
+  local step, words = read_job(options), { "exec", for_a_shell(settings.python), "-I -m slurm_nvl.job.plain_step $PPID" }
+  local nodelist = step.nodelist or (os.getenv("SLURM_HOSTFILE") and os.getenv("SLURM_JOB_NODELIST"))
+  for _, word in ipairs({ step.least or 0, step.most or 0, step.tasks or 0, nodelist or "", options["exclude"] or "" }) do
+    words[#words + 1] = for_a_shell(word)
+  end
+  local answer = io.popen(table.concat(words, " "))
+  local option, nodes = answer:read("*a"):match("^(%a+) (%S*)")
+  answer:close()
+  if not option then return slurm.ERROR end  -- it has said why
+  if nodes ~= "" then options[option] = nodes end
+end
+
 -- A plain srun would put tasks on the standbys. Only a job that may have some is asked about.
 local function check_step(options)
   local job = os.getenv("SLURM_JOB_ID") or ""
   local may_have = os.getenv("SLURM_NVL_STANDBY") or os.getenv("NVL_STANDBY")
   if not (may_have and job:find("^%d+$")) or os.getenv("SLURM_NVL_ATTEMPT") then return end
+  if (number(options["jobid"]) or tonumber(job)) ~= tonumber(job) then return end
+  if (os.getenv("SLURM_NVL_NODES") or ""):match("^%d+") == job then return place_step(options) end
   local given = slurm.json_cli_options(options)
   if TRUTH[(os.getenv("NVL_OFF") or ""):lower()] == 1 or given:find('[{,]%s*"interactive"%s*:') then return end
   local listed = io.popen("squeue --noheader --jobs=" .. job .. " --Format=admin_comment:0 2>/dev/null")
   local marks = read_fields((" " .. listed:read("*a")):match(" nvl:(%S*)"))
   listed:close()
   if not marks.standby then return end
-  say("this job has standbys, which srun would use too: start its work with nvl-srun, "
-    .. "or use 'nvl-srun --nvl-off' for a step on every node")
+  say("this job has standbys, which srun would use too outside its batch script: "
+    .. "start its work with nvl-srun, or use 'nvl-srun --nvl-off' for a step on every node")
   return slurm.ERROR
 end
 

@@ -50,6 +50,7 @@ local function read_job(desc, handover)
     gpus_per_socket = count_gpus(desc.tres_per_socket),
     gpus_per_task = count_gpus(desc.tres_per_task),
     nodelist = desc.req_nodes,
+    network = desc.network,
     heterogeneous = given((desc.het_job_offset or -1) + 1),
   }
 end
@@ -164,6 +165,7 @@ local function admin_comment(desc, result, hints, partitions)
   for _, name in ipairs({ "standby", "tasks" }) do
     if result[name] then kept[#kept + 1] = string.format("%s=%d", name, result[name]) end
   end
+  if result.runner then kept[#kept + 1] = "runner" end
   if group then kept[#kept + 1] = string.format("group=%.0f", group) end
   if result.full_rack then kept[#kept + 1] = "full-rack" end
   for _, hint in ipairs(settings.hints) do
@@ -184,6 +186,19 @@ local function admin_comment(desc, result, hints, partitions)
     return start .. members .. (members:find("%S") and "," or "") .. '"nvl":" ' .. ours .. ' "' .. ending
   end
   return (sites and sites .. " " or "") .. ours
+end
+
+-- Returns the script without the runner's line, which one that was stored by Slurm may have.
+local function without_runner(script)
+  return (script:gsub("^#![^\n]* slurm_nvl%.job%.runner [^\n]*\n", ""))
+end
+
+-- Whether Slurm or pyxis starts the script itself in a container, where there is no runner.
+local function starts_in_a_container(desc)
+  local environment = desc.environment
+  return (desc.container or "") ~= "" or environment.PYXIS_CONTAINER_IMAGE
+    or environment._SLURM_SPANK_OPTION_pyxis_container_image
+    or environment._SLURM_SPANK_OPTION_pyxis_container_name
 end
 
 local function submit(desc, partitions, uid)
@@ -221,6 +236,10 @@ local function submit(desc, partitions, uid)
     changes, rounded_up = gpus_by_node(desc, job, result.segment, limits, standbys.each)
   end
   if standbys.each then grow(job, standbys, changes, result) end
+  result.runner = standbys.each and script and not starts_in_a_container(desc)
+  local own_script = script and without_runner(script)
+  changes.script = result.runner and settings.runner_line .. own_script
+    or own_script ~= script and own_script or nil
   local comment = admin_comment(desc, result, hints, partitions)
 
   if standbys.each and script then desc.environment.SLURM_NVL_STANDBY = "1" end

@@ -32,6 +32,11 @@ local function add_standbys(job, hints, limits, result)
     return refusal("%d nodes and %d more do not fit a rack of %d: use fewer standbys, or a smaller "
       .. "--segment", segment, each, limits.rack)
   end
+  local shares_a_rack = nodes > segment and 2 * (segment + each) <= limits.rack
+  if shares_a_rack and (job.network or ""):lower():find("unique-channel-per-segment", 1, true) then
+    return refusal("segments in one rack share their standbys, which unique-channel-per-segment "
+      .. "forbids: leave that out of --network, or use a larger --segment")
+  end
   for _, total in ipairs({ { "tasks", job.tasks or 0 }, { "GPUs", job.gpus or 0 } }) do
     if total[2] % nodes ~= 0 then
       return refusal("a standby must be like every node, and %d nodes cannot share %d %s equally: "
@@ -41,5 +46,5 @@ local function add_standbys(job, hints, limits, result)
   local allocated = math.floor(nodes / segment) * (segment + each)
   return { each = each, segment = segment + each, allocated = allocated, working = nodes,
     notice = string.format("with its standbys the job holds %d nodes, and is charged for them all: "
-      .. "nvl-srun starts its work on %d", allocated, nodes) }
+      .. "it works on %d", allocated, nodes) }
 end

@@ -1,0 +1,78 @@
+"""Keeps a plain srun on the working nodes. cli_filter.lua runs this, and sets the option it prints.
+
+With --exclude, srun no longer lets Slurm choose a step's nodes, and takes the first that are left.
+Steps that run side by side would then all wait for the same nodes, so the choice is made here.
+Every srun of a job with standbys waits for this, so it imports little.
+"""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from slurm_nvl.job.claims import Claims, locked_claims
+from slurm_nvl.job.variables import Seen, seen_by_the_script
+from slurm_nvl.model.errors import NvlError, UsageError
+from slurm_nvl.model.hostlist import expand
+
+
+class PlainStep(NamedTuple):
+    """What srun was asked for. Each count is 0 if it was not given."""
+
+    pid: int  # srun's
+    least_nodes: int
+    most_nodes: int
+    tasks: int
+    nodelist: str
+    exclude: str
+
+
+def place(step: PlainStep, seen: Seen, working: Sequence[str], claims: Claims) -> tuple[str, str]:
+    """Return srun's option and its value, and claim the nodes. `working` is as it is now."""
+    if step.least_nodes > len(working):
+        raise UsageError(
+            f"--nodes is {step.least_nodes}, and the job has {len(working)} beside its standbys: "
+            "ask for fewer, or use 'nvl-srun --nvl-off' for a step on the standbys too"
+        )
+    chosen = [node for node in working if node not in expand(step.exclude)]
+    if step.nodelist:
+        claims.add(step.pid, expand(step.nodelist))
+    else:
+        load = Counter(node for claim in claims.live for node in claim.nodes)
+        count = min(step.most_nodes or len(chosen), step.tasks or len(chosen))
+        chosen = sorted(chosen, key=load.__getitem__)[:count]
+        if len(chosen) < len(working):
+            claims.add(step.pid, chosen)
+        # srun takes the script's list for the job's, and so knows of no standby that has joined.
+        if not set(chosen) <= set(seen.working):
+            return "nodelist", ",".join(chosen)
+    return "exclude", ",".join(sorted(set(seen.held).difference(chosen)))
+
+
+def _working_now(variables: Mapping[str, str]) -> list[str]:
+    """Ask Slurm for the working nodes, as nvl-srun may have swapped some since the script began."""
+    from slurm_nvl.job.own_run import OwnRun
+    from slurm_nvl.job.srun import Signals
+
+    run = OwnRun(variables, Signals(), "slurm-nvl")
+    working = run.lineup.working
+    return [working[rank] for rank in run.ranks]
+
+
+def main() -> None:
+    pid, least, most, tasks = map(int, sys.argv[1:5])
+    step, variables = PlainStep(pid, least, most, tasks, *sys.argv[5:7]), dict(os.environ)
+    try:
+        if seen := seen_by_the_script(variables):
+            with locked_claims(variables) as claims:
+                may_have_swapped = claims.has_supervised
+            working = _working_now(variables) if may_have_swapped else seen.working
+            with locked_claims(variables) as claims:
+                print(*place(step, seen, working, claims))
+    except NvlError as error:
+        sys.exit(f"slurm-nvl: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,193 @@
+"""The runner: it starts the batch script of a job that has standbys, and again after each swap.
+
+job_submit.lua puts a line before the script's first, so Slurm starts this in its place. The script
+is told only of the working nodes. script_run.py decides when it is to run again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from slurm_nvl.files import processes
+from slurm_nvl.job.launch import start_a_moved_script, warm_standbys_up
+from slurm_nvl.job.own_run import SLOW_POLL, OwnRun
+from slurm_nvl.job.script import AGAIN, RELAYED, Script, become_script, block_signals, in_memory
+from slurm_nvl.job.script_run import ScriptRun, see_through
+from slurm_nvl.job.srun import end_as
+from slurm_nvl.job.variables import for_the_script, without_options
+from slurm_nvl.model.errors import NvlError, SlurmError
+from slurm_nvl.model.hostlist import expand, fold
+from slurm_nvl.model.protocol import WARM_UP_STEP, ScriptOrder
+
+# In seconds:
+_MOVED_ENDS = 2  # for a moved script to end once its node must be left, as that may be dead
+_STEPS_END, _GLANCE = 3, 0.02  # for killed steps to end, and between looks at them
+_AWAITED = {*RELAYED, signal.SIGCHLD}
+
+
+def main() -> None:
+    """The arguments are the folders of Slurm's commands, the script's path, and its arguments."""
+    block_signals()
+    commands, path, *arguments = sys.argv[1:]
+    variables = processes.environment_of("self")  # as Python adds to os.environ
+    with open(path, "rb") as script:
+        text = script.read().partition(b"\n")[2]
+    is_slurms = os.path.basename(path) == "slurm_script"
+    if not (is_slurms and variables.get("SLURM_TASK_PID") == str(os.getpid())):
+        # Someone runs what 'scontrol write batch_script' gave them.
+        os.set_inheritable(int((copy := in_memory(text)).rpartition("/")[2]), True)
+        become_script([copy, *arguments], variables)
+    with open(path, "r+b") as script:  # which is the job's own copy
+        script.truncate(script.write(text))
+    os.environ["PATH"] = f"{commands}:{os.environ.get('PATH', os.defpath)}"
+    try:
+        runner = _Runner([path, *arguments], text, variables)
+    except NvlError as error:
+        print(f"slurm-nvl: this job cannot use its standbys: {error}", file=sys.stderr, flush=True)
+        become_script([path, *arguments], variables)
+    try:
+        end_as(runner.run())
+    except NvlError as error:
+        sys.exit(f"slurm-nvl: {error}")
+
+
+class _Runner:
+    ending = 0  # no signal ends it: the job's state says whether the run goes on
+
+    def __init__(self, words: Sequence[str], text: bytes, variables: Mapping[str, str]) -> None:
+        self._words, self._text, self._variables = words, text, variables
+        self._run = OwnRun(variables, self, "slurm-nvl")
+        if not self._run.job.has_standbys:
+            raise NvlError("Slurm does not show that it has any")
+        self._restarts = int(variables.get("SLURM_RESTART_COUNT", 0)) + self._run.job.marks.reruns
+        self._srun = shutil.which("srun") or "srun"
+        warm_standbys_up(self._srun, self._run.lineup.standbys, without_options(variables))
+
+    def sleep(self, seconds: float) -> None:
+        """Sleep while no script runs. A signal then has no one to go to."""
+        signal.sigtimedwait(RELAYED, max(seconds, 0))
+
+    def run(self) -> int:
+        run, first = self._run, self._restarts
+        if not run.job.requeueable:
+            run.say("this job may not be requeued, so only nvl-srun can use its standbys")
+            become_script(self._words, self._for_the_script(self._working()))
+        while not (unreplaced := run.lineup.unreplaced):
+            working, gone = self._working(), run.gone
+            host = run.job.batch_host if run.job.batch_host in working else working[0]
+            moved = host != run.job.batch_host
+            code = self._run_on(host, working) if moved else self._run_here(working)
+            if code and self._restarts > first:
+                run.await_the_time_out()
+            if not (code == AGAIN or (code and moved)):
+                return code
+            run.look_patiently()
+            news = set(run.gone).difference(gone)
+            if not (run.job.requeueable and (news if code == AGAIN else host in news)):
+                return code
+            if not self._end_the_old_work(working):
+                return code
+            self._restarts += 1
+            while signal.sigtimedwait(RELAYED - {signal.SIGTERM}, 0):
+                pass  # these would come before the script has set its handlers
+            if not run.lineup.unreplaced:
+                joined = fold(set(run.lineup.working).difference(working))
+                taken = f", {joined} takes its place" if joined else ""
+                run.say(f"the job leaves {fold(news)}{taken}, and the script runs again")
+        return run.give_up(f"{fold(unreplaced)} failed, and no standby is left in its rack")
+
+    def _working(self) -> list[str]:
+        """Return the working nodes in Slurm's order, which is that of a plain srun's ranks."""
+        working = set(self._run.lineup.working)
+        return [node for node in expand(self._variables["SLURM_JOB_NODELIST"]) if node in working]
+
+    def _for_the_script(self, working: Sequence[str]) -> dict[str, str]:
+        variables = for_the_script(self._variables, working, self._run.job.marks.standby)
+        return variables | ({"SLURM_RESTART_COUNT": str(self._restarts)} if self._restarts else {})
+
+    def _run_here(self, working: Sequence[str]) -> int:
+        run, variables = self._run, self._for_the_script(working)
+        with contextlib.suppress(OSError):
+            os.lseek(0, 0, os.SEEK_SET)
+        theirs, ours = os.pipe()
+        if not (pid := os.fork()):
+            os.close(ours)
+            script = Script(self._words, variables, lambda: os.read(theirs, 1))
+            end_as(see_through(script, lambda: ScriptRun(script, run, variables, run.gone)))
+        os.close(theirs)
+
+        def poll() -> int | None:
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            return os.waitstatus_to_exitcode(status) if ended else None
+
+        while (code := _relay_signals(ours, poll, SLOW_POLL)) is None:
+            pass
+        os.close(ours)
+        return code
+
+    def _run_on(self, host: str, working: Sequence[str]) -> int:
+        run, source = self._run, os.path.realpath("/dev/stdin")
+        order = ScriptOrder(
+            os.fsdecode(self._text),
+            list(self._words[1:]),
+            self._for_the_script(working),
+            os.environ["PATH"],
+            source if os.path.isfile(source) else os.devnull,
+            run.gone,
+        )
+        srun = start_a_moved_script(self._srun, host, without_options(self._variables))
+        assert srun.stdin
+        with contextlib.suppress(BrokenPipeError):
+            srun.stdin.write(f"{json.dumps(order)}\n".encode())
+            srun.stdin.flush()
+        pause = SLOW_POLL
+        while (code := _relay_signals(srun.stdin.fileno(), srun.poll, pause)) is None:
+            if pause == _MOVED_ENDS:
+                srun.kill()
+            elif run.look() and run.must_leave([host]):
+                pause = _MOVED_ENDS
+        with contextlib.suppress(BrokenPipeError):
+            srun.stdin.close()
+        return code
+
+    def _end_the_old_work(self, working: Sequence[str]) -> bool:
+        """Kill the job's steps, and wait until they are over. Return False if the run is."""
+        run, killed = self._run, set[int]()
+        deadline = time.monotonic() + _STEPS_END
+        while run.goes_on and time.monotonic() < deadline:
+            with contextlib.suppress(SlurmError):
+                steps = {s.number for s in run.slurm.steps(run.job) if s.name != WARM_UP_STEP}
+                if not steps:
+                    break
+                run.slurm.kill_steps(run.job, steps - killed)
+                killed = steps
+            time.sleep(_GLANCE)
+        run.await_the_time_out()
+        return run.await_the_old_tasks(working)
+
+
+def _relay_signals(pipe: int, poll: Callable[[], int | None], seconds: float) -> int | None:
+    """Write each signal's number to the pipe. Return a code once `poll` has one.
+
+    Return None after `seconds`, or at SIGURG.
+    """
+    deadline = time.monotonic() + seconds
+    while (code := poll()) is None:
+        taken = signal.sigtimedwait(_AWAITED, max(deadline - time.monotonic(), 0))
+        if taken and taken.si_signo in RELAYED:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(pipe, bytes([taken.si_signo]))
+        if not taken or taken.si_signo == signal.SIGURG:
+            return None
+    return code
+
+
+if __name__ == "__main__":
+    main()
