@@ -42,6 +42,7 @@ install_test_tools() {
     local wanted=()
     for tool in podman runc git; do command -v $tool >/dev/null || wanted+=($tool); done
     command -v docker >/dev/null || wanted+=(docker.io)
+    command -v cc >/dev/null || wanted+=(gcc libc6-dev)  # for a SPANK plugin
     [ ${#wanted[@]} = 0 ] || apt_install "${wanted[@]}"
     if ! command -v promtool >/dev/null && [ ! -x .venv/bin/promtool ]; then
         local scratch

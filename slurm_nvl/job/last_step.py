@@ -41,7 +41,7 @@ class LastStep:
     def note(self, number: int) -> None:
         """Record how a step's tasks on this node have ended, over any earlier step's note."""
         own = [path for path, step in self._sockets.items() if step == number]
-        failed = any(any(_statuses(path)) for path in own)
+        failed = any(any(stepd.statuses_at(path)) for path in own)
         with contextlib.suppress(OSError), open(self._note, "a", opener=open_own) as file:
             file.truncate(0)
             file.write(f"{number} {int(failed)}")
@@ -50,7 +50,7 @@ class LastStep:
         """Wait for the steps that are ending, as srun returns before the controller has heard."""
         deadline = time.monotonic() + _STEP_END_WAIT
         for path, number in self._sockets.items():
-            while (statuses := _statuses(path)) and time.monotonic() < deadline:
+            while (statuses := stepd.statuses_at(path)) and time.monotonic() < deadline:
                 if None in statuses:
                     self._running.add(number)
                     break
@@ -124,11 +124,3 @@ class LastStep:
             number, failed = map(int, file.read(40).split())
             return PastStep(number, bool(failed), os.fstat(file.fileno()).st_mtime)
         return None
-
-
-def _statuses(path: str) -> list[int | None]:
-    try:
-        with stepd.StepDaemon(path) as daemon:
-            return daemon.statuses()
-    except OSError:  # it has ended
-        return []

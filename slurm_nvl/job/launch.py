@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,10 +13,10 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from slurm_nvl.job.variables import ATTEMPT, NODE_COUNTS, NODE_LISTS, TASK_COUNTS
+from slurm_nvl.job.variables import ATTEMPT, NODE_COUNTS, NODE_LISTS, TASK_COUNTS, without_options
 from slurm_nvl.model.errors import SlurmError, UsageError
 from slurm_nvl.model.hostlist import fold, fold_in_order, natural
-from slurm_nvl.model.protocol import SCRIPT_STEP, SUPERVISED, WARM_UP_STEP
+from slurm_nvl.model.protocol import OLD_TASKS_STEP, SCRIPT_STEP, SUPERVISED, WARM_UP_STEP
 
 # srun would take these for the step's own, and a host file goes with none of them.
 _KEPT_FROM_SRUN = (
@@ -24,6 +25,7 @@ _KEPT_FROM_SRUN = (
 )
 # Our own options put these in the tasks' environment.
 _SET_BY_SRUN = ("SLURM_HOSTFILE", "SLURM_ARBITRARY_NODELIST", "SLURM_JOB_NAME")
+_OLD_TASKS_END = 30  # seconds
 _ODD = "SLURM_NVL_ODD_"  # and a number: a variable whose name a shell would drop it for
 # srun looks for a command in the working folder too.
 _FIND_THE_COMMAND = (
@@ -128,6 +130,8 @@ class Launcher:
         wanted = {name: self._variables[name] for name in names if name in self._variables}
         wanted |= dict.fromkeys(NODE_LISTS, fold_in_order([*nodes, *others]))
         wanted["SLURM_STEP_NODELIST"] = fold_in_order(nodes)
+        wanted["SLURM_JOB_NUM_NODES"] = str(len(nodes) + len(others))
+        wanted["SLURM_DISTRIBUTION"] = "block" if each > 1 else "cyclic"
         if request.name:
             wanted["SLURM_JOB_NAME"] = request.name
         if request.tasks_per_node or "SLURM_NTASKS_PER_NODE" in wanted:
@@ -148,21 +152,33 @@ class Launcher:
         return "; ".join([*lines, 'exec "$@"'])
 
 
-def warm_standbys_up(srun: str, standbys: Sequence[str], variables: Mapping[str, str]) -> None:
+def warm_standbys_up(standbys: Sequence[str], variables: Mapping[str, str]) -> None:
     """Start a step that runs the standbys' Prolog, which may put them in an IMEX domain."""
     if standbys:
         quiet = ["--input=none", "--output=none", "/bin/true"]
-        words = [srun, *_on_each_of(standbys, WARM_UP_STEP), *quiet]
+        words = ["srun", *_on_each_of(standbys, WARM_UP_STEP), *quiet]
         _start(words, variables, subprocess.DEVNULL, subprocess.DEVNULL)
 
 
-def start_a_moved_script(
-    srun: str, node: str, variables: Mapping[str, str]
-) -> subprocess.Popen[bytes]:
+def start_a_moved_script(node: str, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
     """Start the step of moved_script.py. It has all that the job has of that node."""
     program = [sys.executable, "-I", "-m", "slurm_nvl.job.moved_script"]
-    words = [srun, *_on_each_of([node], SCRIPT_STEP), "--whole", "--cpu-bind=none", *program]
+    words = ["srun", *_on_each_of([node], SCRIPT_STEP), "--whole", "--cpu-bind=none", *program]
     return _start(words, variables, subprocess.PIPE, None)
+
+
+def old_tasks_end(
+    nodes: Sequence[str], steps: Collection[int], spool: str, variables: Mapping[str, str]
+) -> bool:
+    """Run old_tasks.py on these nodes, and return whether the steps have no task left there."""
+    program = [sys.executable, "-I", "-m", "slurm_nvl.job.old_tasks", spool, str(_OLD_TASKS_END)]
+    words = ["srun", *_on_each_of(nodes, OLD_TASKS_STEP), "--chdir=/", *program, *map(str, steps)]
+    srun = _start(words, variables, subprocess.DEVNULL, subprocess.DEVNULL)
+    try:
+        return srun.wait(2 * _OLD_TASKS_END) == 0
+    except subprocess.TimeoutExpired:
+        srun.kill()
+        return False
 
 
 def _on_each_of(nodes: Sequence[str], name: str) -> list[str]:
@@ -177,9 +193,17 @@ def _start(
         os.setpgid(0, 0)  # so that no signal to the script's group reaches it
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
+    # The job's own PATH may lack Slurm's commands, and its options are not for these steps.
+    path, variables = shutil.which(words[0]), without_options(variables)
     try:
         return subprocess.Popen(
-            words, env=variables, stdin=source, stdout=output, stderr=output, preexec_fn=prepare
+            words,
+            executable=path,
+            env=variables,
+            stdin=source,
+            stdout=output,
+            stderr=output,
+            preexec_fn=prepare,
         )
     except OSError as error:
         raise SlurmError(f"cannot run {words[0]}: {error.strerror}") from None

@@ -14,12 +14,15 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from slurm_nvl.config import load_config
+from slurm_nvl.job.launch import old_tasks_end
 from slurm_nvl.job.variables import seen_by_the_script
 from slurm_nvl.job.verdict import POLL, Over, VerdictWait, drop_owners_settings
 from slurm_nvl.model.errors import NoAnswer, NvlError, SlurmError
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.protocol import Died
+from slurm_nvl.model.reports import out_for_silence
 from slurm_nvl.model.snapshot import Job
+from slurm_nvl.model.swaps import JobStep
 from slurm_nvl.policy.job_end import EXTENSION
 from slurm_nvl.policy.swaps.lineup import Lineup
 from slurm_nvl.slurm.own_job import OwnJob
@@ -28,7 +31,6 @@ from slurm_nvl.slurm.own_job import OwnJob
 SLOW_POLL = 15  # between looks at the job, for when no SIGURG comes
 _CONTROLLER_AWAY = 600  # for which the controller is waited for
 _DAEMON_LOOKS = 15  # within which a daemon that runs has seen a node go down
-_LATE_KILL = 6  # in which Slurm ends the old tasks of a node that is back
 _TIME_OUT_LAG = 75  # past a time limit. Slurm looks for such jobs every 30 s
 _Answer = TypeVar("_Answer")
 
@@ -130,24 +132,39 @@ class OwnRun:
         self._sleeper.sleep(0)
         return self.goes_on and is_hit()
 
-    def await_the_old_tasks(self, nodes: Collection[str]) -> bool:
+    def has_lost_touch_with(self, nodes: Collection[str]) -> bool:
+        """Return whether one of these has left and does not answer, so that its step cannot end."""
+        with contextlib.suppress(SlurmError):
+            left = map(self.slurm.node, set(nodes).intersection(self.gone))
+            return any(node.silent or node.lost or out_for_silence(node) for node in left)
+        return False
+
+    def await_cut_off_nodes(self, nodes: Collection[str]) -> bool:
         """Wait while one of these nodes may be cut off and working. False if the run is over.
 
         The daemon lists such nodes. Where Slurm has taken one away, it first needs time to look.
         """
-        began, awaited = time.monotonic(), set[str]()
+        began = time.monotonic()
         while self.goes_on:
             job, waited = self.job, time.monotonic() - began
-            awaited.update(job.swaps.awaits)
             unjudged = set(nodes).difference(job.nodes, job.swaps.left, job.swaps.leaving)
             longest = _CONTROLLER_AWAY if job.swaps.awaits else _DAEMON_LOOKS if unjudged else 0
             if waited >= longest:
                 break
             self._sleeper.sleep(POLL)
             self.look()
-        if awaited.difference(self.gone):  # it is back, and Slurm only now ends its old tasks
-            self._wait_while(lambda: True, _LATE_KILL)
         return self.goes_on
+
+    def steps(self) -> tuple[JobStep, ...]:
+        return _answered(lambda: self.slurm.steps(self.job))
+
+    def old_tasks_end(self, steps: Collection[JobStep]) -> bool:
+        """Wait until these killed steps have no task left on the nodes that the job stays on."""
+        staying = sorted({node for step in steps for node in step.nodes}.difference(self.gone))
+        if not staying:
+            return True
+        spool = _answered(lambda: self.slurm.setting("SlurmdSpoolDir"))
+        return old_tasks_end(staying, [step.number for step in steps], spool, self._variables)
 
     def await_the_time_out(self) -> None:
         """Past the job's time limit, let Slurm end it: it is then a TIMEOUT, and not FAILED.

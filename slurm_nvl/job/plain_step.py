@@ -1,4 +1,4 @@
-"""Keeps a plain srun on the working nodes. cli_filter.lua runs this, and sets the option it prints.
+"""Keeps a plain srun on the working nodes. cli_filter.lua runs this, and sets what it prints.
 
 With --exclude, srun no longer lets Slurm choose a step's nodes, and takes the first that are left.
 Steps that run side by side would then all wait for the same nodes, so the choice is made here.
@@ -35,7 +35,10 @@ def place(step: PlainStep, seen: Seen, working: Sequence[str], claims: Claims) -
             f"--nodes is {step.least_nodes}, and the job has {len(working)} beside its standbys: "
             "ask for fewer, or use 'nvl-srun --nvl-off' for a step on the standbys too"
         )
-    chosen = [node for node in working if node not in expand(step.exclude)]
+    # Those of a heterogeneous step's earlier components.
+    own = {node for claim in claims.live if claim.pid == step.pid for node in claim.nodes}
+    unwanted = own.union(expand(step.exclude))
+    chosen = [node for node in working if node not in unwanted]
     if step.nodelist:
         claims.add(step.pid, expand(step.nodelist))
     else:
@@ -44,20 +47,23 @@ def place(step: PlainStep, seen: Seen, working: Sequence[str], claims: Claims) -
         chosen = sorted(chosen, key=load.__getitem__)[:count]
         if len(chosen) < len(working):
             claims.add(step.pid, chosen)
-        # srun takes the script's list for the job's, and so knows of no standby that has joined.
-        if not set(chosen) <= set(seen.working):
+        # srun takes the script's list for the job's. So it knows of no standby that has joined,
+        # and for a later component it finds more nodes excluded than the job has.
+        if own or not set(chosen) <= set(seen.working):
             return "nodelist", ",".join(chosen)
     return "exclude", ",".join(sorted(set(seen.held).difference(chosen)))
 
 
-def _working_now(variables: Mapping[str, str]) -> list[str]:
-    """Ask Slurm for the working nodes, as nvl-srun may have swapped some since the script began."""
+def _ask_slurm(variables: Mapping[str, str]) -> tuple[list[str], bool]:
+    """Return the working nodes, and whether a killed step still counts as having them."""
     from slurm_nvl.job.own_run import OwnRun
     from slurm_nvl.job.srun import Signals
 
     run = OwnRun(variables, Signals(), "slurm-nvl")
     working = run.lineup.working
-    return [working[rank] for rank in run.ranks]
+    waits = any(not step.nodes.isdisjoint(run.gone) for step in run.steps() if step.is_the_jobs)
+    overlap = waits and not run.slurm.overlap_can_lose_gpus(working[0])
+    return [working[rank] for rank in run.ranks], overlap
 
 
 def main() -> None:
@@ -66,10 +72,10 @@ def main() -> None:
     try:
         if seen := seen_by_the_script(variables):
             with locked_claims(variables) as claims:
-                may_have_swapped = claims.has_supervised
-            working = _working_now(variables) if may_have_swapped else seen.working
+                has_changed = claims.has_supervised or seen.old_steps  # since the script began
+            working, overlap = _ask_slurm(variables) if has_changed else (seen.working, False)
             with locked_claims(variables) as claims:
-                print(*place(step, seen, working, claims))
+                print(*place(step, seen, working, claims), "overlap" * overlap)
     except NvlError as error:
         sys.exit(f"slurm-nvl: {error}")
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shutil
 import signal
 import sys
 import time
@@ -21,14 +20,14 @@ from slurm_nvl.job.own_run import SLOW_POLL, OwnRun
 from slurm_nvl.job.script import AGAIN, RELAYED, Script, become_script, block_signals, in_memory
 from slurm_nvl.job.script_run import ScriptRun, see_through
 from slurm_nvl.job.srun import end_as
-from slurm_nvl.job.variables import for_the_script, without_options
+from slurm_nvl.job.variables import for_the_script
 from slurm_nvl.model.errors import NvlError, SlurmError
 from slurm_nvl.model.hostlist import expand, fold
 from slurm_nvl.model.protocol import WARM_UP_STEP, ScriptOrder
+from slurm_nvl.model.swaps import JobStep
 
 # In seconds:
-_MOVED_ENDS = 2  # for a moved script to end once its node must be left, as that may be dead
-_STEPS_END, _GLANCE = 3, 0.02  # for killed steps to end, and between looks at them
+_STEPS_END, _GLANCE = 5, 0.02  # for killed steps to end, and between looks at them
 _AWAITED = {*RELAYED, signal.SIGCHLD}
 
 
@@ -67,8 +66,8 @@ class _Runner:
         if not self._run.job.has_standbys:
             raise NvlError("Slurm does not show that it has any")
         self._restarts = int(variables.get("SLURM_RESTART_COUNT", 0)) + self._run.job.marks.reruns
-        self._srun = shutil.which("srun") or "srun"
-        warm_standbys_up(self._srun, self._run.lineup.standbys, without_options(variables))
+        self._old_steps: Sequence[JobStep] = ()  # that are killed, and that Slurm still counts
+        warm_standbys_up(self._run.lineup.standbys, variables)
 
     def sleep(self, seconds: float) -> None:
         """Sleep while no script runs. A signal then has no one to go to."""
@@ -92,8 +91,12 @@ class _Runner:
             news = set(run.gone).difference(gone)
             if not (run.job.requeueable and (news if code == AGAIN else host in news)):
                 return code
-            if not self._end_the_old_work(working):
+            self._kill_steps(0 if run.has_lost_touch_with(news) else _STEPS_END)
+            run.await_the_time_out()
+            if not run.await_cut_off_nodes(working):
                 return code
+            if not run.old_tasks_end(self._old_steps):
+                return run.give_up("the tasks of the old steps do not end")
             self._restarts += 1
             while signal.sigtimedwait(RELAYED - {signal.SIGTERM}, 0):
                 pass  # these would come before the script has set its handlers
@@ -109,7 +112,8 @@ class _Runner:
         return [node for node in expand(self._variables["SLURM_JOB_NODELIST"]) if node in working]
 
     def _for_the_script(self, working: Sequence[str]) -> dict[str, str]:
-        variables = for_the_script(self._variables, working, self._run.job.marks.standby)
+        standby = self._run.job.marks.standby
+        variables = for_the_script(self._variables, working, standby, bool(self._old_steps))
         return variables | ({"SLURM_RESTART_COUNT": str(self._restarts)} if self._restarts else {})
 
     def _run_here(self, working: Sequence[str]) -> int:
@@ -142,35 +146,32 @@ class _Runner:
             source if os.path.isfile(source) else os.devnull,
             run.gone,
         )
-        srun = start_a_moved_script(self._srun, host, without_options(self._variables))
+        srun = start_a_moved_script(host, self._variables)
         assert srun.stdin
         with contextlib.suppress(BrokenPipeError):
             srun.stdin.write(f"{json.dumps(order)}\n".encode())
             srun.stdin.flush()
-        pause = SLOW_POLL
+        pause: float = SLOW_POLL
         while (code := _relay_signals(srun.stdin.fileno(), srun.poll, pause)) is None:
-            if pause == _MOVED_ENDS:
+            if pause != SLOW_POLL:
                 srun.kill()
             elif run.look() and run.must_leave([host]):
-                pause = _MOVED_ENDS
+                pause = _GLANCE if run.has_lost_touch_with([host]) else _STEPS_END
         with contextlib.suppress(BrokenPipeError):
             srun.stdin.close()
         return code
 
-    def _end_the_old_work(self, working: Sequence[str]) -> bool:
-        """Kill the job's steps, and wait until they are over. Return False if the run is."""
-        run, killed = self._run, set[int]()
-        deadline = time.monotonic() + _STEPS_END
-        while run.goes_on and time.monotonic() < deadline:
+    def _kill_steps(self, patience: float) -> None:
+        """Kill the job's steps, and wait up to `patience` seconds for them to end."""
+        run, killed, deadline = self._run, set[int](), time.monotonic() + patience
+        while steps := [step for step in run.steps() if step.name != WARM_UP_STEP]:
             with contextlib.suppress(SlurmError):
-                steps = {s.number for s in run.slurm.steps(run.job) if s.name != WARM_UP_STEP}
-                if not steps:
-                    break
-                run.slurm.kill_steps(run.job, steps - killed)
-                killed = steps
+                run.slurm.kill_steps(run.job, {step.number for step in steps} - killed)
+                killed.update(step.number for step in steps)
+            if time.monotonic() >= deadline:
+                break
             time.sleep(_GLANCE)
-        run.await_the_time_out()
-        return run.await_the_old_tasks(working)
+        self._old_steps = steps
 
 
 def _relay_signals(pipe: int, poll: Callable[[], int | None], seconds: float) -> int | None:

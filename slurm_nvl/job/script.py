@@ -30,7 +30,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 # In seconds:
 _SPREAD = 0.05  # within which Slurm has signalled all of a tree
 _SAME_END = 2  # within which a second SIGTERM is the first one, by another way
-_SRUN_ENDS = 1  # after SIGTERM, unless it waits for a dead node
+_SRUN_ENDS = 1  # after SIGTERM
 _KILL_WAIT = 30  # from SIGTERM to SIGKILL, as by Slurm's default
 
 
@@ -90,13 +90,16 @@ class Script:
                 return None
         return self._code[0]
 
-    def stop(self) -> int:
-        """End the script and all that it has started, as a requeue would, and return its code."""
+    def stop(self, hurry: bool = False) -> int:
+        """End the script and all that it has started, as a requeue would, and return its code.
+
+        With `hurry` no srun is waited for, as one would itself wait for a dead node.
+        """
         began = time.monotonic()
         for number in (signal.SIGCONT, signal.SIGTERM):  # the script first, or it would go on
             _send(processes.descendants_of([os.getpid()]), number)
         while self._reap():
-            if (waited := time.monotonic() - began) >= _SRUN_ENDS:
+            if (waited := time.monotonic() - began) >= (_SPREAD if hurry else _SRUN_ENDS):
                 left = processes.descendants_of([os.getpid()])
                 if not self._code and waited < _KILL_WAIT:
                     left = [pid for pid in left if processes.read(pid, "comm") == b"srun\n"]

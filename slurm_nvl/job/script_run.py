@@ -57,7 +57,7 @@ class ScriptRun:
             if self._node != run.job.batch_host:  # there, the TaskEpilog has yet to read them
                 forget_run(self._variables)
             return code
-        code = self._script.stop()
+        code = self._script.stop(hurry=run.has_lost_touch_with(self._working))
         forget_run(self._variables)
         # Only a script that has handled a signal can have submitted itself again.
         if code != -signal.SIGTERM and hand_over(run.job, run.slurm, since - _JUST_NOW):

@@ -45,6 +45,7 @@ class Srun:
     ) -> None:
         self._signals = signals
         self.interrupted = 0.0  # when it last had SIGINT, of which it takes two to end it
+        self.ended_by_itself = True  # and so has seen its tasks end
         # It must share our process group to read a terminal. Else it has its own, so that a signal
         # to the script's whole group reaches it once.
         self._shares_group = os.isatty(0)
@@ -88,6 +89,7 @@ class Srun:
         while (left := deadline - time.monotonic()) > 0:
             if (code := self.wait(left)) is not None:
                 return code
+        self.ended_by_itself = False
         self._process.kill()
         return self._process.wait()
 

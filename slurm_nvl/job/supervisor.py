@@ -17,13 +17,14 @@ from slurm_nvl.job.own_run import SLOW_POLL, OwnRun
 from slurm_nvl.job.run_files import failed_step_mark
 from slurm_nvl.job.srun import Signals, Srun
 from slurm_nvl.job.step_input import StepInput
-from slurm_nvl.job.variables import of_nodes, seen_by_the_script, without_options
+from slurm_nvl.job.variables import of_nodes, seen_by_the_script
 from slurm_nvl.model.errors import SlurmError, UsageError
 from slurm_nvl.model.hostlist import fold, natural
 from slurm_nvl.model.protocol import NODES_VARIABLE
+from slurm_nvl.model.swaps import JobStep
 from slurm_nvl.policy.swaps.choice import choose_ranks
 
-_PATIENCE, _LONGEST_END = 1, 5  # seconds for srun to end by itself, and to end at all
+_PATIENCE, _LONGEST_END = 0.3, 5  # seconds for srun to end by itself, and to end at all
 _RETRY = 2  # seconds before a step that a new controller has refused is tried again
 _INTERRUPT_LASTS = 40  # seconds that srun may take to end after SIGINT
 
@@ -119,9 +120,7 @@ class _Supervisor:
         if seen := seen_by_the_script(self._variables):
             self._follow_swaps(seen.working)
         else:
-            warm_standbys_up(
-                self._request.srun, run.lineup.standbys, without_options(self._variables)
-            )
+            warm_standbys_up(run.lineup.standbys, self._variables)
         overlap = self._may_overlap([run.lineup.working[rank] for rank in ranks])
         while True:
             working = run.lineup.working
@@ -147,8 +146,10 @@ class _Supervisor:
                     run.await_the_time_out()
                 # A program that stops at its signal has not finished, even if it exits with 0.
                 return code or int(not set(nodes).isdisjoint(run.job.swaps.told))
-            if not run.await_the_old_tasks(nodes):
+            if not run.await_cut_off_nodes(nodes):
                 return code or 1
+            if not (srun.ended_by_itself or run.old_tasks_end(self._old_steps(nodes))):
+                return run.give_up("the tasks of the old step do not end")
             if not self._repeats:
                 return run.give_up("a node failed, and the step's input cannot be read again")
             for rank, old in enumerate(nodes):
@@ -157,6 +158,9 @@ class _Supervisor:
             self._follow_swaps(nodes)
             self._input.rewind()
             attempt += 1
+
+    def _old_steps(self, nodes: Collection[str]) -> list[JobStep]:
+        return [step for step in self._run.steps() if step.supervised and step.nodes == set(nodes)]
 
     def _follow_swaps(self, nodes: Collection[str]) -> None:
         lineup = self._run.lineup
@@ -184,5 +188,5 @@ class _Supervisor:
             if (code := srun.wait(_PATIENCE)) is not None:
                 break
             if self._run.look() and self._run.must_leave(nodes):
-                return srun.end(_LONGEST_END) or 1
+                return srun.end(0 if self._run.has_lost_touch_with(nodes) else _LONGEST_END) or 1
         return code

@@ -24,23 +24,24 @@ class Seen(NamedTuple):
 
     working: Sequence[str]
     held: Sequence[str]
+    old_steps: bool = False  # Slurm still counted steps of the script's last run
 
 
 def seen_by_the_script(variables: Mapping[str, str]) -> Seen | None:
     """Return what the runner has told the script, or None if it has not started this job's."""
     job, *lists = variables.get(NODES_VARIABLE, "").split(" ")
-    if len(lists) != 2 or job != variables.get("SLURM_JOB_ID"):
+    if len(lists) != 3 or job != variables.get("SLURM_JOB_ID"):
         return None
-    return Seen(expand(lists[0]), expand(lists[1]))
+    return Seen(expand(lists[0]), expand(lists[1]), lists[2] == "1")
 
 
 def for_the_script(
-    variables: Mapping[str, str], working: Sequence[str], standby: int
+    variables: Mapping[str, str], working: Sequence[str], standby: int, old_steps: bool
 ) -> dict[str, str]:
     """Return the job's variables as if it had only its working nodes, and so no standbys."""
     found = of_nodes(variables, working)
     job, held = variables["SLURM_JOB_ID"], variables["SLURM_JOB_NODELIST"]
-    found[NODES_VARIABLE] = f"{job} {fold_in_order(working)} {held}"
+    found[NODES_VARIABLE] = f"{job} {fold_in_order(working)} {held} {old_steps:d}"
     for name in found.keys() & {"SLURM_JOB_SEGMENT_SIZE", "SLURM_SEGMENT_SIZE"}:
         found[name] = str(int(found[name]) - standby)
     found.pop(ATTEMPT, None)  # of the job that has submitted this one

@@ -40,6 +40,14 @@ end
 
 function slurm_job_modify() return slurm.SUCCESS end
 """
+_CRUN = "crun --rootless=true --cgroup-manager=disabled --root=/dev/shm/crun-%U"
+_CONTAINER = "%n.%j.%s.%t"
+OCI_CONF = f"""\
+RunTimeRun="{_CRUN} run --bundle %b {_CONTAINER}"
+RunTimeQuery="{_CRUN} state {_CONTAINER}"
+RunTimeKill="{_CRUN} kill {_CONTAINER} KILL"
+RunTimeDelete="{_CRUN} delete --force {_CONTAINER}"
+"""
 _SCRIPT_KEYS = ("Prolog", "Epilog", "TaskEpilog", "EpilogSlurmctld")
 
 

@@ -98,7 +98,7 @@ def files(spec: layout.Spec, extra_lines: list[str]) -> dict[str, str]:
     if spec.production:
         nodes.append(f"NodeName={fold(spec.cpu_nodes)} CPUs=8 RealMemory=8192")
         included = {"nodes.conf": "\n".join([*nodes, ""]), **production.files(spec)}
-        others |= included
+        others |= included | {"oci.conf": production.OCI_CONF}
         lines = [f"Include {layout.SLURM_DIR / n}" for n in included if n.endswith(".conf")]
     else:
         lines = [*nodes, "PartitionName=gpu Nodes=ALL Default=YES OverSubscribe=EXCLUSIVE"]

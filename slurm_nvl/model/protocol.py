@@ -219,11 +219,14 @@ Datagram = Reminder | Call | Present | Ping | Pong
 # From a job to the daemon: the end of the name of each step that nvl-srun would start again. It
 # decides only whether that job is swapped or requeued for a node that the daemon has judged.
 SUPERVISED = "@nvl"
-# Our steps beside a job's own: the watchdog's look, the standbys' Prolog, and a moved script.
-OUR_STEPS = EVIDENCE_STEP, WARM_UP_STEP, SCRIPT_STEP = "evidence@nvl", "standbys@nvl", "script@nvl"
+# The names of the steps that we run beside a job's own, each after what it is for.
+EVIDENCE_STEP, WARM_UP_STEP = "evidence@nvl", "standbys@nvl"
+SCRIPT_STEP, OLD_TASKS_STEP = "script@nvl", "old-tasks@nvl"
+OUR_STEPS = (EVIDENCE_STEP, WARM_UP_STEP, SCRIPT_STEP, OLD_TASKS_STEP)
 
 # From the runner to the script's srun and nvl-srun: a variable with the job's id, the nodes that
-# the script was told of, and all of the job's nodes. It decides only where that job's steps run.
+# the script was told of, all of the job's nodes, and 1 if Slurm still counted a killed step. It
+# decides only where that job's steps run.
 NODES_VARIABLE = "SLURM_NVL_NODES"
 
 

@@ -11,7 +11,7 @@ from slurm_nvl.files.spawn import output_of
 
 _PATIENCE = 60  # seconds. While the controller is away, the job could not end anyway
 _ACCOUNTING_LIMIT = 3  # seconds
-_NOT_THE_JOBS = ("evidence@nvl", "standbys@nvl", "script@nvl")  # OUR_STEPS of model/protocol.py
+_NOT_THE_JOBS = ("evidence@nvl", "standbys@nvl", "script@nvl", "old-tasks@nvl")  # see OUR_STEPS
 _FAILING = "nvl-failing="  # Died.WORK of model/protocol.py, which most exits need not import
 _KILLED = "0:9"
 

@@ -70,6 +70,15 @@ def steps_on(node: str, spool: str) -> list[tuple[int, int, str]]:
     return found
 
 
+def statuses_at(path: str) -> list[int | None]:
+    """Return the statuses of the tasks of the step with this socket, or none once it is over."""
+    try:
+        with StepDaemon(path) as daemon:
+            return daemon.statuses()
+    except OSError:
+        return []
+
+
 class StepDaemon:
     """A connection to one step's daemon. Every failure is an OSError."""
 

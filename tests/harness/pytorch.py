@@ -1,4 +1,4 @@
-"""conda-forge's PyTorch for the CPU, in a lab."""
+"""conda-forge's PyTorch, JAX and MPICH for the CPU, and the tests' programs, in a lab."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from slurm_nvl.model.errors import LabError
 
 PYTHON = "/opt/pytorch/bin/python"
 
-_PACKAGES = ("python=3.14", "pytorch=*=cpu_generic*", "numpy", "pip")
+_PACKAGES = {
+    "pytorch": "python=3.14 pytorch=*=cpu_generic* numpy pip lightning submitit",
+    "jax": "python=3.14 jax jaxlib=*=cpu*",
+    "mpich": "python=3.14 mpi4py mpich",
+}
 _UNUSED = ("include", "*.a", "share", "conda-meta")
 
 
@@ -25,17 +29,24 @@ class LoggedStep(NamedTuple):
     loss: str
 
 
-def environment() -> Path:
+def environment(name: str = "pytorch") -> Path:
     """It is made at first use, beside the labs' systems."""
-    folder = host.home() / "pytorch"
-    with host.locked(host.home() / "pytorch.lock"):
-        if not (folder / "made").exists():
+    folder, packages = host.home() / name, _PACKAGES[name]
+    with host.locked(host.home() / f"{name}.lock"):
+        if not ((folder / "made").exists() and (folder / "made").read_text() == packages):
             if not shutil.which("micromamba"):
-                raise LabError("this needs micromamba on PATH, to get PyTorch from conda-forge")
+                raise LabError(f"this needs micromamba on PATH, to get {name} from conda-forge")
+            host.remove_tree(folder)
             create = ["micromamba", "create", "-qy", "-p", str(folder), "-c", "conda-forge"]
-            subprocess.run([*create, *_PACKAGES], check=True)
-            (folder / "made").touch()
+            subprocess.run([*create, *packages.split()], check=True)
+            (folder / "made").write_text(packages)
     return folder
+
+
+def copy_programs(cluster: Cluster) -> None:
+    """To the user's home."""
+    for path in Path(__file__).with_name("programs").glob("*.py"):
+        cluster.write(f"{USER_HOME}/{path.name}", path.read_text())
 
 
 def copy_in(cluster: Cluster, folder: Path) -> None:
@@ -51,7 +62,7 @@ def install(cluster: Cluster) -> None:
     copy_in(cluster, environment())
     for name, words in (("python", ""), ("torchrun", "-m torch.distributed.run")):
         cluster.write(f"/usr/local/bin/{name}", f'#!/bin/sh\nexec {PYTHON} {words} "$@"\n', "755")
-    cluster.write(f"{USER_HOME}/train.py", Path(__file__).with_name("train.py").read_text())
+    copy_programs(cluster)
     # As root, so that the modules' byte code is kept.
     warm_up = "import torch.distributed.run, torch._dynamo"
     cluster.run("python", "-c", warm_up, root=True)

@@ -15,6 +15,7 @@ exec 3<>never
 until [ -e finish-$SLURM_JOB_ID ]; do read -t 1 -u 3; done
 exit 0
 """
+TASKS = "/bin/bash .*/task.sh"  # a pattern of their command lines
 SCRIPT = "#!/bin/bash\nnvl-srun ./task.sh\n"
 UNCHANGED = "#!/bin/bash\nsrun ./task.sh\n"
 
@@ -26,10 +27,17 @@ def install_task(cluster: Cluster) -> None:
 
 class StandbyJob:
     def __init__(
-        self, cluster: Cluster, *options: str, nodes: int, standby: int = 1, script: str = SCRIPT
+        self,
+        cluster: Cluster,
+        *options: str,
+        nodes: int,
+        standby: int = 1,
+        script: str = SCRIPT,
+        ranks: int = 0,
     ) -> None:
+        """`ranks` is the number of nodes that run the task, if not all do."""
         install_task(cluster)
-        self._cluster, self._nodes = cluster, nodes
+        self._cluster, self._nodes = cluster, ranks or nodes
         flags = (f"-N{nodes}", f"--nvl-standby={standby}", *options)
         self.id = cluster.submit(*flags, script=script, using="nvl-sbatch")
         self.first = self.ranks("0.0")
@@ -55,7 +63,7 @@ class StandbyJob:
         return wait(f"the tasks of run {run} of job {self.id}", whole, limit)
 
     def working(self) -> set[str]:
-        return self._cluster.tasks("/bin/bash ./task.sh")
+        return self._cluster.tasks(TASKS)
 
     def wait_until_without(self, *nodes: str) -> None:
         """Waits until their swaps are closed. The job may still hold them."""

@@ -93,16 +93,21 @@ local function place_step(options)
       .. "--nodelist, from $SLURM_JOB_NODELIST, or use 'nvl-srun --relative'")
     return slurm.ERROR
   end
-  local step, words = read_job(options), { "exec", for_a_shell(settings.python), "-I -m slurm_nvl.job.plain_step $PPID" }
-  local nodelist = step.nodelist or (os.getenv("SLURM_HOSTFILE") and os.getenv("SLURM_JOB_NODELIST"))
-  for _, word in ipairs({ step.least or 0, step.most or 0, step.tasks or 0, nodelist or "", options["exclude"] or "" }) do
-    words[#words + 1] = for_a_shell(word)
-  end
-  local answer = io.popen(table.concat(words, " "))
-  local option, nodes = answer:read("*a"):match("^(%a+) (%S*)")
+  local step = read_job(options)
+  local named = step.nodelist or (os.getenv("SLURM_HOSTFILE") and os.getenv("SLURM_JOB_NODELIST"))
+  local words = { step.least or 0, step.most or 0, step.tasks or 0, named or "", options["exclude"] or "" }
+  for index, word in ipairs(words) do words[index] = for_a_shell(word) end
+  local answer = io.popen(string.format("exec %s -I -m slurm_nvl.job.plain_step $PPID %s",
+    for_a_shell(settings.python), table.concat(words, " ")))
+  local option, nodes, overlap = answer:read("*a"):match("^(%a+) (%S*) (%a*)")
   answer:close()
   if not option then return slurm.ERROR end  -- it has said why
   if nodes ~= "" then options[option] = nodes end
+  -- A step that asks for a share of a node must not be given what another has, and so waits.
+  local given = slurm.json_cli_options(options)
+  if overlap ~= "" and not (given:find('[{,]%s*"exact"%s*:') or given:find('[{,]%s*"exclusive"%s*:')) then
+    options["overlap"] = "set"
+  end
 end
 
 -- A plain srun would put tasks on the standbys. Only a job that may have some is asked about.

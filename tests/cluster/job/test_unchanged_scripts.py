@@ -5,15 +5,15 @@ import re
 import pytest
 
 from harness.cluster import wait
-from harness.standby import UNCHANGED, StandbyJob, install_task
+from harness.standby import TASKS, UNCHANGED, StandbyJob, install_task
 from slurm_nvl.lab.layout import USER_HOME
 from slurm_nvl.lab.production import SITE_LOG
 
 GENEROUS = "guardrails: {drains_per_rack: 9, percent_drained: 100}"
-# Those that differ between any two jobs or steps.
+# Those that differ between any two jobs or steps. The last lacks GPUs that are asked for by node.
 OF_THE_JOB = re.compile(
     r"SLURM_(JOB_?ID|JOB_(START|END)_TIME|JOB_SLUID|TASK_PID|STEP_?ID|.*PORTS?|NVL_.*|EXTRA)|"
-    r"NVL_STANDBY|SHLVL|_|PMIX?_.*"
+    r"NVL_STANDBY|SHLVL|_|PMIX?_.*|SLURM_TRES_PER_TASK"
 )
 SHOWS_VARIABLES = """#!/bin/bash
 greet() { echo hello; }; export -f greet
@@ -98,7 +98,7 @@ assert open(sys.argv[0]).readline() == "#!/usr/bin/python3 -u\\n"
 assert os.environ["SLURM_TASK_PID"] == str(os.getpid())
 signal.signal(signal.SIGUSR1, lambda *_: print("USR1"))
 signal.signal(signal.SIGHUP, lambda *_: sys.exit(7))
-subprocess.run(["srun", "bash", "-c", "trap '' USR1 HUP QUIT; exec ./task.sh"], stdin=subprocess.DEVNULL)
+subprocess.run(["srun", "-i", "none", "bash", "-c", "trap '' USR1 HUP QUIT; exec ./task.sh"])
 """
 
 
@@ -112,7 +112,7 @@ def test_signals_arguments_input_and_status_are_as_without_standbys(small_site, 
     lab.write("/tmp/input", "words")
     words = ("-N2", "--nvl-standby=1", "--input=/tmp/input", "/tmp/listens.py", "a b", "$c")
     job = lab.submit(*words, using="nvl-sbatch")
-    tasks = lambda: lab.tasks("/bin/bash ./task.sh")  # noqa: E731
+    tasks = lambda: lab.tasks(TASKS)  # noqa: E731
     first, second = sorted(wait("its tasks", lambda: len(tasks()) == 2 and tasks()))
     lab.lab.fail(victim := first if moved else second)
     wait("its new tasks", lambda: len(tasks() - {victim}) == 2)

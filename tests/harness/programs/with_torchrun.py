@@ -1,0 +1,5 @@
+import sys
+
+import rounds
+
+rounds.work_with_torch(sys.argv[1])

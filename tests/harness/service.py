@@ -1,0 +1,57 @@
+"""The service of docs/users/launchers.md, with synthetic workers and a client that never rests."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from harness import pytorch
+from harness.cluster import Cluster, wait
+from slurm_nvl.lab.layout import USER_HOME
+
+WORKERS = ("prefill-0", "prefill-1", "decode-0", "decode-1")
+
+
+class Answer(NamedTuple):
+    at: float
+    node: str  # "-" if the request was dropped
+
+
+def recipe(with_words: str) -> str:
+    page = Path(__file__).parents[2] / "docs/users/launchers.md"
+    blocks: list[str] = re.findall(r"^```bash\n(.*?)^```", page.read_text(), re.S | re.M)
+    return next(block for block in blocks if with_words in block)
+
+
+class Service:
+    def __init__(self, cluster: Cluster, standbys: bool = True) -> None:
+        """Start it and its client, and wait until every worker answers."""
+        self._cluster, script = cluster, recipe("router.py")
+        pytorch.copy_programs(cluster)
+        cluster.run("ln", "-sf", "/usr/bin/python3", "/usr/local/bin/python", root=True)
+        if not standbys:
+            script = script.replace("nvl-srun", "srun").replace("standby=1", "standby=0")
+        self.job = cluster.submit(script=script)
+        asking = f"python client.py workers-{self.job}/router {' '.join(WORKERS)}"
+        cluster.run("sh", "-c", f"{asking} >answers-{self.job} 2>&1 </dev/null &")
+        self.nodes = {worker: self.next_answer(worker, 0).node for worker in WORKERS}
+
+    def answers(self, worker: str, since: float) -> list[Answer]:
+        rows = map(str.split, self._cluster.read(f"{USER_HOME}/answers-{self.job}").splitlines())
+        found = (Answer(float(row[0]), row[2]) for row in rows if row[1:2] == [worker])
+        return [answer for answer in found if answer.at > since]
+
+    def next_answer(self, worker: str, since: float, limit: float = 90) -> Answer:
+        """Wait for the worker's first answer since then that follows a dropped request."""
+
+        def found() -> Answer | None:
+            answers = self.answers(worker, since)
+            pairs = itertools.pairwise(answers)
+            return next((b for a, b in pairs if a.node == "-" != b.node), None)
+
+        return wait(f"an answer of {worker}", found, limit)
+
+    def dropped(self, worker: str, since: float) -> int:
+        return sum(answer.node == "-" for answer in self.answers(worker, since))
