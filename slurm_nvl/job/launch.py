@@ -134,7 +134,7 @@ class Launcher:
         wanted["SLURM_DISTRIBUTION"] = "block" if each > 1 else "cyclic"
         if request.name:
             wanted["SLURM_JOB_NAME"] = request.name
-        if request.tasks_per_node or "SLURM_NTASKS_PER_NODE" in wanted:
+        if request.tasks_per_node:
             wanted["SLURM_NTASKS_PER_NODE"] = str(each)
         lines = [
             f"export SLURM_NVL_NODE_RANK=$((SLURM_PROCID / {each}))",

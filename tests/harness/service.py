@@ -33,7 +33,7 @@ class Service:
         cluster.run("ln", "-sf", "/usr/bin/python3", "/usr/local/bin/python", root=True)
         if not standbys:
             script = script.replace("nvl-srun", "srun").replace("standby=1", "standby=0")
-        self.job = cluster.submit(script=script)
+        self.job = cluster.submit(script=script, using="nvl-sbatch")
         asking = f"python client.py workers-{self.job}/router {' '.join(WORKERS)}"
         cluster.run("sh", "-c", f"{asking} >answers-{self.job} 2>&1 </dev/null &")
         self.nodes = {worker: self.next_answer(worker, 0).node for worker in WORKERS}

@@ -98,9 +98,11 @@ end
 -- Before 26.05.5, Slurm looks for a job's whole GPU count in each segment, and so rejects it. Since
 -- then it rejects a count that the segments cannot share equally. Asked for by the node, the same
 -- GPUs are granted. Steps still bind by task, from the job's environment. Returns the changes, and
--- any notice. A job with standbys always asks by the node, so that they get as many.
+-- any notice. A job with standbys asks for a total by the node, so that they get as many.
 local function gpus_by_node(desc, job, segment, limits, always)
   local nodes = node_range(job, limits.gpus_per_node)
+  -- Its tasks grow with its standbys, and so do their GPUs.
+  if always and settings.shares_gpus and not (job.gpus or job.tasks_per_gpu) then return {} end
   if not (always or (nodes and segment and segment < nodes)) then return {} end
   local tasks = job.tasks or (job.gpus and job.tasks_per_gpu and job.gpus * job.tasks_per_gpu)
     or (job.gpus and job.gpus_per_task and math.floor(job.gpus / job.gpus_per_task))

@@ -107,7 +107,7 @@ def test_nvl_srun_knows_a_plugins_switch_from_its_options(small_site, tmp_path):
 def test_generators_go_on_while_their_trainer_is_swapped(site):
     program = "#!/bin/sh\necho $1 $SLURMD_NODENAME >>starts\nexec sleep infinity\n"
     site.write("/usr/local/bin/python", program, "755")
-    job = site.submit(script=recipe("generate.py"))
+    job = site.submit(script=recipe("generate.py"), using="nvl-sbatch")
     starts = lambda: [x.split() for x in site.read(f"{USER_HOME}/starts").splitlines()]  # noqa: E731
     first = wait("every task", lambda: len(starts()) == 24 and starts())
     trainer = sorted(node for name, node in first if name == "train.py")

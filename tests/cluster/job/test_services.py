@@ -12,12 +12,17 @@ from slurm_nvl.lab.layout import USER_HOME
 GENEROUS = "guardrails: {drains_per_rack: 9, percent_drained: 100}"
 
 
-@pytest.mark.parametrize(
-    ("release", "how"), [("24.11", "xid"), ("26.05", "xid"), ("26.05", "crash")]
-)
+@pytest.mark.parametrize("release", ["26.05"])  # where a job can lose a node
+def test_three_workers_drop_no_request_while_the_fourth_is_replaced_after_a_crash(small_site):
+    replace_a_worker(small_site, "crash")
+
+
 @pytest.mark.both_releases
-def test_three_workers_drop_no_request_while_the_fourth_is_replaced(small_site, how):
-    lab = small_site
+def test_nor_do_they_after_an_xid(small_site):
+    replace_a_worker(small_site, "xid")
+
+
+def replace_a_worker(lab, how):
     lab.configure("recovery: {silence: 8}")
     service = Service(lab)
     lab.wait_for_roll_call()

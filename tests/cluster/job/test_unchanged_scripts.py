@@ -10,10 +10,10 @@ from slurm_nvl.lab.layout import USER_HOME
 from slurm_nvl.lab.production import SITE_LOG
 
 GENEROUS = "guardrails: {drains_per_rack: 9, percent_drained: 100}"
-# Those that differ between any two jobs or steps. The last lacks GPUs that are asked for by node.
+# Those that differ between any two jobs or steps.
 OF_THE_JOB = re.compile(
     r"SLURM_(JOB_?ID|JOB_(START|END)_TIME|JOB_SLUID|TASK_PID|STEP_?ID|.*PORTS?|NVL_.*|EXTRA)|"
-    r"NVL_STANDBY|SHLVL|_|PMIX?_.*|SLURM_TRES_PER_TASK"
+    r"NVL_STANDBY|SHLVL|_|PMIX?_.*"
 )
 SHOWS_VARIABLES = """#!/bin/bash
 greet() { echo hello; }; export -f greet
