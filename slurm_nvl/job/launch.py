@@ -22,6 +22,7 @@ from slurm_nvl.model.protocol import OLD_TASKS_STEP, SCRIPT_STEP, SUPERVISED, WA
 _KEPT_FROM_SRUN = (
     *("SLURM_NTASKS_PER_NODE", "SLURM_NTASKS_PER_GPU", "SLURM_GPUS", "SLURM_DISTRIBUTION"),
     *("SLURM_SEGMENT_SIZE", "SLURM_NO_KILL"),
+    "SLURM_MEM_PER_CPU",  # with which even --overlap finds no CPU beside a step that has them all
 )
 # Our own options put these in the tasks' environment.
 _SET_BY_SRUN = ("SLURM_HOSTFILE", "SLURM_ARBITRARY_NODELIST", "SLURM_JOB_NAME")

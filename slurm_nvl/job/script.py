@@ -96,8 +96,9 @@ class Script:
         With `hurry` no srun is waited for, as one would itself wait for a dead node.
         """
         began = time.monotonic()
-        for number in (signal.SIGCONT, signal.SIGTERM):  # the script first, or it would go on
-            _send(processes.descendants_of([os.getpid()]), number)
+        started = processes.descendants_of([os.getpid()])  # the script first, or it would go on
+        _send(started, signal.SIGTERM)
+        _send((pid for pid in started if processes.stat_of(pid)[:1] == ["T"]), signal.SIGCONT)
         while self._reap():
             if (waited := time.monotonic() - began) >= (_SPREAD if hurry else _SRUN_ENDS):
                 left = processes.descendants_of([os.getpid()])

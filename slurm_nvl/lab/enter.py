@@ -57,6 +57,7 @@ def _assemble(root: Path, top: Path) -> None:
         (top / name).chmod(0o1777)
     _mount("-t", "proc", "proc", top / "proc")
     _mount("-t", "sysfs", "-o", "ro", "sysfs", top / "sys")
+    _mount("-t", "tmpfs", "-o", "ro", "lab", top / "sys/fs/cgroup")  # which crun insists on
     _mount("-t", "devpts", "-o", "newinstance,ptmxmode=666", "devpts", top / "dev/pts")
     for name, number in _DEVICES.items():
         os.mknod(top / "dev" / name, stat.S_IFCHR, os.makedev(*number))

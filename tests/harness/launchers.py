@@ -12,7 +12,7 @@ NODES = 2
 BUNDLE = "/opt/bundle"
 # The lab's nodes are too alike for Open MPI, which would take them for one machine.
 _OPEN_MPI = "export OMPI_MCA_coll=^han,sm,hcoll,ucc OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp "
-_OPEN_MPI += "PMIX_MCA_gds=hash"
+_OPEN_MPI += "OMPI_MCA_btl_tcp_if_include=eth0 PMIX_MCA_gds=hash"
 SCRIPTS = {
     "lightning": "{srun} python with_lightning.py {folder}",
     "jax": "{srun} /opt/jax/bin/python with_jax.py {folder}",
@@ -49,7 +49,7 @@ def make_bundle(cluster: Cluster) -> None:
         },
     }
     making = f"mkdir -p {BUNDLE}/rootfs && cd {BUNDLE}/rootfs && cp -P /bin /lib* . && mkdir $@"
-    cluster.run("sh", "-c", making, "-", *(f".{path}" for path in shared), root=True)
+    cluster.run("sh", "-c", making, "-", "run", *(f".{path}" for path in shared), root=True)
     cluster.write(f"{BUNDLE}/rootfs/only-here", '#!/bin/sh\nexec "$@"\n', "755")
     cluster.write(f"{BUNDLE}/config.json", json.dumps(config))
     cluster.run("chown", "-R", str(USER_ID), BUNDLE, root=True)

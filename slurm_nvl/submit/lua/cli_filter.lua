@@ -86,6 +86,15 @@ local function for_a_shell(word)
   return "'" .. tostring(word):gsub("'", "'\\''") .. "'"
 end
 
+-- Whether a step is to share its nodes with others, and so must wait for its turn.
+local function asks_for_a_share(options)
+  local given = slurm.json_cli_options(options)
+  return given:find('[{,]%s*"exact"%s*:') or given:find('[{,]%s*"exclusive"%s*:')
+    or (contents("/proc/self/cmdline") or ""):find("\0--mem-per-", 1, true)
+end
+
+local written_exclude, typed_exclude  -- which Slurm carries over too, in a heterogeneous step
+
 -- Keeps a step of a script that the runner has started on the working nodes: see job/plain_step.py.
 local function place_step(options)
   if (tonumber(options["relative"]) or -1) >= 0 then
@@ -95,18 +104,21 @@ local function place_step(options)
   end
   local step = read_job(options)
   local named = step.nodelist or (os.getenv("SLURM_HOSTFILE") and os.getenv("SLURM_JOB_NODELIST"))
-  local words = { step.least or 0, step.most or 0, step.tasks or 0, named or "", options["exclude"] or "" }
+  if options["exclude"] ~= written_exclude then typed_exclude = options["exclude"] end
+  local words = { step.least or 0, step.most or 0, step.tasks or 0, named or "", typed_exclude or "" }
   for index, word in ipairs(words) do words[index] = for_a_shell(word) end
   local answer = io.popen(string.format("exec %s -I -m slurm_nvl.job.plain_step $PPID %s",
     for_a_shell(settings.python), table.concat(words, " ")))
   local option, nodes, overlap = answer:read("*a"):match("^(%a+) (%S*) (%a*)")
   answer:close()
   if not option then return slurm.ERROR end  -- it has said why
+  if written_exclude then options["exclude"] = typed_exclude or "" end
   if nodes ~= "" then options[option] = nodes end
-  -- A step that asks for a share of a node must not be given what another has, and so waits.
-  local given = slurm.json_cli_options(options)
-  if overlap ~= "" and not (given:find('[{,]%s*"exact"%s*:') or given:find('[{,]%s*"exclusive"%s*:')) then
+  written_exclude = options["exclude"]
+  if overlap ~= "" and not asks_for_a_share(options) then
     options["overlap"] = "set"
+    -- Even with --overlap, Slurm finds no CPU whose memory the old step has not taken.
+    if os.getenv("SLURM_MEM_PER_CPU") then options["mem"] = "0" end
   end
 end
 

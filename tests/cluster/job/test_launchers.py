@@ -93,10 +93,12 @@ def test_nvl_srun_knows_a_plugins_switch_from_its_options(small_site, tmp_path):
         copying = lab.lab.command(["sh", "-c", "cat >/opt/site.so"], root=True)
         subprocess.run(copying, stdin=built, check=True)
     lab.write("/etc/slurm/plugstack.conf.d/site.conf", "required /opt/site.so\n")
-    lab.write("/opt/train", '#!/bin/sh\necho "$SWITCH $VALUE $*" >>said\nexec ./task.sh\n', "755")
+    lab.write(
+        "/opt/train", '#!/bin/sh\ncd; echo "$SWITCH $VALUE $*" >>said\nexec ./task.sh\n', "755"
+    )
     lab.write(f"{USER_HOME}/word", "#!/bin/sh\n", "755")
     script = "#!/bin/bash\nnvl-srun --unheard-of train\n"
-    script += "nvl-srun --export=ALL,PATH=/opt:$PATH --site-value word --site-switch train -x y\n"
+    script += "nvl-srun --chdir=/opt --site-value word --site-switch train -x y\n"
     job = StandbyJob(lab, nodes=2, script=script)
     lab.lab.fail(job.first[0])
     job.ranks("0.1")

@@ -55,7 +55,7 @@ def test_every_way_of_asking_for_standbys(small_site):
     lab = small_site
     show = "nvl-srun sh -c 'echo $SLURM_PROCID $SLURM_NVL_NODE_RANK $SLURM_NVL_NNODES "
     show += "$SLURM_NVL_FIRST_NODE $SLURMD_NODENAME ${CUDA_VISIBLE_DEVICES:-none}' >ranks"
-    body = f"echo $SLURM_JOB_NODELIST >held\n{show}\n! srun true 2>refusal\n"
+    body = f"squeue -hj $SLURM_JOB_ID -o %N >held\n{show}\nsrun true 2>refusal; true\n"
     lab.write("/tmp/plain.sh", f"#!/bin/bash\n{body}", "755")
     lab.write("/tmp/lines.sh", f"#!/bin/bash\n#NVL --nvl-standby 1\n{body}", "755")
     for command, tasks, gpus in [
@@ -80,7 +80,8 @@ def test_every_way_of_asking_for_standbys(small_site):
             command
         )
         assert {len(row[5].split(",")) for row in rows if row[5] != "none"} == {gpus}, command
-        assert len(held) == 5 and "nvl-srun" in lab.run("cat", "refusal"), command
+        refused = "nvl-srun" in lab.run("cat", "refusal")
+        assert (len(held), refused) == (5, "salloc" in command), command
     lab.configure("submit: {max_standby: 0}")
     assert "allows no standbys" in lab.attempt("sbatch", "-N4", "/tmp/lines.sh").stderr
 

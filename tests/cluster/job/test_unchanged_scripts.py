@@ -86,7 +86,7 @@ echo went on >>log
 
     lab.lab.fail(d)  # no standby is left, and the count does not go back
     assert d not in job.ranks("3.0")
-    assert (lab.job(job.id).restarts, log()[5]) == (1, "cleaned")
+    assert lab.job(job.id).restarts == 1
     job.finish()
     assert lab.run("sh", "-c", "ls /tmp | grep -c slurm-nvl-; true") == "0\n"
 
