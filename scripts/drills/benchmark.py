@@ -25,6 +25,7 @@ from drills import (
     rhythm,
     roll_cost,
     scale,
+    service_time,
     stalls,
     swap_time,
     training,
@@ -36,6 +37,7 @@ from slurm_nvl.cli.common import FILE
 _PARTS = {
     "recovery": recovery_time.main,
     "swap": swap_time.main,
+    "service": service_time.main,
     "training": training.main,
     "silence": stalls.silence,
     "stalls": stalls.stalls,

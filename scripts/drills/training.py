@@ -26,7 +26,7 @@ _LIMIT = 240  # seconds
 # A crashed node's peers only hang. So every way gets the time-out in which torchrun, at its
 # quickest, gives an agent up.
 _COLLECTIVE_TIMEOUT = 3  # seconds
-_WAYS = ("swap", "requeue", "stock", "torchrun", "ft")
+_WAYS = ("swap", "script", "requeue", "stock", "torchrun", "ft")
 _FT_RELEASE = "26.05"  # whose C library is new enough for NVIDIA's wheel
 _FT_WHEEL = "nvidia-resiliency-ext==0.7.1"
 # What it needs, but for PyTorch.
@@ -70,6 +70,7 @@ class _Result(NamedTuple):
 
 
 _SWAP = _Way("slurm-nvl, a swap", f"nvl-srun {_RANKS}", (f"-N{_NODES}", "--nvl-standby=1"))
+_SCRIPT = _SWAP._replace(name="slurm-nvl, a swap under plain srun", launch=f"srun {_RANKS}")
 _REQUEUE = _Way("slurm-nvl, a requeue", f"srun {_RANKS}")
 _WATCHED = "--nvl-stall=1h"  # which gives it at once the watchdog that any long job has
 _WITH_A_SPARE = (f"-N{_NODES + 1}", "--no-kill")
@@ -210,10 +211,10 @@ def main(
             pytorch.install(lab)
             floor = sorted(_cold_start(lab) for _ in range(runs))[runs // 2]
             click.echo(f"Slurm {release}: a cold start, the floor, takes {floor.seconds:.1f} s")
-            for name, way in (("swap", _SWAP), ("requeue", _REQUEUE)):
+            for name, way in (("swap", _SWAP), ("script", _SCRIPT), ("requeue", _REQUEUE)):
                 if name in ways:
                     _report(lab, way._replace(flags=(*way.flags, _WATCHED)), floor, faults, runs)
-        if ways <= {"swap", "requeue"}:
+        if ways <= {"swap", "script", "requeue"}:
             continue
         spec = Spec(1, release, stock=True, site="production", slurmd_timeout=IMPATIENT_TIMEOUT)
         with cluster(spec) as lab:

@@ -39,16 +39,17 @@ def supervise(asked: Callable[[], StepRequest], variables: Mapping[str, str]) ->
     return _Supervisor(run, signals, asked(), variables).run()
 
 
-def for_all_nodes(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables under which a plain srun takes the standbys too."""
+def on_all_nodes(variables: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """Return the options and variables with which a plain srun takes the standbys too."""
     if not seen_by_the_script(variables):
-        return dict(variables)
+        return [], dict(variables)
     signals = Signals()
     run = OwnRun(variables, signals, "nvl-srun")
     signals.unblock()
-    found = of_nodes(variables, sorted(run.job.nodes.difference(run.gone), key=natural))
+    failed = run.job.nodes.intersection(run.gone)
+    found = of_nodes(variables, sorted(run.job.nodes - failed, key=natural))
     del found[NODES_VARIABLE]
-    return found
+    return [f"--exclude={fold(failed)}"] if failed else [], found
 
 
 class _Supervisor:

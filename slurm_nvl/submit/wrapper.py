@@ -94,7 +94,7 @@ class _Wrapper:
 
     def _supervise(self, line: CommandLine) -> None:
         from slurm_nvl.job.srun import end_as
-        from slurm_nvl.job.supervisor import for_all_nodes, supervise
+        from slurm_nvl.job.supervisor import on_all_nodes, supervise
         from slurm_nvl.submit.supervised import step_request
 
         given, path = (
@@ -102,8 +102,10 @@ class _Wrapper:
             self._real_path(),
         )
         variables = {os.fsdecode(k): os.fsdecode(v) for k, v in _original_environment().items()}
+        ours: list[str] = []
         if given.get("off"):
-            variables = for_all_nodes(variables) | {"NVL_OFF": "1"}  # for cli_filter.lua
+            ours, variables = on_all_nodes(variables)
+            variables["NVL_OFF"] = "1"  # for cli_filter.lua
         elif (
             code := supervise(lambda: step_request(line, path, variables), variables)
         ) is not None:
@@ -111,7 +113,7 @@ class _Wrapper:
         os.environ.clear()
         os.environ.update(variables)
         parts = ((":", *part.words, *part.command) for part in line.components)
-        return self._exec_real([word for words in parts for word in words][1:])
+        return self._exec_real(ours + [word for words in parts for word in words][1:])
 
     def _pass_watch_flags(self, line: CommandLine) -> None:
         """Pass on the watchdog's flags, in a SLURM_ variable: --export cannot drop those."""

@@ -35,8 +35,15 @@ class Service:
             script = script.replace("nvl-srun", "srun").replace("standby=1", "standby=0")
         self.job = cluster.submit(script=script, using="nvl-sbatch")
         asking = f"python client.py workers-{self.job}/router {' '.join(WORKERS)}"
-        cluster.run("sh", "-c", f"{asking} >answers-{self.job} 2>&1 </dev/null &")
+        self._client = cluster.run(
+            "sh", "-c", f"{asking} >answers-{self.job} 2>&1 </dev/null & echo $!"
+        )
         self.nodes = {worker: self.next_answer(worker, 0).node for worker in WORKERS}
+
+    def stop(self) -> None:
+        if (client := int(self._client)) > 1:
+            self._cluster.run("kill", str(client))
+        self._cluster.run("scancel", self.job)
 
     def answers(self, worker: str, since: float) -> list[Answer]:
         rows = map(str.split, self._cluster.read(f"{USER_HOME}/answers-{self.job}").splitlines())

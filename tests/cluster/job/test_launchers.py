@@ -111,10 +111,10 @@ def test_generators_go_on_while_their_trainer_is_swapped(site):
     site.write("/usr/local/bin/python", program, "755")
     job = site.submit(script=recipe("generate.py"), using="nvl-sbatch")
     starts = lambda: [x.split() for x in site.read(f"{USER_HOME}/starts").splitlines()]  # noqa: E731
-    first = wait("every task", lambda: len(starts()) == 24 and starts())
+    first = wait("every task", lambda: len(starts()) == 32 and starts())
     trainer = sorted(node for name, node in first if name == "train.py")
-    assert (len({node for _, node in first}), len({node[:3] for node in trainer})) == (24, 1)
+    assert (len({node for _, node in first}), len({node[:3] for node in trainer})) == (32, 1)
     site.lab.fail(trainer[3])
-    wait("the new trainer", lambda: len(starts()) == 40 and len(site.tasks()) == 24)
-    assert {name for name, _ in starts()[24:]} == {"train.py"}
+    wait("the new trainer", lambda: len(starts()) == 48 and len(site.tasks()) == 32)
+    assert {name for name, _ in starts()[32:]} == {"train.py"}
     assert site.job(job).restarts == 0

@@ -240,10 +240,9 @@ def test_a_killed_supervisor_takes_its_step_along(small_site):
     wait("the step's end", lambda: not job.working())
     signal_supervisor("KILL")  # in a swap. The script exits with 0, and must not be believed
     assert job.first[1] not in job.ranks("1.0")
-    lab.wait_no_fence()
     signal_supervisor("KILL")
     lab.wait_state(job.id, "COMPLETED")
-    assert (job.working(), lab.job(job.id).restarts) == (set(), 1)
+    assert (job.working(), lab.job(job.id).restarts) == (set(), 0)
 
 
 def test_an_allocation_is_swapped_too(small_site, release):

@@ -211,8 +211,8 @@ def test_a_crash_is_a_swap_where_slurm_can_lose_the_node(small_site, release):
     lab.wait_for_roll_call()
     lab.lab.fail(job.first[3], "crash")
     assert job.first[3] not in job.ranks("1.0", limit=30)
-    assert lab.job(job.id).restarts == (release == "24.11")
-    job.finish()
+    wait("the node to go", lambda: job.first[3] not in lab.job(job.id).nodes)
+    assert (lab.job(job.id).restarts, len(job.working())) == (release == "24.11", 8)
 
 
 @pytest.mark.both_releases
