@@ -100,6 +100,4 @@ def main(releases: tuple[str, ...], runs: int) -> None:
                 click.echo(f"Slurm {release}, {way}: {median:.2f} s (worst {max(times):.2f})")
             if stock:
                 seconds = stock.result()
-                click.echo(
-                    f"  stock, --requeue=expedite: {seconds:.1f} s, {seconds / median:.0f}x the last"
-                )
+                click.echo(f"  stock, --requeue=expedite: {seconds:.1f} s, {seconds / median:.0f}x")
