@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from slurm_nvl.files.places import CONFIG_VARIABLE
 from slurm_nvl.model.hostlist import expand, fold_in_order
-from slurm_nvl.model.protocol import NODES_VARIABLE
+from slurm_nvl.model.protocol import NODES_VARIABLE, REQUEUE_VARIABLE
 
 ATTEMPT = "SLURM_NVL_ATTEMPT"  # cli_filter.lua leaves any srun alone that has this
 
@@ -16,7 +17,7 @@ TASK_COUNTS = ("SLURM_NTASKS", "SLURM_NPROCS")
 _TASKS_BY_NODE = "SLURM_TASKS_PER_NODE"
 # srun takes options from these, and so do SPANK plugins such as pyxis.
 _OPTIONS = ("SLURM_", "SRUN_", "_SLURM_", "PYXIS_")
-_NO_OPTIONS = ("SLURM_JOB_ID", "SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_NVL_CONFIG")
+_NO_OPTIONS = ("SLURM_JOB_ID", "SLURM_CONF", "SLURM_CONF_SERVER", CONFIG_VARIABLE, REQUEUE_VARIABLE)
 
 
 class Seen(NamedTuple):

@@ -12,6 +12,7 @@ import time
 
 import pytest
 
+from harness import launchers
 from harness.cluster import SLOW_TO_END, cluster, wait
 from pages import ROOT, blocks
 from slurm_nvl.lab.layout import Spec
@@ -145,3 +146,18 @@ def test_the_guide_leads_to_a_recovered_job(vm, tmp_path, pytestconfig):
     patiently("cron's last run", lambda: vm.attempt("pgrep", "-f", "daemon --once$").returncode)
     follow(vm, uninstall)
     assert "nvl" not in vm.read("/etc/slurm/slurm.conf")
+
+
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="MPICH comes from conda-forge")
+@pytest.mark.virtual_machine
+@pytest.mark.thorough
+def test_an_mpi_program_survives_swaps_under_cgroups(release):
+    with cluster(Spec(1, release, runtime="vm", rack_size=4), print) as vm:
+        vm.configure("guardrails: {percent_drained: 100}")
+        launchers.install(vm, "pmi2")
+        calm = launchers.result_of(vm, "pmi2", "srun", faults=False, limit=LIMIT)
+        for srun in ("srun", "nvl-srun"):
+            for node in vm.drained():
+                vm.lab.repair(node)
+            wait_until_idle(vm)
+            assert launchers.result_of(vm, "pmi2", srun, faults=True, limit=LIMIT) == calm
