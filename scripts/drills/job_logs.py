@@ -28,7 +28,8 @@ _SCRIPT = f"""#!/bin/bash
 umask 0; shopt -s dotglob nullglob
 me=@NAME@${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}} run=$EPOCHREALTIME
 limit=$((SLURM_JOB_END_TIME - SLURM_JOB_START_TIME))
-echo "run $run $SLURM_JOB_NODELIST $limit" >>"{FOLDER}/log-$me"
+set -- $SLURM_NVL_NODES  # in a job with standbys, whose third word has those too
+echo "run $run ${{3:-$SLURM_JOB_NODELIST}} $limit ${{3:+$SLURM_JOB_START_TIME}}" >>"{FOLDER}/log-$me"
 [ ! -e "{FOLDER}/hang-$me" ] || rm -f "{FOLDER}/hang-$me"
 @LAUNCH@ {FOLDER}/work "$me" "$run" || exit
 echo end "$run" "$EPOCHREALTIME" @FILES@ >>"{FOLDER}/log-$me"
@@ -49,7 +50,7 @@ class Task:
 
 @dataclass
 class Run:
-    """One execution of a job's script. A swap adds tasks to it."""
+    """One run of a job. A swap adds tasks to it, even if its script is run again."""
 
     began: float
     nodes: set[str]
@@ -109,11 +110,13 @@ def read(lab: Cluster, job: str) -> list[Run]:
 def parse(text: str) -> list[Run]:
     """Runs are told apart by when they began, as a controller's crash can lose Slurm's count."""
     runs: dict[str, Run] = {}
+    by_start: dict[str, Run] = {}  # Slurm's, where a script can run twice in one allocation
     tasks: dict[tuple[str, ...], Task] = {}
     for line in text.split("\n")[:-1]:  # the last may be half written
         kind, began, *rest = line.split()
         if kind == "run":
-            runs[began] = Run(float(began), names(rest[0]), int(rest[1]))
+            run = Run(float(began), names(rest[0]), int(rest[1]))
+            runs[began] = by_start.setdefault(rest[2] if rest[2:] else began, run)
         elif kind == "end":
             runs[began].ended, runs[began].files = float(rest[0]), tuple(rest[1:])
         else:
@@ -122,7 +125,7 @@ def parse(text: str) -> list[Run]:
                 tasks[key] = Task(rest[0], int(rest[1]), rest[2])
                 runs[began].tasks.append(tasks[key])
             tasks[key].ticks.append(float(rest[-1]))
-    return sorted(runs.values(), key=lambda run: run.began)
+    return sorted(by_start.values(), key=lambda run: run.began)
 
 
 def overlaps(logs: Logs, jobs: Iterable[str]) -> Iterator[str]:

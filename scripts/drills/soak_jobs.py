@@ -63,7 +63,7 @@ class Users:
         common += [] if minutes == _DEFAULT_MINUTES else [f"--time={minutes}"]
 
         def submit(*options: str, after: str = "") -> str:
-            launch = "nvl-srun" if kind == "standby" else "srun"
+            launch = "nvl-srun" if kind == "standby" and len(self.submitted) % 2 else "srun"
             script = job_logs.script(launch=launch, status=int(kind == "buggy"))
             using = "nvl-sbatch" if kind in ("borrower", "standby", "watched") else "sbatch"
             job = self._lab.submit(*common, *options, script=script, using=using, user=user)

@@ -49,7 +49,6 @@ class StepRequest:
     nodelist: Collection[str] = ()
     exclude: Collection[str] = ()
     relative: int | None = None
-    overlap: bool = False
     exports: bool = True  # the tasks get all of the script's variables
     container_name: str = ""  # pyxis's
 
@@ -79,7 +78,7 @@ class Launcher:
         self._hosts = os.memfd_create("hosts")  # which leaves no file behind if we are killed
 
     def step(
-        self, nodes: Sequence[str], others: Sequence[str], each: int, attempt: int, overlap: bool
+        self, nodes: Sequence[str], others: Sequence[str], each: int, attempt: int
     ) -> tuple[list[str], dict[str, str]]:
         """Write the host file, whose line i gets task i, and return srun's words and variables.
 
@@ -90,7 +89,9 @@ class Launcher:
         os.pwrite(self._hosts, "".join(f"{node}\n" * each for node in nodes).encode(), 0)
         name = (request.name or os.path.basename(request.command[0])) + self._suffix
         ours = [f"--job-name={name}", f"--ntasks={len(nodes) * each}", "--distribution=arbitrary"]
-        ours += ["--overlap"] * overlap + ["--open-mode=append"] * bool(attempt)
+        # Slurm counts a killed step's GPUs as taken until its dead node has answered. --overlap can
+        # lose GPUs before 26.05.3, but only in a job of one node: see _cores_on_gres.
+        ours += ["--overlap", "--open-mode=append"] if attempt else ["--overlap"]
         if attempt and request.container_name and ":" not in request.container_name:
             # pyxis would otherwise enter the old step's container, which is dying.
             ours.append(f"--container-name={request.container_name}:no_exec")

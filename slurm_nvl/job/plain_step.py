@@ -61,9 +61,8 @@ def _ask_slurm(variables: Mapping[str, str]) -> tuple[list[str], bool]:
 
     run = OwnRun(variables, Signals(), "slurm-nvl")
     working = run.lineup.working
-    waits = any(not step.nodes.isdisjoint(run.gone) for step in run.steps() if step.is_the_jobs)
-    overlap = waits and not run.slurm.overlap_can_lose_gpus(working[0])
-    return [working[rank] for rank in run.ranks], overlap
+    old = (step for step in run.steps() if step.is_the_jobs and step.nodes & set(run.gone))
+    return [working[rank] for rank in run.ranks], any(old)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import signal
 import sys
@@ -151,12 +152,15 @@ class _Runner:
         with contextlib.suppress(BrokenPipeError):
             srun.stdin.write(f"{json.dumps(order)}\n".encode())
             srun.stdin.flush()
-        pause: float = SLOW_POLL
-        while (code := _relay_signals(srun.stdin.fileno(), srun.poll, pause)) is None:
-            if pause != SLOW_POLL:
+        pipe, kill_at = srun.stdin.fileno(), math.inf
+        while (
+            code := _relay_signals(pipe, srun.poll, min(SLOW_POLL, kill_at - time.monotonic()))
+        ) is None:
+            if time.monotonic() >= kill_at:
                 srun.kill()
-            elif run.look() and run.must_leave([host]):
-                pause = _GLANCE if run.has_lost_touch_with([host]) else _STEPS_END
+                srun.wait()
+            elif math.isinf(kill_at) and run.look() and run.must_leave([host]):
+                kill_at = time.monotonic() + (0 if run.has_lost_touch_with([host]) else _STEPS_END)
         with contextlib.suppress(BrokenPipeError):
             srun.stdin.close()
         return code

@@ -122,8 +122,10 @@ class Script:
     def _pass_signals_on(self, relayed: Callable[[], bytes]) -> None:
         while byte := relayed():
             if (number := byte[0]) == signal.SIGURG:
-                os.kill(os.getpid(), number)
-            elif signal.sigtimedwait({number}, _SPREAD):
+                # The daemon's is for each nvl-srun too, and a moved script's get it only from us.
+                _send([os.getpid(), *processes.descendants_of([os.getpid()])], number)
+                continue
+            if signal.sigtimedwait({number}, _SPREAD):
                 continue
             if number == signal.SIGTERM:
                 if time.monotonic() < self._terminated + _SAME_END:

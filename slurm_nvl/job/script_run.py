@@ -60,8 +60,9 @@ class ScriptRun:
         code = self._script.stop(hurry=run.has_lost_touch_with(self._working))
         forget_run(self._variables)
         # Only a script that has handled a signal can have submitted itself again.
-        if code != -signal.SIGTERM and hand_over(run.job, run.slurm, since - _JUST_NOW):
-            return code
+        with contextlib.suppress(SlurmError):
+            if code != -signal.SIGTERM and hand_over(run.job, run.slurm, since - _JUST_NOW):
+                return code
         return AGAIN
 
     def _must_start_again(self) -> bool:
@@ -110,7 +111,10 @@ class ScriptRun:
 
     def _last_step_failed_at(self) -> float:
         """Return when the last step of a script that exits with 0 has failed, or else 0."""
-        job, settings = self._run.job, self._run.slurm.settings()
+        try:
+            job, settings = self._run.job, self._run.slurm.settings()
+        except SlurmError:
+            return 0  # and the TaskEpilog looks again
         spool = stepd.spool_of(self._node, settings["SlurmdSpoolDir"])
         own = (each for each in stepd.steps_on(self._node, spool) if str(each[0]) == job.id)
         sockets = {path: step for _, step, path in own if step < stepd.FIRST_SPECIAL_STEP}

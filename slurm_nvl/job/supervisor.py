@@ -18,7 +18,7 @@ from slurm_nvl.job.run_files import failed_step_mark
 from slurm_nvl.job.srun import Signals, Srun
 from slurm_nvl.job.step_input import StepInput
 from slurm_nvl.job.variables import of_nodes, seen_by_the_script
-from slurm_nvl.model.errors import SlurmError, UsageError
+from slurm_nvl.model.errors import UsageError
 from slurm_nvl.model.hostlist import fold, natural
 from slurm_nvl.model.protocol import NODES_VARIABLE
 from slurm_nvl.model.swaps import JobStep
@@ -122,7 +122,6 @@ class _Supervisor:
             self._follow_swaps(seen.working)
         else:
             warm_standbys_up(run.lineup.standbys, self._variables)
-        overlap = self._may_overlap([run.lineup.working[rank] for rank in ranks])
         while True:
             working = run.lineup.working
             nodes = [working[rank] for rank in ranks]
@@ -130,7 +129,7 @@ class _Supervisor:
                 return run.give_up(f"{fold(unreplaced)} failed, and no standby is left in its rack")
             others = [working[rank] for rank in run.ranks if rank not in set(ranks)]
             launched, errors_before = time.time(), errors_so_far()
-            step = self._launcher.step(nodes, others, self._each, attempt, overlap)
+            step = self._launcher.step(nodes, others, self._each, attempt)
             srun, began = Srun(*step, self._signals), time.monotonic()
             code = self._see_through(srun, nodes)
             if code == 1 and step_never_started(run.job, run.slurm, launched, errors_before):
@@ -167,21 +166,6 @@ class _Supervisor:
         lineup = self._run.lineup
         for old in set(nodes).intersection(lineup.rank_of).difference(lineup.working):
             self._launcher.follow(old, lineup.working[lineup.rank_of[old]])
-
-    def _may_overlap(self, nodes: Sequence[str]) -> bool:
-        """Return whether the step is to --overlap, which is the rule.
-
-        Slurm counts a killed step's GPUs as taken until its dead node has answered. But where
-        --overlap can lose GPUs a dead node means a requeue, so there it is only for sharing nodes.
-        """
-        run = self._run
-        with contextlib.suppress(SlurmError):
-            if not self._request.overlap and run.slurm.overlap_can_lose_gpus(nodes[0]):
-                with locked_claims(self._variables) as claims:
-                    claimed = [c.nodes for c in claims.live if c.pid != os.getpid()]
-                steps = (step.nodes for step in run.slurm.steps(run.job) if step.is_the_jobs)
-                return any(not set(nodes).isdisjoint(used) for used in (*claimed, *steps))
-        return True
 
     def _see_through(self, srun: Srun, nodes: Collection[str]) -> int:
         while (code := srun.wait(SLOW_POLL)) is None:

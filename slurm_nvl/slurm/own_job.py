@@ -15,7 +15,6 @@ from slurm_nvl.slurm.commands import CommandBackend
 
 COPY_LIMIT = 3  # seconds, for a node that does not answer
 
-_OVERLAP_MENDED_IN = (26, 5, 3)  # see _set_step_gres_bit_alloc
 _NO_CONTROLLER = "Connection reset|Zero Bytes|Unable to contact|Socket timed out|Unexpected message"
 
 
@@ -101,14 +100,6 @@ class OwnJob(CommandBackend):
             if is_new and is_free and is_alike and row["AllocSID"] == str(session):
                 return row["JobID"]
         return ""
-
-    def overlap_can_lose_gpus(self, node: str) -> bool:
-        """Whether --overlap can give a step one GPU twice there, as they are on two sockets."""
-        reader = output.RecordReader(("Version", "Gres"), lambda row: row)
-        for row in self._read(reader, "sinfo", "--Node", f"--nodes={node}"):
-            version = tuple(map(int, re.findall("[0-9]+", row["Version"])[:3]))
-            return version < _OVERLAP_MENDED_IN and bool(re.search(r"\(S:\d+[-,]", row["Gres"]))
-        return False
 
     def forbid_requeue(self, job: Job) -> None:
         self._run("scontrol", "update", f"JobId={job.handle}", "Requeue=0")

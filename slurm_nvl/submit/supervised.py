@@ -52,7 +52,6 @@ def step_request(line: CommandLine, srun: str, variables: Mapping[str, str]) -> 
         nodelist=_nodes(options, "nodelist"),
         exclude=_nodes(options, "exclude"),
         relative=None if relative is None else int(relative),
-        overlap="overlap" in options or "SLURM_OVERLAP" in variables,
         exports="ALL" in export.upper().split(","),
         container_name=options.get("container-name", ""),
     )

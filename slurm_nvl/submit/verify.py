@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from slurm_nvl.job.variables import counts_in, seen_by_the_script
 from slurm_nvl.model.errors import SlurmError, UsageError
 from slurm_nvl.model.hostlist import expand, fold
 from slurm_nvl.model.settings import Config
@@ -53,10 +53,10 @@ def layout(
     if not job or not job.on_nodes:
         raise UsageError("this is not inside a running job: call it from the job's script")
     step = environment.get("SLURM_STEP_ID", "")
-    if job.has_standbys:
-        tasks = _supervised_tasks(job, slurm)
-    elif step.isdigit() and int(step) < FIRST_SPECIAL_STEP:
+    if step.isdigit() and int(step) < FIRST_SPECIAL_STEP:
         tasks = _step_tasks(environment)
+    elif job.has_standbys and not seen_by_the_script(environment):
+        tasks = _supervised_tasks(job, slurm)
     else:
         tasks = slurm.launch_order()
     nodes = list(dict.fromkeys(tasks))
@@ -73,7 +73,7 @@ def layout(
 
 
 def _supervised_tasks(job: Job, slurm: Backend) -> list[str]:
-    """Return the node of each task, as nvl-srun places them in a job with standbys."""
+    """Return the node of each task, as nvl-srun places them where plain srun is refused."""
     lineup = Lineup(slurm.racks(job.ran_on), job.ran_on, job.marks, job.shunned)
     lineup.drop([*job.swaps.left, *job.swaps.leaving, *sorted(job.lost_nodes)])
     return [node for node in lineup.working for _ in range(job.marks.tasks or 1)]
@@ -84,8 +84,7 @@ def _step_tasks(environment: Mapping[str, str]) -> list[str]:
 
     Every task of the step runs this, so it must not start another step to ask Slurm.
     """
-    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])
-    each = [int(count) for count, times in counts for _ in range(int(times or 1))]
+    each = counts_in(environment["SLURM_STEP_TASKS_PER_NODE"])
     nodes = expand(environment["SLURM_STEP_NODELIST"])
     tasks = [node for node, count in zip(nodes, each, strict=False) for _ in range(count)]
     mine = environment["SLURMD_NODENAME"]

@@ -21,7 +21,8 @@ SCRIPTS = {
 --master-addr $MASTER_ADDR with_torchrun.py {folder}'""",
     "pmix": _OPEN_MPI + "\n{srun} --mpi=pmix python3 with_mpi.py {folder}",
     "mpirun": _OPEN_MPI + "\nmpirun --bind-to none python3 with_mpi.py {folder}",
-    "pmi2": "{srun} --mpi=pmi2 /opt/mpich/bin/python with_mpi.py {folder}",
+    "pmi2": "export MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp\n"
+    "{srun} --mpi=pmi2 /opt/mpich/bin/python with_mpi.py {folder}",
 }
 
 

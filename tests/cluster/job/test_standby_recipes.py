@@ -1,24 +1,19 @@
-"""The recipes of docs/users/standbys.md, with real PyTorch on the CPU."""
+"""The manual's recipes for training under standbys, with real PyTorch on the CPU."""
 
-import re
 import shutil
 
 import pytest
 
 from harness import pytorch
 from harness.cluster import wait
-from pages import ROOT
-
-RECIPES = re.findall(
-    r"^```bash\n(.*?)^```", (ROOT / "docs/users/standbys.md").read_text(), re.S | re.M
-)
+from harness.service import recipe
 
 
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="PyTorch comes from conda-forge")
 @pytest.mark.thorough
 def test_each_recipe_trains_on_through_a_swap_to_the_same_loss(small):
     pytorch.install(small)
-    torchrun, plain = RECIPES
+    torchrun, plain = recipe("torchrun"), recipe("WORLD_SIZE", "standbys")
     losses = []
     for name, script, options, rank in [
         ("calm", plain, ["--ntasks-per-node=1"], None),

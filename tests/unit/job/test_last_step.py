@@ -41,7 +41,9 @@ class Ending:
     def failed(self, *answers):
         """Return how long ago the last step failed. Accounting gives these answers in turn."""
         self.answers = list(answers)
-        at = last_step.LastStep("", {}, False).failed_at(derived.ExitRecord("7"), NOW - 600)
+        at = last_step.LastStep(os.environ, "", {}, False).failed_at(
+            derived.ExitRecord("7"), NOW - 600
+        )
         return at and NOW - at
 
 

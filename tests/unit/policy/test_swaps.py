@@ -125,6 +125,46 @@ def test_a_step_that_no_one_supervises_means_a_requeue(site):
     assert (run.after().marks.restarts, "EndSteps" in kinds(site)) == (1, False)
 
 
+def test_the_runner_is_left_to_end_plain_steps_and_its_rerun_is_counted(site):
+    run = Supervised(site, name="train", runner=True)
+    site.report("r01n02")
+    job = run.after(5)
+    assert (job.swaps.leaving, len(site.cluster.steps[run.id])) == (("r01n02",), 1)
+    site.cluster.steps[run.id] = []  # as the runner does
+    job = run.after()
+    assert (job.swaps.left, job.marks.restarts, job.marks.reruns) == (("r01n02",), 0, 1)
+
+
+def test_a_runner_that_does_nothing_costs_a_requeue(site):
+    run = Supervised(site, name="train", runner=True)
+    site.report("r01n02")
+    assert (run.after(45).marks.restarts, run.job.marks.reruns) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("node", "requeued"), [("r01n02", False), ("r01n05", False), ("r02n02", True)]
+)
+def test_with_no_runner_only_a_step_beside_nvl_sruns_is_expendable(site, node, requeued):
+    run = Supervised(site)
+    site.cluster.steps[run.id] = []
+    site.cluster.start_step(run.id, "worker@nvl", run.first[:4])
+    site.cluster.start_step(run.id, "bash", [node])
+    site.report(node)
+    assert (run.after().marks.restarts, run.job.marks.reruns) == (requeued, 0)
+
+
+def test_a_swap_stays_open_until_the_step_that_it_hit_is_back_whatever_others_do(site):
+    run = Supervised(site, runner=True)
+    site.cluster.steps[run.id] = []
+    for nodes in (run.first[:4], run.first[4:]):
+        site.cluster.start_step(run.id, "worker@nvl", nodes)
+    site.report("r01n02")
+    assert run.after(3).swaps.leaving == ("r01n02",)
+    assert [step.nodes for step in site.cluster.steps[run.id]] == [set(run.first[4:])]
+    site.cluster.start_step(run.id, "worker@nvl", ["r01n01", "r01n05", "r01n03", "r01n04"])
+    assert (run.after(3).swaps.left, run.job.marks.reruns) == (("r01n02",), 0)
+
+
 def test_a_script_that_fails_during_a_swap_is_requeued(site):
     run = Supervised(site)
     run.is_alive = False
