@@ -29,7 +29,8 @@ umask 0; shopt -s dotglob nullglob
 me=@NAME@${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}} run=$EPOCHREALTIME
 limit=$((SLURM_JOB_END_TIME - SLURM_JOB_START_TIME))
 set -- $SLURM_NVL_NODES  # in a job with standbys, whose third word has those too
-echo "run $run ${{3:-$SLURM_JOB_NODELIST}} $limit ${{3:+$SLURM_JOB_START_TIME}}" >>"{FOLDER}/log-$me"
+held=${{3:-$SLURM_JOB_NODELIST}} start=${{3:+$SLURM_JOB_START_TIME}}
+echo "run $run $held $limit $start" >>"{FOLDER}/log-$me"
 [ ! -e "{FOLDER}/hang-$me" ] || rm -f "{FOLDER}/hang-$me"
 @LAUNCH@ {FOLDER}/work "$me" "$run" || exit
 echo end "$run" "$EPOCHREALTIME" @FILES@ >>"{FOLDER}/log-$me"
