@@ -140,8 +140,10 @@ class Daemon:
                         (snapshot, done), passes = self._pass(), 2
                     if done.calm:
                         lookout.wait(snapshot, passes * self._idle_interval(), self._keep_lease)
-                    else:
+                    elif done.acted:
                         self._sleep_after(done)
+                    else:  # a new fault need not wait for the poll
+                        lookout.wait(snapshot, self._pause_after(done), self._keep_lease)
                 except SlurmError as error:
                     self._say([str(error)])
                     self._sleep_after(Pass())
@@ -308,12 +310,15 @@ class Daemon:
         return gathering
 
     def _sleep_after(self, done: Pass) -> None:
-        """Sleep until the planners' next run or sooner, as what is under way sends no wake-ups."""
+        self._clock.sleep(self._pause_after(done))
+
+    def _pause_after(self, done: Pass) -> float:
+        """Return the seconds until the next pass, as what is under way sends no wake-ups."""
         interval = self._config.daemon.poll_interval
         young = done.fence_age is not None and done.fence_age < _YOUNG
         follows_up = young or (done.acted and not done.ended_steps)
         soon = 0 if follows_up else done.next_run - self._clock.time()
-        self._clock.sleep(min(interval, max(soon, _SHORT_INTERVAL)))
+        return min(interval, max(soon, _SHORT_INTERVAL))
 
     def _say(self, notes: Iterable[str]) -> None:
         """Log each note when it becomes true, not at every pass."""

@@ -439,12 +439,17 @@ class _Recovery:
         return self._in(phase, self.gives_up_at, fences=tuple(fences))
 
     def _fenced_failed_nodes_only(self) -> Incident:
-        """Fence only the failed nodes: if the job ends FAILED, only its fence remembers why."""
-        fences = tuple(
-            replace(fence, nodes=fence.origin & self.blamed or fence.nodes, failed=self.blamed)
-            for fence in self.fences.values()
-        )
-        return self._in(Phase.STOPPING, math.inf, fences=fences)
+        """Fence only the failed nodes: if the job ends FAILED, only its fence remembers why.
+
+        A fence must have some node, and no other may have it too. With none that has failed, it
+        gets those on which the job is still ending, and so frees its replacements.
+        """
+        ending, fences = {node for job in self.jobs for node in job.nodes}, []
+        for fence in self.fences.values():
+            own = self.pool.not_won_by_others(fence.origin, fence.job)
+            nodes = own & self.blamed or own & ending or own or fence.nodes
+            fences.append(replace(fence, nodes=nodes, failed=self.blamed))
+        return self._in(Phase.STOPPING, math.inf, fences=tuple(fences))
 
     def _closing(self, reason: Reason, skip_delay: bool = False) -> Incident:
         """Return the closing incident. If Slurm refuses its steps, the fence expires by itself."""

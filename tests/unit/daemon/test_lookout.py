@@ -9,7 +9,7 @@ from harness.memory import Site
 from slurm_nvl.daemon.wakeups import Port
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.reports import CLEAN, with_report
-from slurm_nvl.model.settings import DefragSettings
+from slurm_nvl.model.settings import DaemonSettings, DefragSettings
 from slurm_nvl.policy import plan
 from slurm_nvl.policy.defrag.proposal import propose
 from slurm_nvl.slurm.conf import read_controllers
@@ -53,6 +53,17 @@ def test_a_drained_nodes_clean_checks_bring_no_pass_forward(site):
     site.at_each_sleep, reads = count, count_reads(site)
     site.run_for(59)
     assert reads["snapshot"] == 5
+
+
+def test_a_fault_is_seen_at_once_while_the_daemon_waits_for_a_restart_to_get_under_way(tmp_path):
+    site = with_spares(Site(tmp_path, replace(ALL_SPARES, daemon=DaemonSettings(poll_interval=2))))
+    job, reported = site.start(4), []
+    site.report(min(job.nodes))
+    site.run_for(3)
+    after(site, 0, lambda: (reported.append(site.time()), site.report(max(job.nodes))))
+    site.run_for(10)
+    drains = [step.at for step in site.steps() if step.kind == "Drain"]
+    assert drains[1] - reported[0] <= 0.5
 
 
 def test_a_flood_of_wake_ups_causes_no_pass_and_few_glances(site):

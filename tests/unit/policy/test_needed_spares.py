@@ -141,6 +141,27 @@ def test_a_one_node_job_that_is_still_ending_gives_its_replacement_to_a_more_des
     assert fences == ["fence a17 for job 2", "fence a[01-04,06-16,18] for job 1"]
 
 
+@pytest.mark.parametrize("asked", [Cause.STALL, None])
+def test_so_does_one_that_has_been_ending_for_so_long_that_it_is_given_up(asked):
+    busy = [small(number, on) for number, on in enumerate(("b[01-18]", "c[01-18]"), 3)]
+    ending = small(2, "a17", state="COMPLETING", troubled=True)
+    its_fence = fence(2, on="a18", origin="a17", cause="" if asked else "a17", age=3600)
+    changed = {"a05": REPORT} | ({} if asked else {"a17": DRAINED})
+    jobs, fences = (replace(LARGE, priority=9), ending, *busy), [replace(its_fence, asked=asked)]
+    planned = steps(snapshot(*jobs, changed=changed, spares="", fences=fences), Config())
+    fenced = [step for step in planned if step.startswith("fence")]
+    assert fenced == ["fence a17 for job 2", "fence a[01-04,06-16,18] for job 1"]
+
+
+def test_two_jobs_that_end_on_one_failed_node_do_not_both_fence_it():
+    ending = [small(number, "a17", state="COMPLETING", troubled=True) for number in (1, 2)]
+    fences = [
+        fence(n, on=on, origin="a17", cause="a17", age=3600) for n, on in ((1, "a17"), (2, "a18"))
+    ]
+    planned = steps(snapshot(*ending, changed={"a17": DRAINED}, spares="", fences=fences), Config())
+    assert "fence a17 for job 2" not in planned
+
+
 def test_no_spare_is_promised_on_nodes_whose_jobs_slurm_hides():
     busy = {"a[01-18]": {"states": frozenset({"allocated"})}}
     state = replace(snapshot(LARGE, changed=busy, spares=""), hidden=("other users' jobs",))
