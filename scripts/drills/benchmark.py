@@ -8,6 +8,7 @@ import click
 
 from drills import (
     backends,
+    crash_time,
     defrag_cost,
     endurance,
     eviction,
@@ -37,6 +38,7 @@ from slurm_nvl.cli.common import FILE
 _PARTS = {
     "recovery": recovery_time.main,
     "swap": swap_time.main,
+    "crash": crash_time.main,
     "service": service_time.main,
     "training": training.main,
     "silence": stalls.silence,

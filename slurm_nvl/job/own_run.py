@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from slurm_nvl.config import load_config
+from slurm_nvl.job.cut_off import step_never_started
 from slurm_nvl.job.launch import old_tasks_end
 from slurm_nvl.job.variables import seen_by_the_script
 from slurm_nvl.job.verdict import POLL, Over, VerdictWait, drop_owners_settings
@@ -31,6 +32,7 @@ from slurm_nvl.slurm.own_job import OwnJob
 SLOW_POLL = 15  # between looks at the job, for when no SIGURG comes
 _CONTROLLER_AWAY = 600  # for which the controller is waited for
 _DAEMON_LOOKS = 15  # within which a daemon that runs has seen a node go down
+_RETRY = 2  # before a step that a new controller has refused is tried again
 _TIME_OUT_LAG = 75  # past a time limit. Slurm looks for such jobs every 30 s
 _Answer = TypeVar("_Answer")
 
@@ -108,6 +110,15 @@ class OwnRun:
         swaps, hit = self.job.swaps, set(nodes).intersection(self.gone)
         checkpointing = hit <= set(swaps.leaving) and not 0 < swaps.ends <= time.time()
         return bool(hit) and not checkpointing and self.goes_on
+
+    def is_worth_another_try(self, launched: float, errors_before: int) -> bool:
+        """Return True, after a pause, if a controller that has just started has refused a step."""
+        if not step_never_started(self.job, self.slurm, launched, errors_before):
+            return False
+        self.say("the controller has only just started, so the step is tried again")
+        self._sleeper.sleep(_RETRY)
+        self.look_patiently()
+        return self.goes_on
 
     def ended_for_a_node(self, failed: bool, nodes: Collection[str], ran_for: float | None) -> bool:
         """Return whether work on these nodes ended because of one, and so is to run again.

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from slurm_nvl.files import processes
+from slurm_nvl.job.cut_off import errors_so_far
 from slurm_nvl.job.launch import start_a_moved_script, warm_standbys_up
 from slurm_nvl.job.own_run import SLOW_POLL, OwnRun
 from slurm_nvl.job.script import AGAIN, RELAYED, Script, become_script, block_signals, in_memory
@@ -64,7 +65,7 @@ class _Runner:
     def __init__(self, words: Sequence[str], text: bytes, variables: Mapping[str, str]) -> None:
         self._words, self._text, self._variables = words, text, variables
         self._run = OwnRun(variables, self, "slurm-nvl")
-        if not self._run.job.has_standbys:
+        if not self._run.job.marks.standby:
             raise NvlError("Slurm does not show that it has any")
         self._restarts = int(variables.get("SLURM_RESTART_COUNT", 0)) + self._run.job.marks.reruns
         self._old_steps: Sequence[JobStep] = ()  # that are killed, and that Slurm still counts
@@ -75,6 +76,7 @@ class _Runner:
         signal.sigtimedwait(RELAYED, max(seconds, 0))
 
     def run(self) -> int:
+        """Run the script until it ends for another reason than a swap, and return its code."""
         run, first = self._run, self._restarts
         if not run.job.requeueable:
             run.say("this job may not be requeued, so only nvl-srun can use its standbys")
@@ -83,7 +85,10 @@ class _Runner:
             working, gone = self._working(), run.gone
             host = run.job.batch_host if run.job.batch_host in working else working[0]
             moved = host != run.job.batch_host
+            launched, errors_before = time.time(), errors_so_far()
             code = self._run_on(host, working) if moved else self._run_here(working)
+            if moved and code == 1 and run.is_worth_another_try(launched, errors_before):
+                continue
             if code and self._restarts > first:
                 run.await_the_time_out()
             if not (code == AGAIN or (code and moved)):
@@ -118,6 +123,7 @@ class _Runner:
         return variables | ({"SLURM_RESTART_COUNT": str(self._restarts)} if self._restarts else {})
 
     def _run_here(self, working: Sequence[str]) -> int:
+        """Run the script under a parent of its own, and return that parent's code."""
         run, variables = self._run, self._for_the_script(working)
         with contextlib.suppress(OSError):
             os.lseek(0, 0, os.SEEK_SET)
@@ -138,6 +144,7 @@ class _Runner:
         return code
 
     def _run_on(self, host: str, working: Sequence[str]) -> int:
+        """Run the script in a step there. If that node is to be left, it gets a while to end."""
         run, source = self._run, os.path.realpath("/dev/stdin")
         order = ScriptOrder(
             os.fsdecode(self._text),
@@ -153,9 +160,10 @@ class _Runner:
             srun.stdin.write(f"{json.dumps(order)}\n".encode())
             srun.stdin.flush()
         pipe, kill_at = srun.stdin.fileno(), math.inf
-        while (
-            code := _relay_signals(pipe, srun.poll, min(SLOW_POLL, kill_at - time.monotonic()))
-        ) is None:
+        while True:
+            pause = min(SLOW_POLL, kill_at - time.monotonic())
+            if (code := _relay_signals(pipe, srun.poll, pause)) is not None:
+                break
             if time.monotonic() >= kill_at:
                 srun.kill()
                 srun.wait()

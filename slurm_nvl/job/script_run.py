@@ -45,25 +45,35 @@ class ScriptRun:
         self._outlived: dict[str, float] = {}  # the nodes that it has gone on without, and when
 
     def outcome(self) -> int:
-        run, pause = self._run, SLOW_POLL
-        while (code := self._script.wait(pause)) is None:
-            pause = POLL
-            with contextlib.suppress(SlurmError):
-                if run.look() and self._must_start_again():
-                    break
-                pause = POLL if set(run.gone) - self._known and run.job.requeueable else SLOW_POLL
-        since = run.job.swaps.opened or time.time()
+        """Return the script's code once it has ended, or AGAIN if it is to run again."""
+        run, code = self._run, self._await_its_end_or_a_swap()
+        hurry = run.has_lost_touch_with(self._working)
+        if code is None:
+            code = self._script.wait(0)  # a script that has just finished must not run again
         if code is not None and not self._ended_for_a_node(code):
             if self._node != run.job.batch_host:  # there, the TaskEpilog has yet to read them
                 forget_run(self._variables)
             return code
-        code = self._script.stop(hurry=run.has_lost_touch_with(self._working))
+        since = run.job.swaps.opened or time.time()
+        code = self._script.stop(hurry)
         forget_run(self._variables)
         # Only a script that has handled a signal can have submitted itself again.
         with contextlib.suppress(SlurmError):
             if code != -signal.SIGTERM and hand_over(run.job, run.slurm, since - _JUST_NOW):
                 return code
         return AGAIN
+
+    def _await_its_end_or_a_swap(self) -> int | None:
+        """Return the script's code, or None if it is to be ended."""
+        run, pause = self._run, SLOW_POLL
+        while (code := self._script.wait(pause)) is None:
+            pause = POLL
+            with contextlib.suppress(SlurmError):
+                if run.look() and self._must_start_again():
+                    break
+                checkpoints = run.job.requeueable and set(run.gone) - self._known
+                pause = POLL if checkpoints else SLOW_POLL
+        return code
 
     def _must_start_again(self) -> bool:
         """Return whether a swap has hit work that no nvl-srun starts again.

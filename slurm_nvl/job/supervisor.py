@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from slurm_nvl.job.claims import locked_claims
-from slurm_nvl.job.cut_off import errors_so_far, step_never_started
+from slurm_nvl.job.cut_off import errors_so_far
 from slurm_nvl.job.launch import Launcher, StepRequest, warm_standbys_up
 from slurm_nvl.job.own_run import SLOW_POLL, OwnRun
 from slurm_nvl.job.run_files import failed_step_mark
@@ -25,7 +25,6 @@ from slurm_nvl.model.swaps import JobStep
 from slurm_nvl.policy.swaps.choice import choose_ranks
 
 _PATIENCE, _LONGEST_END = 0.3, 5  # seconds for srun to end by itself, and to end at all
-_RETRY = 2  # seconds before a step that a new controller has refused is tried again
 _INTERRUPT_LASTS = 40  # seconds that srun may take to end after SIGINT
 
 
@@ -117,7 +116,8 @@ class _Supervisor:
         return ranks
 
     def _run_attempts(self, ranks: Sequence[int]) -> int:
-        run, attempt = self._run, 0
+        run, attempt, own = self._run, 0, set(ranks)
+        unused = [rank for rank in run.ranks if rank not in own]
         if seen := seen_by_the_script(self._variables):
             self._follow_swaps(seen.working)
         else:
@@ -127,17 +127,13 @@ class _Supervisor:
             nodes = [working[rank] for rank in ranks]
             if unreplaced := set(nodes).intersection(run.lineup.unreplaced):
                 return run.give_up(f"{fold(unreplaced)} failed, and no standby is left in its rack")
-            others = [working[rank] for rank in run.ranks if rank not in set(ranks)]
+            others = [working[rank] for rank in unused]
             launched, errors_before = time.time(), errors_so_far()
             step = self._launcher.step(nodes, others, self._each, attempt)
             srun, began = Srun(*step, self._signals), time.monotonic()
             code = self._see_through(srun, nodes)
-            if code == 1 and step_never_started(run.job, run.slurm, launched, errors_before):
-                run.say("the controller has only just started, so the step is tried again")
-                self._signals.sleep(_RETRY)
-                run.look_patiently()
-                if run.goes_on:
-                    continue
+            if code == 1 and run.is_worth_another_try(launched, errors_before):
+                continue
             by_hand = srun.interrupted and time.monotonic() < srun.interrupted + _INTERRUPT_LASTS
             if not by_hand:
                 run.look_patiently()

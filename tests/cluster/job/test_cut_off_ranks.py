@@ -29,8 +29,8 @@ def nodes_of(ticks, run):
     return wait(f"every rank of run {run}", all_three, limit=90)
 
 
-def start(lab, *options):
-    job = lab.submit("-N3", "--nvl-standby=1", *options, script=SCRIPT, using="nvl-sbatch")
+def start(lab, *options, script=SCRIPT):
+    job = lab.submit("-N3", "--nvl-standby=1", *options, script=script, using="nvl-sbatch")
     wait("the daemon's record", lambda: "origin=" in lab.job(job).comment)
     ticks = Ticks(lab, job)
     return ticks, nodes_of(ticks, 0)
@@ -53,6 +53,20 @@ def test_a_rank_that_was_cut_off_and_replaced_does_not_work_on_its_return(lab, r
     assert victim not in nodes_of(ticks, REQUEUED if release == "24.11" else SWAPPED)
     assert_one_run_at_a_time(lab, ticks, victim)
     wait("its return to service", lambda: not lab.drained(), limit=30)
+
+
+@pytest.mark.parametrize("release", ["26.05"])  # where such a node is swapped
+def test_nor_does_a_script_that_had_moved_there(lab):
+    # It works by itself too, as a launcher's first rank may, and leaves that to an orphan.
+    work = TICKING.partition("srun ")[2].replace("$SLURM_PROCID", "9").strip()
+    script = TICKING.replace("srun ", f"({work} &)\nsrun ")
+    ticks, (first, victim, _) = start(lab, "--nvl-standby=2", script=script)
+    lab.lab.fail(first)
+    assert nodes_of(ticks, 1)[0] == victim
+    lab.lab.fail(victim, "cut")
+    assert victim not in nodes_of(ticks, 2)
+    assert_one_run_at_a_time(lab, ticks, victim)
+    assert lab.run("squeue", "-hO", "RestartCnt").split() == ["0"]
 
 
 @pytest.mark.parametrize("how", ["cut", pytest.param("cut-controller", marks=pytest.mark.thorough)])

@@ -126,6 +126,20 @@ def test_signals_arguments_input_and_status_are_as_without_standbys(small_site, 
     assert not tasks()
 
 
+def test_a_moved_script_gets_its_sigterm_once_and_leaves_nothing_when_it_is_cancelled(small_site):
+    lab = small_site
+    script = "#!/bin/bash\ntrap 'echo $SLURM_RESTART_COUNT >>terminated; exit' TERM\n"
+    job = StandbyJob(
+        lab, nodes=2, script=f"{script}setsid sleep infinity &\nsrun ./task.sh & wait\n"
+    )
+    lab.lab.fail(job.first[0])
+    job.ranks("1.0")
+    assert lab.tasks() == {job.first[1]}
+    lab.run("scancel", job.id)
+    assert ends(lab, job.id)[0] == "CANCELLED"
+    assert (lab.run("cat", "terminated"), lab.tasks()) == ("\n1\n", set())
+
+
 def test_a_signal_to_all_of_a_job_comes_once_and_a_deadly_one_shows(small_site):
     lab = small_site
     lab.configure("recovery: {fault_grace: 2}")
