@@ -55,6 +55,5 @@ def main(releases: tuple[str, ...], runs: int) -> None:
         baseline = statistics.fmean(times["no standby"])
         for way, found in times.items():
             mean = statistics.fmean(found)
-            click.echo(
-                f"Slurm {release}, {way}: {mean:.2f} s (worst {max(found):.2f}), {mean / baseline:.2f}x"
-            )
+            figures = f"{mean:.2f} s (worst {max(found):.2f}), {mean / baseline:.2f}x"
+            click.echo(f"Slurm {release}, {way}: {figures}")

@@ -58,7 +58,7 @@ def test_a_rank_that_was_cut_off_and_replaced_does_not_work_on_its_return(lab, r
 @pytest.mark.parametrize("release", ["26.05"])  # where such a node is swapped
 def test_nor_does_a_script_that_had_moved_there(lab):
     # It works by itself too, as a launcher's first rank may, and leaves that to an orphan.
-    work = TICKING.partition("srun ")[2].replace("$SLURM_PROCID", "9").strip()
+    work = TICKING.partition("srun ")[2].strip()
     script = TICKING.replace("srun ", f"({work} &)\nsrun ")
     ticks, (first, victim, _) = start(lab, "--nvl-standby=2", script=script)
     lab.lab.fail(first)
