@@ -28,8 +28,8 @@ _SCRIPT = f"""#!/bin/bash
 umask 0; shopt -s dotglob nullglob
 me=@NAME@${{SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}} run=$EPOCHREALTIME
 limit=$((SLURM_JOB_END_TIME - SLURM_JOB_START_TIME))
-set -- $SLURM_NVL_NODES  # in a job with standbys, whose third word has those too
-held=${{3:-$SLURM_JOB_NODELIST}} start=${{3:+$SLURM_JOB_START_TIME}}
+read _ _ held _ <<<"$SLURM_NVL_NODES"  # in a job with standbys: all of its nodes
+start=${{held:+$SLURM_JOB_START_TIME}} held=${{held:-$SLURM_JOB_NODELIST}}
 echo "run $run $held $limit $start" >>"{FOLDER}/log-$me"
 [ ! -e "{FOLDER}/hang-$me" ] || rm -f "{FOLDER}/hang-$me"
 @LAUNCH@ {FOLDER}/work "$me" "$run" || exit

@@ -115,7 +115,7 @@ class OwnRun:
         """Return True, after a pause, if a controller that has just started has refused a step."""
         if not step_never_started(self.job, self.slurm, launched, errors_before):
             return False
-        self.say("the controller has only just started, so the step is tried again")
+        self.say("the controller has only just started, so this is tried again")
         self._sleeper.sleep(_RETRY)
         self.look_patiently()
         return self.goes_on

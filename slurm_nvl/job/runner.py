@@ -87,8 +87,10 @@ class _Runner:
             moved = host != run.job.batch_host
             launched, errors_before = time.time(), errors_so_far()
             code = self._run_on(host, working) if moved else self._run_here(working)
-            if moved and code == 1 and run.is_worth_another_try(launched, errors_before):
-                continue
+            if code not in (0, AGAIN) and run.is_worth_another_try(launched, errors_before):
+                if run.job.requeueable:
+                    continue
+                return code
             if code and self._restarts > first:
                 run.await_the_time_out()
             if not (code == AGAIN or (code and moved)):

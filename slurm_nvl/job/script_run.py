@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Collection, Mapping
 
 from slurm_nvl.job.claims import locked_claims
+from slurm_nvl.job.cut_off import errors_so_far, step_never_started
 from slurm_nvl.job.handed_over import hand_over
 from slurm_nvl.job.last_step import LastStep
 from slurm_nvl.job.own_run import SLOW_POLL, OwnRun
@@ -42,6 +43,7 @@ class ScriptRun:
         self._script, self._run, self._variables = script, run, variables
         self._node, self._known = variables["SLURMD_NODENAME"], set(gone)
         self._working = set(expand(variables["SLURM_JOB_NODELIST"]))
+        self._errors_before = errors_so_far()
         self._outlived: dict[str, float] = {}  # the nodes that it has gone on without, and when
 
     def outcome(self) -> int:
@@ -50,6 +52,10 @@ class ScriptRun:
         hurry = run.has_lost_touch_with(self._working)
         if code is None:
             code = self._script.wait(0)  # a script that has just finished must not run again
+        if code and step_never_started(run.job, run.slurm, self._script.began, self._errors_before):
+            self._script.stop()  # the runner tries again
+            forget_run(self._variables)
+            return code
         if code is not None and not self._ended_for_a_node(code):
             if self._node != run.job.batch_host:  # there, the TaskEpilog has yet to read them
                 forget_run(self._variables)

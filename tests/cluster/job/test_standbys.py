@@ -6,7 +6,7 @@ import re
 import pytest
 
 from harness.cluster import IMPATIENT_TIMEOUT, by_rack, wait
-from harness.standby import SCRIPT, StandbyJob, install_task
+from harness.standby import SCRIPT, TASKS, StandbyJob, install_task
 from slurm_nvl.lab.layout import kernel_log
 from slurm_nvl.lab.production import SITE_LOG
 
@@ -172,11 +172,12 @@ def test_dead_nodes_with_no_roll_call(impatient_rack, release):
         job.finish()
 
 
+@pytest.mark.parametrize("srun", ["nvl-srun", "srun"])
 @pytest.mark.both_releases
-def test_a_step_waits_for_a_node_that_a_restarted_controller_has_yet_to_hear(small_site):
+def test_a_step_waits_for_a_node_that_a_restarted_controller_has_yet_to_hear(small_site, srun):
     lab = small_site
     install_task(lab)
-    script = "#!/bin/bash\nuntil [ -e go ]; do sleep 0.1; done\nnvl-srun ./task.sh\n"
+    script = f"#!/bin/bash\nuntil [ -e go ]; do sleep 0.1; done\n{srun} ./task.sh\n"
     job = lab.submit("-N2", "--nvl-standby=1", script=script, using="nvl-sbatch")
     _, late, standby = sorted(lab.wait_running(job).nodes)
     lab.lab.fail(late, "hang")
@@ -184,8 +185,8 @@ def test_a_step_waits_for_a_node_that_a_restarted_controller_has_yet_to_hear(sma
     lab.run("touch", "go")
     wait("Slurm's refusal", lambda: "Unable to create step" in lab.output(job))
     lab.lab.blip([late], 0)
-    wait("the tasks", lambda: late in lab.tasks("/bin/bash ./task.sh"), limit=30)
-    assert (lab.job(job).restarts, standby in lab.tasks("/bin/bash ./task.sh")) == (0, False)
+    wait("the tasks", lambda: late in lab.tasks(TASKS), limit=30)
+    assert (lab.job(job).restarts, standby in lab.tasks(TASKS)) == (0, False)
 
 
 def test_two_faults_at_once_and_a_third_during_their_swap(site):
