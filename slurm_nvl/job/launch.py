@@ -90,7 +90,7 @@ class Launcher:
         name = (request.name or os.path.basename(request.command[0])) + self._suffix
         ours = [f"--job-name={name}", f"--ntasks={len(nodes) * each}", "--distribution=arbitrary"]
         # Slurm counts a killed step's GPUs as taken until its dead node has answered. --overlap can
-        # lose GPUs before 26.05.3, but only in a job of one node: see _cores_on_gres.
+        # lose GPUs before 26.05.3, but by _cores_on_gres only in a job of one node.
         ours += ["--overlap", "--open-mode=append"] if attempt else ["--overlap"]
         if attempt and request.container_name and ":" not in request.container_name:
             # pyxis would otherwise enter the old step's container, which is dying.

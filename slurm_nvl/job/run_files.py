@@ -6,6 +6,9 @@ import contextlib
 import os
 from collections.abc import Mapping
 
+# Slurm's own SLURM_RESTART_COUNT, which the TaskEpilog has, in a script that was told another.
+REQUEUES = "SLURM_NVL_REQUEUES"
+
 
 def failed_step_mark(variables: Mapping[str, str]) -> str:
     """Return the file that tells the script's TaskEpilog that nvl-srun has not succeeded."""
@@ -23,8 +26,8 @@ def claims_file(variables: Mapping[str, str]) -> str:
 
 
 def _of_the_run(variables: Mapping[str, str], name: str) -> str:
-    job, began = variables["SLURM_JOB_ID"], variables.get("SLURM_JOB_START_TIME", "0")
-    return f"/tmp/slurm-nvl-{job}.{began}.{name}"
+    run = variables.get(REQUEUES) or variables.get("SLURM_RESTART_COUNT", "0")
+    return f"/tmp/slurm-nvl-{variables['SLURM_JOB_ID']}.{run}.{name}"
 
 
 def forget_run(variables: Mapping[str, str]) -> None:

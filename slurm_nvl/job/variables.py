@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from slurm_nvl.files.places import CONFIG_VARIABLE
+from slurm_nvl.job.run_files import REQUEUES
 from slurm_nvl.model.hostlist import expand, fold_in_order
 from slurm_nvl.model.protocol import NODES_VARIABLE, REQUEUE_VARIABLE
 
@@ -45,6 +46,7 @@ def for_the_script(
     found[NODES_VARIABLE] = f"{job} {fold_in_order(working)} {held} {old_steps:d}"
     for name in found.keys() & {"SLURM_JOB_SEGMENT_SIZE", "SLURM_SEGMENT_SIZE"}:
         found[name] = str(int(found[name]) - standby)
+    found.setdefault(REQUEUES, variables.get("SLURM_RESTART_COUNT", "0"))
     found.pop(ATTEMPT, None)  # of the job that has submitted this one
     return found
 

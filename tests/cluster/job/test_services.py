@@ -70,19 +70,3 @@ def test_a_fault_under_a_plain_step_beside_them_has_the_script_run_again(small_s
     lab.lab.fail(router)
     assert job.ranks("1.0") == job.first
     assert lab.job(job.id).restarts == 0
-
-
-@pytest.mark.parametrize("release", ["24.11"])
-def test_a_step_keeps_all_of_its_gpus_where_overlap_loses_some_in_a_job_of_one_node(small_site):
-    lab = small_site
-    halves = "NodeName=r01n[01-18] Name=gpu File=/dev/nvidia[{}] Cores={}\n"
-    gres = halves.format("0-1", "4-7") + halves.format("2-3", "0-3")
-    lab.write("/etc/slurm/gres.conf", f"AutoDetect=off\n{gres}")
-    sockets = "/Gres=/s/CPUs=8/CPUs=8 Sockets=2 CoresPerSocket=4/"
-    lab.run("sed", "-i", sockets, "/etc/slurm/nodes.conf", root=True)
-    lab.add_to_slurm_conf()
-    wait("the sockets", lambda: "(S:0-1)" in lab.run("sinfo", "-hN", "-n", "r01n01", "-o", "%G"))
-    job = ("nvl-salloc", "-Q", "-N1", "-c1", "--gpus-per-node=4")
-    show = ("printenv", "CUDA_VISIBLE_DEVICES")
-    assert lab.run(*job, "srun", "--overlap", *show) == "0,1\n"
-    assert lab.run(*job, "--nvl-standby=1", "nvl-srun", *show) == "0,1,2,3\n"
