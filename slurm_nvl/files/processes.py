@@ -49,6 +49,8 @@ def started_under(daemons: Collection[int]) -> list[int]:
     sessions = {stat[3] for pid in daemons if (stat := stat_of(pid))} - {"0", "1"}
     others = set(all_ids()).difference(daemons, found)
     orphans = sorted(pid for pid in others if sessions.intersection(stat_of(pid)[3:4]))
+    if not orphans:
+        return found
     return list(dict.fromkeys([*found, *orphans, *descendants_of(orphans)]))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
@@ -111,14 +112,9 @@ class Launcher:
     def follow(self, old: str, new: str) -> None:
         """Have MASTER_ADDR name the new node if it names the old, as scripts work it out once."""
         given = self._variables.get("MASTER_ADDR", "")
-        try:
-            is_old = given.partition(".")[0] == old or (
-                given and given == socket.gethostbyname(old)
-            )
-        except OSError:
-            return
-        if is_old:
-            self._variables["MASTER_ADDR"] = new
+        with contextlib.suppress(OSError):
+            if given and (given.partition(".")[0] == old or given == socket.gethostbyname(old)):
+                self._variables["MASTER_ADDR"] = new
 
     def _on_each_node(
         self, nodes: Sequence[str], others: Sequence[str], each: int, carried: Collection[str]

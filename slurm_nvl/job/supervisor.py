@@ -104,11 +104,8 @@ class _Supervisor:
             if self._request.relative is None:
                 ranks = choose_ranks(self._count, self._allowed, taken, lineup.rack_of)
             claims.add(os.getpid(), [lineup.working[rank] for rank in ranks], self._repeats)
-        racks = {lineup.rack_of[rank] for rank in ranks}
-        if (
-            len(racks) > 1
-            and self._count <= self._run.job.marks.segment - self._run.job.marks.standby
-        ):
+        racks, marks = {lineup.rack_of[rank] for rank in ranks}, self._run.job.marks
+        if len(racks) > 1 and self._count <= marks.segment - marks.standby:
             self._run.say(
                 f"this step spans the racks {', '.join(sorted(racks))}: "
                 "to keep it in one, place the job's steps with --relative"
