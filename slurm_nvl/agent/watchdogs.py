@@ -11,12 +11,11 @@ import logging
 import os
 import re
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 
+from slurm_nvl.agent.as_owner import start_as
 from slurm_nvl.files import processes
-from slurm_nvl.files.places import CONFIG_VARIABLE
 from slurm_nvl.job.watched import SCRIPT_HEAD, spans_nodes
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.settings import Config
@@ -25,7 +24,6 @@ from slurm_nvl.slurm.stepd import BATCH_STEP, daemon_pid, spool_of, steps_on
 
 _POLL = 1  # seconds, and the least age of a script that is looked at
 _MOST_UNASKED = 16  # watchdogs on a node, past which only a job that has asked gets one
-_PASSED_ON = ("PATH", "SLURM_CONF", "SLURM_CONF_SERVER", CONFIG_VARIABLE)
 _log = logging.getLogger(__name__)
 
 
@@ -59,18 +57,8 @@ class _Script:
         user, group = (int(ids[key].split()[0]) for key in ("Uid", "Gid"))
         if user != os.stat(self._path).st_uid:
             return
-        module = "slurm_nvl.job.watchdog"
-        self.watchdog = subprocess.Popen(
-            [sys.executable, "-I", "-m", module, str(self._pid), self._path],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env={name: os.environ[name] for name in _PASSED_ON if name in os.environ},
-            user=user,
-            group=group,
-            extra_groups=[int(number) for number in ids["Groups"].split()],
-        )
+        words = ["slurm_nvl.job.watchdog", str(self._pid), self._path]
+        self.watchdog = start_as(user, group, list(map(int, ids["Groups"].split())), words)
 
 
 class Watchdogs:

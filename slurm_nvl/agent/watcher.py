@@ -11,6 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from slurm_nvl.agent.checker import UNSENT, Checker
+from slurm_nvl.agent.leftovers import Leftovers
 from slurm_nvl.agent.presence import Presence
 from slurm_nvl.agent.probe_requests import ProbeRequests
 from slurm_nvl.agent.routine import start_routine_checks
@@ -18,7 +19,7 @@ from slurm_nvl.agent.step_releaser import release_steps_forever
 from slurm_nvl.agent.stopper import Stopper
 from slurm_nvl.agent.watchdogs import Watchdogs
 from slurm_nvl.files.checks import ChecksFolder
-from slurm_nvl.files.places import CHECKS_FOLDER, STOPPED
+from slurm_nvl.files.places import CHECKS_FOLDER, KEPT, STOPPED
 from slurm_nvl.health.kernel_log import KernelLog
 from slurm_nvl.model.errors import FileError, SlurmError
 from slurm_nvl.model.rules import HEALTHY, Signal
@@ -60,6 +61,7 @@ def watch(
         stopper = Stopper(checker.node, slurm, folder / STOPPED, spool)
         presence = Presence(checker, slurm, stopper, ask_rack, bool(config.recovery.silence))
         _in_background(presence.run_forever)
+        _in_background(Leftovers(folder / KEPT).tend_forever)
         try:
             requests.append(ProbeRequests(ChecksFolder(str(folder)), checker))
         except OSError as error:

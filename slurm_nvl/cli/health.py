@@ -13,8 +13,10 @@ from pathlib import Path
 import click
 
 from slurm_nvl.agent.checker import Checked, Checker
+from slurm_nvl.agent.leftovers import Leftovers
 from slurm_nvl.cli import common
 from slurm_nvl.files.logs import printable
+from slurm_nvl.files.places import CHECKS_FOLDER, KEPT
 from slurm_nvl.health.saved import signals_in_files
 from slurm_nvl.model.errors import UsageError
 from slurm_nvl.model.rules import HEALTHY, RETIRING
@@ -77,6 +79,8 @@ def check(
         raise UsageError("--partition is for --smi-xml: a node's own partitions come from Slurm")
     else:
         checked = checker.check(report or drain)
+        if report and not os.getuid():  # as the node may have no watcher
+            Leftovers(Path(CHECKS_FOLDER, KEPT)).tend()
     _show(checked, config, as_json)
     if checked.unsent:
         common.say(f"slurm-nvl: the verdict was not reported: {checked.unsent}")

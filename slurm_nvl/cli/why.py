@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import pwd
 import re
 import textwrap
 
@@ -17,12 +18,14 @@ from slurm_nvl.files.logs import printable
 from slurm_nvl.files.state import StateFile
 from slurm_nvl.job.record_place import beside_output, in_home
 from slurm_nvl.model.errors import NvlError
+from slurm_nvl.model.keep_record import KeepRecord, record_name
 from slurm_nvl.model.progress_record import ProgressRecord
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job
 from slurm_nvl.slurm.commands import connect
 from slurm_nvl.slurm.own_job import OwnJob
 from slurm_nvl.slurm.privacy import hidden_from_user
+from slurm_nvl.views.kept_folder import explain_kept_folder, safe_copy_saved
 from slurm_nvl.views.progress import explain_progress
 from slurm_nvl.views.why import explain
 
@@ -48,6 +51,16 @@ def _progress_of(job: Job, config: Config) -> ProgressRecord | None:
     return None
 
 
+def _kept_folder_of(job: Job, config: Config) -> KeepRecord | None:
+    """Return the record of the job's kept folder, which only its owner and root can read."""
+    from slurm_nvl.job.keep.record_file import read_record
+
+    with contextlib.suppress(NvlError, KeyError):
+        output = OwnJob(config.daemon.command_timeout).folders(job.handle).output
+        return read_record(str(output / record_name(job.id)), pwd.getpwnam(job.user).pw_uid)
+    return None
+
+
 @click.command()
 @job_argument
 @common.json_option
@@ -69,10 +82,14 @@ def why(job: str, as_json: bool) -> None:
     said = explain(found, snapshot, config, history)
     if progress := _progress_of(found, config):
         said += explain_progress(progress, found.state == "RUNNING", snapshot.now)
+    kept = _kept_folder_of(found, config) if found.marks.keep and not found.ended else None
+    if kept:
+        said += explain_kept_folder(kept, snapshot.now)
     if as_json:
         segment, restarts = found.marks.segment or None, found.marks.restarts
         record = {"job": found.handle, "state": found.state, "segment": segment}
         details = {"restarts": restarts, "progress": progress and dataclasses.asdict(progress)}
-        click.echo(json.dumps(record | details | {"explanation": said}, indent=2))
+        more = {"safe_copy_saved": kept and safe_copy_saved(kept), "explanation": said}
+        click.echo(json.dumps(record | details | more, indent=2))
     else:
         click.echo("\n".join(textwrap.fill(printable(line), 80) for line in said))

@@ -1,4 +1,4 @@
-"""What the daemon sees and does not act on: faults, signs against nodes, and idle spares.
+"""What the daemon sees and does not act on: faults, signs against nodes, restores, idle spares.
 
 They are tables beside the journal's steps, for the report and for the nodes' scores. An earlier
 release leaves them alone. With nothing new to see, they are written every two minutes.
@@ -18,6 +18,7 @@ from slurm_nvl.daemon.journal import FILE_NAME, has_table, reading
 from slurm_nvl.model.actions import Drain, Plan
 from slurm_nvl.model.errors import FileError, SlurmError
 from slurm_nvl.model.hostlist import expand, fold
+from slurm_nvl.model.protocol import Notice
 from slurm_nvl.model.reports import fault_in, was_only_cut_off
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import REASON_PREFIX, Node, Snapshot
@@ -35,6 +36,8 @@ CREATE TABLE IF NOT EXISTS signs (node TEXT, kind TEXT, user TEXT, at REAL, job 
     PRIMARY KEY (node, kind, user));
 CREATE TABLE IF NOT EXISTS spares (hour INTEGER PRIMARY KEY, idle REAL);
 CREATE TABLE IF NOT EXISTS unanswered (node TEXT PRIMARY KEY, since REAL);  -- in the roll call
+CREATE TABLE IF NOT EXISTS restores (job TEXT, run INTEGER, saved REAL, at REAL,
+    PRIMARY KEY (job, run, saved));
 """
 _KEPT = 2 * YEAR
 _REFRESH = 120  # seconds for which scores are used, and idle time is added up, between writes
@@ -56,6 +59,15 @@ class Fault(NamedTuple):
     acting: bool  # the daemon was neither paused nor only observing
 
 
+class Restore(NamedTuple):
+    """A job's own word that it has started again from its kept folder."""
+
+    job: str  # its handle
+    run: int  # the start of its run
+    saved: float  # when it had saved those files
+    at: float  # when the daemon saw this
+
+
 class Records(NamedTuple):
     faults: list[Fault]
     signs: list[Sign]  # those of the faults too
@@ -68,6 +80,13 @@ def read_records(path: Path) -> Records:
         if not has_table(database, "spares"):
             return Records([], [], [])
         return _read(database)
+
+
+def read_restores(path: Path) -> list[Restore]:
+    with reading(path) as database:
+        if not has_table(database, "restores"):
+            return []
+        return [Restore(*row) for row in database.execute("SELECT * FROM restores ORDER BY at")]
 
 
 def _read(database: sqlite3.Connection) -> Records:
@@ -113,7 +132,12 @@ class Recorder:
         due = snapshot.now >= self._due
         faulty = {name: snapshot.nodes[name].failed for name in causes}
         absent = None if unanswered is None else set(unanswered)
-        if not (due or new or faulty != self._written or absent != self._unanswered):
+        restores = [
+            Restore(job.handle, job.started, job.request.at, snapshot.now)
+            for job in snapshot.jobs.values()
+            if job.request and job.request.kind is Notice.RESTORED
+        ]
+        if not (due or new or restores or faulty != self._written or absent != self._unanswered):
             return
         if not self._slurmd_timeout and any(snapshot.nodes[name].lost for name in causes):
             with contextlib.suppress(SlurmError, ValueError):
@@ -128,6 +152,7 @@ class Recorder:
                 _mark_shared_faults(snapshot, database)
                 rows = [(s.node, s.kind, s.user, s.at, s.detail, fold(s.nodes)) for s in new]
                 database.executemany("INSERT OR REPLACE INTO signs VALUES (?, ?, ?, ?, ?, ?)", rows)
+                database.executemany("INSERT OR IGNORE INTO restores VALUES (?, ?, ?, ?)", restores)
                 if due:
                     self._record_idle_time(snapshot.now, database)
                 if due or ended or begun:
@@ -207,6 +232,7 @@ class Recorder:
             (int(now // HOUR * HOUR), self._idle),
         )
         database.execute("DELETE FROM faults WHERE until < ?", [now - _KEPT])
+        database.execute("DELETE FROM restores WHERE at < ?", [now - _KEPT])
         database.execute("DELETE FROM spares WHERE hour < ?", [now - _KEPT])
         database.execute(
             "DELETE FROM signs WHERE at < ?", [now - 4 * self._config.lemons.half_life]

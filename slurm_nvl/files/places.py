@@ -11,6 +11,7 @@ SHIPPED_CONFIG = "nvl-settings.conf"
 SHIPPED_FOLDER = "/run/slurm/conf"  # where slurmd and sackd show what they were sent
 
 CHECKS_FOLDER = "/run/slurm-nvl"  # on each compute node; see checks.py
+KEPT = "kept"  # in there: a registration for each kept folder on the node (job/keep/tenancy.py)
 STOPPED = "stopped"  # in there: the processes that the watcher has stopped while it is cut off
 
 

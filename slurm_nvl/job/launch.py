@@ -17,7 +17,13 @@ from dataclasses import dataclass
 from slurm_nvl.job.variables import ATTEMPT, NODE_COUNTS, NODE_LISTS, TASK_COUNTS, without_options
 from slurm_nvl.model.errors import SlurmError, UsageError
 from slurm_nvl.model.hostlist import fold, fold_in_order, natural
-from slurm_nvl.model.protocol import OLD_TASKS_STEP, SCRIPT_STEP, SUPERVISED, WARM_UP_STEP
+from slurm_nvl.model.protocol import (
+    KEEP_STEP,
+    OLD_TASKS_STEP,
+    SCRIPT_STEP,
+    SUPERVISED,
+    WARM_UP_STEP,
+)
 
 # srun would take these for the step's own, and a host file goes with none of them.
 _KEPT_FROM_SRUN = (
@@ -165,6 +171,14 @@ def start_a_moved_script(node: str, variables: Mapping[str, str]) -> subprocess.
     return _start(words, variables, subprocess.PIPE, None)
 
 
+def start_keepers(nodes: Sequence[str], variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    """Start the step of keep/keeper.py. It takes none of the job's share of any node."""
+    program = [sys.executable, "-I", "-m", "slurm_nvl.job.keep.keeper"]
+    shares = ["--whole", "--cpu-bind=none", "--mem=0", "--gres=none"]
+    options = [*_on_each_of(nodes, KEEP_STEP), *shares, "--chdir=/", "--kill-on-bad-exit=1"]
+    return _start(["srun", *options, *program], variables, subprocess.PIPE, subprocess.PIPE)
+
+
 def old_tasks_end(
     nodes: Sequence[str], steps: Collection[int], spool: str, variables: Mapping[str, str]
 ) -> bool:
@@ -200,7 +214,7 @@ def _start(
             env=variables,
             stdin=source,
             stdout=output,
-            stderr=output,
+            stderr=subprocess.STDOUT if output else None,
             preexec_fn=prepare,
         )
     except OSError as error:

@@ -1,7 +1,7 @@
-"""The runner: it starts the batch script of a job that has standbys, and again after each swap.
+"""The runner: it starts the batch script of a job that has standbys or a kept folder.
 
 job_submit.lua puts a line before the script's first, so Slurm starts this in its place. The script
-is told only of the working nodes. script_run.py decides when it is to run again.
+is told only of the working nodes. script_run.py decides when it is to run again, for a swap.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from slurm_nvl.files import processes
 from slurm_nvl.job.cut_off import errors_so_far
+from slurm_nvl.job.keep.client import OwnKeptFolder
 from slurm_nvl.job.launch import start_a_moved_script, warm_standbys_up
 from slurm_nvl.job.own_run import SLOW_POLL, OwnRun
 from slurm_nvl.job.script import AGAIN, RELAYED, Script, become_script, block_signals, in_memory
@@ -25,7 +26,7 @@ from slurm_nvl.job.srun import end_as
 from slurm_nvl.job.variables import for_the_script
 from slurm_nvl.model.errors import NvlError, SlurmError
 from slurm_nvl.model.hostlist import expand, fold
-from slurm_nvl.model.protocol import WARM_UP_STEP, ScriptOrder
+from slurm_nvl.model.protocol import KEEP_STEP, WARM_UP_STEP, ScriptOrder
 from slurm_nvl.model.swaps import JobStep
 
 # In seconds:
@@ -51,12 +52,17 @@ def main() -> None:
     try:
         runner = _Runner([path, *arguments], text, variables)
     except NvlError as error:
-        print(f"slurm-nvl: this job cannot use its standbys: {error}", file=sys.stderr, flush=True)
+        said = f"slurm-nvl: this job can use no standbys and no kept folder: {error}"
+        print(said, file=sys.stderr, flush=True)
         become_script([path, *arguments], variables)
+    code = 1
     try:
-        end_as(runner.run())
+        code = runner.run()
     except NvlError as error:
-        sys.exit(f"slurm-nvl: {error}")
+        print(f"slurm-nvl: {error}", file=sys.stderr, flush=True)
+    if runner.kept:
+        runner.kept.finish(succeeded=not code)
+    end_as(code)
 
 
 class _Runner:
@@ -65,11 +71,14 @@ class _Runner:
     def __init__(self, words: Sequence[str], text: bytes, variables: Mapping[str, str]) -> None:
         self._words, self._text, self._variables = words, text, variables
         self._run = OwnRun(variables, self, "slurm-nvl")
-        if not self._run.job.marks.standby:
-            raise NvlError("Slurm does not show that it has any")
-        self._restarts = int(variables.get("SLURM_RESTART_COUNT", 0)) + self._run.job.marks.reruns
+        marks = self._run.job.marks
+        if not (marks.standby or marks.keep):
+            raise NvlError("Slurm does not show that it has either")
+        self._restarts = int(variables.get("SLURM_RESTART_COUNT", 0)) + marks.reruns
         self._old_steps: Sequence[JobStep] = ()  # that are killed, and that Slurm still counts
-        warm_standbys_up(self._run.lineup.standbys, variables)
+        if marks.standby:
+            warm_standbys_up(self._run.lineup.standbys, variables)
+        self.kept = OwnKeptFolder.open(self._run, variables, words[0]) if marks.keep else None
 
     def sleep(self, seconds: float) -> None:
         """Sleep while no script runs. A signal then has no one to go to."""
@@ -78,11 +87,16 @@ class _Runner:
     def run(self) -> int:
         """Run the script until it ends for another reason than a swap, and return its code."""
         run, first = self._run, self._restarts
-        if not run.job.requeueable:
-            run.say("this job may not be requeued, so only nvl-srun can use its standbys")
-            become_script(self._words, self._for_the_script(self._working()))
+        if not (run.job.marks.standby and run.job.requeueable):
+            return self._run_once()
+        prepared_for = first
         while not (unreplaced := run.lineup.unreplaced):
             working, gone = self._working(), run.gone
+            if not self._prepare(working, again=self._restarts > prepared_for):
+                if run.goes_on:
+                    continue
+                return 1
+            prepared_for = self._restarts
             host = run.job.batch_host if run.job.batch_host in working else working[0]
             moved = host != run.job.batch_host
             launched, errors_before = time.time(), errors_so_far()
@@ -106,25 +120,46 @@ class _Runner:
             if not run.old_tasks_end(self._old_steps):
                 return run.give_up("the tasks of the old steps do not end")
             self._restarts += 1
-            while signal.sigtimedwait(RELAYED - {signal.SIGTERM}, 0):
-                pass  # these would come before the script has set its handlers
             if not run.lineup.unreplaced:
                 joined = fold(set(run.lineup.working).difference(working))
                 taken = f", {joined} takes its place" if joined else ""
                 run.say(f"the job leaves {fold(news)}{taken}, and the script runs again")
         return run.give_up(f"{fold(unreplaced)} failed, and no standby is left in its rack")
 
+    def _run_once(self) -> int:
+        """Run a script that no swap starts again."""
+        if self._run.job.marks.standby:
+            self._run.say("this job may not be requeued, so only nvl-srun can use its standbys")
+        if not self.kept:
+            become_script(self._words, self._for_the_script(self._working()))
+        while not self._prepare(working := self._working(), again=False):
+            if not self._run.goes_on:
+                return 1
+        return self._run_here(working, follows_swaps=False)
+
+    def _prepare(self, working: Sequence[str], again: bool) -> bool:
+        """Give each node its rank's kept files. Return False if the job has changed meanwhile."""
+        if self.kept and not self.kept.start_script(working, again):
+            return False
+        while (again or self.kept) and signal.sigtimedwait(RELAYED - {signal.SIGTERM}, 0):
+            pass  # these would come before the script has set its handlers
+        return True
+
     def _working(self) -> list[str]:
         """Return the working nodes in Slurm's order, which is that of a plain srun's ranks."""
-        working = set(self._run.lineup.working)
-        return [node for node in expand(self._variables["SLURM_JOB_NODELIST"]) if node in working]
+        held = expand(self._variables["SLURM_JOB_NODELIST"])
+        working = set(self._run.lineup.working if self._run.job.marks.standby else held)
+        return [node for node in held if node in working]
 
     def _for_the_script(self, working: Sequence[str]) -> dict[str, str]:
-        standby = self._run.job.marks.standby
-        variables = for_the_script(self._variables, working, standby, bool(self._old_steps))
-        return variables | ({"SLURM_RESTART_COUNT": str(self._restarts)} if self._restarts else {})
+        variables = dict(self._variables)
+        if standby := self._run.job.marks.standby:
+            variables = for_the_script(variables, working, standby, bool(self._old_steps))
+        if self._restarts:
+            variables["SLURM_RESTART_COUNT"] = str(self._restarts)
+        return variables | (self.kept.variables if self.kept else {})
 
-    def _run_here(self, working: Sequence[str]) -> int:
+    def _run_here(self, working: Sequence[str], follows_swaps: bool = True) -> int:
         """Run the script under a parent of its own, and return that parent's code."""
         run, variables = self._run, self._for_the_script(working)
         with contextlib.suppress(OSError):
@@ -133,6 +168,8 @@ class _Runner:
         if not (pid := os.fork()):
             os.close(ours)
             script = Script(self._words, variables, lambda: os.read(theirs, 1))
+            if not follows_swaps:
+                end_as(script.await_its_end())
             end_as(see_through(script, lambda: ScriptRun(script, run, variables, run.gone)))
         os.close(theirs)
 
@@ -178,7 +215,7 @@ class _Runner:
     def _kill_steps(self, patience: float) -> None:
         """Kill the job's steps, and wait up to `patience` seconds for them to end."""
         run, killed, deadline = self._run, set[int](), time.monotonic() + patience
-        while steps := [step for step in run.steps() if step.name != WARM_UP_STEP]:
+        while steps := [step for step in run.steps() if step.name not in (WARM_UP_STEP, KEEP_STEP)]:
             with contextlib.suppress(SlurmError):
                 run.slurm.kill_steps(run.job, {step.number for step in steps} - killed)
                 killed.update(step.number for step in steps)

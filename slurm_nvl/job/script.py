@@ -90,6 +90,11 @@ class Script:
                 return None
         return self._code[0]
 
+    def await_its_end(self) -> int:
+        while (code := self.wait(_KILL_WAIT)) is None:
+            pass
+        return code
+
     def stop(self, hurry: bool = False) -> int:
         """End the script and all that it has started, as a requeue would, and return its code.
 

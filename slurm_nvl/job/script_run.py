@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 from slurm_nvl.job.claims import locked_claims
 from slurm_nvl.job.cut_off import errors_so_far, step_never_started
 from slurm_nvl.job.handed_over import hand_over
+from slurm_nvl.job.keep.client import KeptFolder
 from slurm_nvl.job.last_step import LastStep
 from slurm_nvl.job.own_run import SLOW_POLL, OwnRun
 from slurm_nvl.job.run_files import failed_step_mark, forget_run, own_time
@@ -30,9 +31,7 @@ def see_through(script: Script, watch: Callable[[], ScriptRun]) -> int:
         return watch().outcome()
     except Exception:
         traceback.print_exc()
-        while (code := script.wait(SLOW_POLL)) is None:
-            pass
-        return code
+        return script.await_its_end()
 
 
 class ScriptRun:
@@ -49,6 +48,8 @@ class ScriptRun:
     def outcome(self) -> int:
         """Return the script's code once it has ended, or AGAIN if it is to run again."""
         run, code = self._run, self._await_its_end_or_a_swap()
+        if kept := KeptFolder.of(run, self._variables):
+            kept.stopped(failed=True)
         hurry = run.has_lost_touch_with(self._working)
         if code is None:
             code = self._script.wait(0)  # a script that has just finished must not run again
@@ -98,6 +99,9 @@ class ScriptRun:
             return True
         rank_of = run.lineup.rank_of
         ranks = {rank_of.get(node) for claim in supervised for node in claim.nodes}
+        # Only the start of the script or of an nvl-srun brings a node its rank's kept files.
+        if run.job.marks.keep and not ranks.issuperset(map(rank_of.get, news & self._working)):
+            return True
         others = [
             step for step in run.slurm.steps(run.job) if step.is_the_jobs and not step.supervised
         ]

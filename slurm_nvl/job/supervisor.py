@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from slurm_nvl.job.claims import locked_claims
 from slurm_nvl.job.cut_off import errors_so_far
+from slurm_nvl.job.keep.client import KeptFolder
 from slurm_nvl.job.launch import Launcher, StepRequest, warm_standbys_up
 from slurm_nvl.job.own_run import SLOW_POLL, OwnRun
 from slurm_nvl.job.run_files import failed_step_mark
@@ -63,6 +64,7 @@ class _Supervisor:
         self._repeats = not (run.job.batch and self._input.is_a_stream)
         self._launcher = Launcher(request, variables, self._repeats)
         self._mark = failed_step_mark(variables)
+        self._kept = KeptFolder.of(run, variables)
 
     def _allowed_ranks(self) -> list[int]:
         """Return the ranks that the step's options leave it. A node's name stands for its rank."""
@@ -85,6 +87,8 @@ class _Supervisor:
             with locked_claims(self._variables) as claims:
                 claims.live = [claim for claim in claims.live if claim.pid != os.getpid()]
                 claims.has_supervised &= self._run.job.batch  # nothing else would remove the file
+        if code and self._kept and self._run.goes_on:  # as the script may go on saving
+            self._restore([], again=False)
         with contextlib.suppress(OSError):
             if code:
                 os.utime(self._mark, follow_symlinks=False)
@@ -119,16 +123,24 @@ class _Supervisor:
             self._follow_swaps(seen.working)
         else:
             warm_standbys_up(run.lineup.standbys, self._variables)
+        restored = 0  # the last attempt that has had its kept files
         while True:
             working = run.lineup.working
             nodes = [working[rank] for rank in ranks]
             if unreplaced := set(nodes).intersection(run.lineup.unreplaced):
                 return run.give_up(f"{fold(unreplaced)} failed, and no standby is left in its rack")
-            others = [working[rank] for rank in unused]
+            if self._kept and not (whole := self._restore(ranks, again=attempt > restored)):
+                if whole is None and run.goes_on:
+                    self._follow_swaps(nodes)
+                    continue
+                return run.give_up("the kept folders cannot be brought back") if run.goes_on else 1
+            others, restored = [working[rank] for rank in unused], attempt
             launched, errors_before = time.time(), errors_so_far()
             step = self._launcher.step(nodes, others, self._each, attempt)
             srun, began = Srun(*step, self._signals), time.monotonic()
             code = self._see_through(srun, nodes)
+            if self._kept and (code or run.job.marks.signal):
+                self._kept.stopped(failed=bool(code))
             if code == 1 and run.is_worth_another_try(launched, errors_before):
                 continue
             by_hand = srun.interrupted and time.monotonic() < srun.interrupted + _INTERRUPT_LASTS
@@ -151,6 +163,13 @@ class _Supervisor:
             self._follow_swaps(nodes)
             self._input.rewind()
             attempt += 1
+
+    def _restore(self, ranks: Sequence[int], again: bool) -> bool | None:
+        """Give these ranks their kept files, if need be. None if the job has changed meanwhile."""
+        assert self._kept
+        order, working = self._run.ranks, self._run.lineup.working
+        own = [index for index, rank in enumerate(order) if rank in ranks]
+        return self._kept.start_step([working[rank] for rank in order], own, again)
 
     def _old_steps(self, nodes: Collection[str]) -> list[JobStep]:
         return [step for step in self._run.steps() if step.supervised and step.nodes == set(nodes)]

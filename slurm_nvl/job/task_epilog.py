@@ -12,7 +12,7 @@ import time
 from slurm_nvl.job.last_step import LastStep
 from slurm_nvl.job.run_files import forget_run
 from slurm_nvl.slurm import stepd
-from slurm_nvl.slurm.derived import ExitRecord, allow_requeue
+from slurm_nvl.slurm.derived import NOT_THE_JOBS, ExitRecord, allow_requeue
 
 _LONGEST_SHIELD = 3600  # seconds
 
@@ -53,7 +53,8 @@ def main() -> None:
     ending = _Ending()
     if ending.status is None:  # a step's task has ended, and the script goes on
         step = os.environ.get("SLURM_STEP_ID", "")
-        if "noted" in ending.words and ending.script and stepd.is_numbered(step):
+        is_the_jobs = stepd.is_numbered(step) and os.getenv("SLURM_JOB_NAME") not in NOT_THE_JOBS
+        if "noted" in ending.words and ending.script and is_the_jobs:
             ending.last_step.note(int(step))
         return
     if "task" in ending.words:  # it has outlived the script, whose own TaskEpilog does the rest

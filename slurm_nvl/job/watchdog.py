@@ -159,7 +159,8 @@ class Watchdog:
         job, progress = self._slurm.job(self._script.job_id), self._progress
         if not job or self._is_excused(job):
             return
-        if self._stall and job.request:  # the daemon is away or paused, and the request would lapse
+        if self._stall and job.request and job.request.kind is not Notice.RESTORED:
+            # The daemon is away or paused, and the request would lapse.
             self._slurm.request(job, job.request._replace(at=int(time.time())))
             return
         quiet_for, found = progress.quiet_for(time.monotonic()), evidence.gather(job, self._slurm)

@@ -57,25 +57,32 @@ class WatchedScript:
 
     def asked_for(self, work_folder: Path) -> Watch:
         """Return how the job asks to be watched. Raise UsageError if a hint is wrong."""
-        found = Watch.of(self._wrapped() or self._written() | watch.from_variables(self.variables))
+        found = Watch.of(text_hints(self.variables, self._path))
         path = found.heartbeat.replace("%j", self.job_id)
         return found._replace(heartbeat=path and str(work_folder / path))
 
-    def _wrapped(self) -> watch.Flags:
-        flags: watch.Flags = {}
-        with contextlib.suppress(ValueError, TypeError, KeyError):
-            given = json.loads(self.variables[watch.WRAPPED])
-            if given["host"] == self.variables["SLURM_SUBMIT_HOST"]:
-                for name in filter(given.__contains__, watch.NAMES):
-                    flags |= watch.checked(name, given[name], f"--nvl-{name}")
-        return flags
 
-    def _written(self) -> watch.Flags:
-        flags: watch.Flags = {}
-        with contextlib.suppress(OSError), open(self._path, "rb") as script:
-            for line in map(os.fsdecode, script.read(SCRIPT_HEAD).splitlines()):
-                if line.lstrip().startswith("#NVL"):
-                    flags |= watch.take_from_line(line.lstrip()[4:])[0]
-                elif line.strip() and not line.lstrip().startswith("#"):
-                    break
-        return flags
+def text_hints(variables: Mapping[str, str], script: str) -> watch.Flags:
+    """Return a job's text hints, given its script's path. Raise UsageError for a bad one."""
+    return _wrapped(variables) or _written(script) | watch.from_variables(variables)
+
+
+def _wrapped(variables: Mapping[str, str]) -> watch.Flags:
+    flags: watch.Flags = {}
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        given = json.loads(variables[watch.WRAPPED])
+        if given["host"] == variables["SLURM_SUBMIT_HOST"]:
+            for name in filter(given.__contains__, watch.NAMES):
+                flags |= watch.checked(name, given[name], f"--nvl-{name}")
+    return flags
+
+
+def _written(path: str) -> watch.Flags:
+    flags: watch.Flags = {}
+    with contextlib.suppress(OSError), open(path, "rb") as script:
+        for line in map(os.fsdecode, script.read(SCRIPT_HEAD).splitlines()):
+            if line.lstrip().startswith("#NVL"):
+                flags |= watch.take_from_line(line.lstrip()[4:])[0]
+            elif line.strip() and not line.lstrip().startswith("#"):
+                break
+    return flags

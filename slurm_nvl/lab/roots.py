@@ -19,7 +19,7 @@ _PACKAGES = (
     "slurmctld,slurmd,slurm-client,slurm-wlm-basic-plugins,munge,procps,iproute2,mount,tini,"
     "python3,python3-click,python3-rich,python3-yaml,python3-clustershell,"
     "python3-prometheus-client,python3-charset-normalizer,python3-dateutil,python3-jinja2,"
-    "python3-msgspec,python3-urllib3"
+    "python3-msgspec,python3-urllib3,python3-xxhash"
 )
 # A site with accounting also gets what its jobs would run: Open MPI, and a runtime for containers.
 _FOR_ACCOUNTING = ",slurmdbd,mariadb-server,openmpi-bin,python3-mpi4py,crun"

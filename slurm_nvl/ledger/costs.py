@@ -156,7 +156,10 @@ class Costs:
             outside = max(0, end - start) - inside
             time.between_runs += outside
             self.node_seconds[name] += outside * time.nodes
-        if incident.loses_work:
+        if incident.saved is not None:
+            since = max(incident.saved, hit.start if hit else 0)
+            self._charge(time, "work_redone", incident.began - since)
+        elif incident.loses_work:
             worked = incident.began - hit.start if hit else self._assumed.checkpoint_interval
             self._charge(time, "work_redone", expected_loss(worked, self._assumed))
         if incident.ended is not None:

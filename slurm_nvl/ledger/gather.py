@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slurm_nvl.daemon import journal
-from slurm_nvl.daemon.records import Records, read_records
+from slurm_nvl.daemon.records import Records, read_records, read_restores
 from slurm_nvl.ledger.costs import MOST_JOBS_LISTED, Assumed, Costs
-from slurm_nvl.ledger.past_incidents import PastIncident, from_journal
+from slurm_nvl.ledger.past_incidents import PastIncident, add_restores, from_journal
 from slurm_nvl.ledger.report import Report
 from slurm_nvl.model.errors import NvlError, SlurmError
 from slurm_nvl.model.racks import Rack
@@ -31,6 +31,7 @@ def gather(config: Config, length: float, job: str, assumed: Assumed) -> Report:
         records = read_records(path)
         steps = journal.read_steps(path, since, job=job or None, in_incidents=True)
         incidents = from_journal(steps, journal.read_incidents(path), records.faults, now)
+        add_restores(incidents, read_restores(path))
     else:
         notes.append(
             "The journal cannot be read here by this user, so incidents are inferred from "

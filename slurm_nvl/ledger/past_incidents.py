@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from slurm_nvl.daemon.journal import Step, StoredIncident
-from slurm_nvl.daemon.records import Fault
+from slurm_nvl.daemon.records import Fault, Restore
 from slurm_nvl.model.causes import Cause, traits_of
 from slurm_nvl.model.hostlist import expand
 from slurm_nvl.model.incident import RESTARTED, SWAPPED
@@ -50,6 +50,7 @@ class PastIncident:
     measured: bool = True
     loses_work: bool = True  # it had no signal to checkpoint on
     racks: list[str] = field(default_factory=list)
+    saved: float | None = None  # when the job had saved the kept files that it started again from
 
     @property
     def seconds(self) -> float | None:
@@ -73,6 +74,20 @@ def from_journal(
         for own in _joined(grouped, by_node)
     )
     return sorted(filter(None, found), key=lambda incident: incident.began)
+
+
+def add_restores(incidents: Sequence[PastIncident], restores: Iterable[Restore]) -> None:
+    """Give each restore's time of saving to the job's last incident before it."""
+    by_job: dict[str, list[PastIncident]] = defaultdict(list)
+    for incident in sorted(incidents, key=lambda incident: incident.noticed):
+        by_job[incident.job].append(incident)
+    for restore in restores:
+        own = by_job.get(restore.job, [])
+        for incident in own[: bisect.bisect(own, restore.at, key=lambda each: each.noticed)][-1:]:
+            # A later run's restore follows a restart that is no incident, such as a move.
+            is_its_own = restore.run <= (incident.ended or restore.run) + 1
+            if is_its_own and incident.saved is None:
+                incident.saved = restore.saved
 
 
 def _joined(grouped: dict[str, list[Step]], faults: dict[str, list[Fault]]) -> list[list[Step]]:

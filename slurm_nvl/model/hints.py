@@ -18,13 +18,14 @@ class Kind(Enum):
     DURATION = "DURATION"
     PATTERN = "REGEX"
     PATH = "FILE"
+    FOLDER = "DIR"
 
 
 class Hint(NamedTuple):
     name: str  # without "--nvl-"
     kind: Kind
     help: str
-    marked: bool = False  # a switch that job_submit.lua records in the job's marks, by this name
+    marked: bool = False  # job_submit.lua records in the job's marks, by this name, that it is on
 
     @property
     def flag(self) -> str:
@@ -40,8 +41,8 @@ class Hint(NamedTuple):
 
     @property
     def is_text(self) -> bool:
-        """Whether it is read on the script's node (watch.py). The rest go to the controller."""
-        return self.kind in (Kind.DURATION, Kind.PATTERN, Kind.PATH)
+        """Whether its value is read on the script's node (watch.py), and not by the controller."""
+        return self.kind in (Kind.DURATION, Kind.PATTERN, Kind.PATH, Kind.FOLDER)
 
 
 _ROWS = (
@@ -58,6 +59,7 @@ _ROWS = (
     Hint("progress", Kind.PATTERN, "only the lines of its output that match this are progress"),
     Hint("heartbeat", Kind.PATH, "a touch of this file is progress; %j is the job's id"),
     Hint("startup", Kind.DURATION, "the time that it may take to get under way"),
+    Hint("keep", Kind.FOLDER, "give each node a local folder there, which follows its rank", True),
     Hint("off", Kind.SWITCH, "choose no segment", True),
 )
 HINTS = {hint.name: hint for hint in _ROWS}

@@ -31,7 +31,7 @@ _SWITCHES = {
     name: name.replace("_", "-")
     for name in (
         *("full_rack", "borrow", "movable", "off", "balked", "to_script", "topo", "expedite"),
-        *("progressed", "runner"),
+        *("progressed", "runner", "keep"),
     )
 }
 _KEYS = {*_NUMBERS.values(), *_SWITCHES.values(), *_SWAP_KEYS, "home", "shun", ""}
@@ -65,7 +65,8 @@ class Marks:
     expedite: bool = False  # Slurm starts it again without delay (--requeue=expedite)
     standby: int = 0  # how many of each segment's nodes are standbys
     tasks: int = 0  # on each node, if it has standbys and has said how many
-    runner: bool = False  # its script is started by job/runner.py
+    keep: bool = False  # it has a kept folder
+    runner: bool = False  # it has standbys, and its script is started by job/runner.py
     reruns: int = 0  # how often that has run it again, over all of its runs
     swaps: Swaps = _NO_SWAPS  # of the last run that the daemon has seen
     shun: frozenset[str] = frozenset()  # the lemons, as they were while it waited

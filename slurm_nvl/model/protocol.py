@@ -44,12 +44,14 @@ class Death(NamedTuple):
 
 
 class Notice(Enum):
-    """What a watchdog can ask to have the job's owner told, with no restart."""
+    """What a job can tell the daemon, with no restart. But for the last, its owner is told."""
 
     QUIET = "quiet"
     STORAGE = "storage"
     FUTILE = "futile"
     BLIND = "blind"
+    # For the report: it has started again from its kept folder. The request's time is the save's.
+    RESTORED = "restored"
 
 
 class JobRequest(NamedTuple):
@@ -221,8 +223,8 @@ Datagram = Reminder | Call | Present | Ping | Pong
 SUPERVISED = "@nvl"
 # The names of the steps that we run beside a job's own, each after what it is for.
 EVIDENCE_STEP, WARM_UP_STEP = "evidence@nvl", "standbys@nvl"
-SCRIPT_STEP, OLD_TASKS_STEP = "script@nvl", "old-tasks@nvl"
-OUR_STEPS = (EVIDENCE_STEP, WARM_UP_STEP, SCRIPT_STEP, OLD_TASKS_STEP)
+SCRIPT_STEP, OLD_TASKS_STEP, KEEP_STEP = "script@nvl", "old-tasks@nvl", "keep@nvl"
+OUR_STEPS = (EVIDENCE_STEP, WARM_UP_STEP, SCRIPT_STEP, OLD_TASKS_STEP, KEEP_STEP)
 
 # From the runner to the script's srun and nvl-srun: a variable with the job's id, the nodes that
 # the script was told of, all of the job's nodes, and 1 if Slurm still counted a killed step. It

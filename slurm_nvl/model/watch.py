@@ -1,7 +1,7 @@
-"""The hints that are text, and what they say of how a job's progress is watched.
+"""The hints that are text: how a job's progress is watched, and where its kept folder is.
 
-They do not go to the controller with the others. The watchdog reads them on the script's node,
-from the job's variables and its script. The wrappers import this at every start.
+They do not go to the controller with the others. They are read on the script's node, from the job's
+variables and its script. The wrappers import this at every start.
 """
 
 import re
@@ -45,6 +45,10 @@ def checked(name: str, text: str, spelled: str) -> Flags:
             raise ValueError(f"give it a value of 1 to {_LONGEST_TEXT} characters")
         if HINTS[name].kind is Kind.PATTERN:
             re.compile(text)
+        elif HINTS[name].kind is Kind.FOLDER and not (text[0] == "/" or text.lower() in _OFF):
+            raise ValueError(
+                f"{text[:40]!r} is not a whole path: give one such as /dev/shm, or none"
+            )
         elif HINTS[name].kind is Kind.DURATION and 0 < _seconds(text) < _LEAST_STALL:
             raise ValueError(f"{text!r} is too short: give {_LEAST_STALL}s or more")
     except ValueError as error:
@@ -53,6 +57,11 @@ def checked(name: str, text: str, spelled: str) -> Flags:
         problem = f"{text[:40]!r} is not a regular expression ({error})"
         raise UsageError(f"{spelled}: {problem}: write one such as 'step [0-9]+'") from None
     return {name: text}
+
+
+def kept_under(flags: Flags) -> str:
+    """Return the folder that --nvl-keep names, or ""."""
+    return given if (given := flags.get("keep", "")).startswith("/") else ""
 
 
 def from_variables(environment: Mapping[str, str]) -> Flags:

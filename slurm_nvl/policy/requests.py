@@ -75,7 +75,7 @@ def plan_requests(busy: Collection[str], snapshot: Snapshot, config: Config, pla
 def _answer(job: Job, snapshot: Snapshot, config: Config, plan: Plan) -> list[Action]:
     """Return the steps that end a request which is not granted, or clear an earlier run's tag."""
     request, done = job.request, RestoreComment(job, code=ReasonCode.REQUEST_OVER)
-    if not (request and _stands(job, snapshot, config)):
+    if not (request and _stands(job, snapshot, config)) or request.kind is Notice.RESTORED:
         return [done]
     if isinstance(request.kind, Notice):
         reason = Reason(_TOLD[request.kind])

@@ -11,7 +11,8 @@ from slurm_nvl.files.spawn import output_of
 
 _PATIENCE = 60  # seconds. While the controller is away, the job could not end anyway
 _ACCOUNTING_LIMIT = 3  # seconds
-_NOT_THE_JOBS = ("evidence@nvl", "standbys@nvl", "script@nvl", "old-tasks@nvl")  # see OUR_STEPS
+# OUR_STEPS of model/protocol.py, which most exits need not import
+NOT_THE_JOBS = ("evidence@nvl", "standbys@nvl", "script@nvl", "old-tasks@nvl", "keep@nvl")
 _FAILING = "nvl-failing="  # Died.WORK of model/protocol.py, which most exits need not import
 _KILLED = "0:9"
 
@@ -55,7 +56,7 @@ def accounted_steps(ids: list[str], since: float, trust_kills: bool) -> list[Pas
         return None
     steps = []
     for row in (line.split("|", 5) for line in listed.splitlines()):
-        if len(row) == 6 and row[5] not in _NOT_THE_JOBS:
+        if len(row) == 6 and row[5] not in NOT_THE_JOBS:
             job, _, number = row[0].partition(".")
             state, began, ended, status = row[1:5]
             number = number.partition("+")[0]

@@ -54,7 +54,8 @@ def _value(hint: Hint, text: str, spelled: str) -> int:
             value, fix = _TRUTH.get(text), "use 1 or 0"
         case Kind.SIGNAL:
             value, fix = _signal(text), "give a signal such as USR2 or B:USR1, or none"
-        case Kind.DURATION | Kind.PATTERN | Kind.PATH:  # with a value, model/watch.py has taken it
+        case Kind.DURATION | Kind.PATTERN | Kind.PATH | Kind.FOLDER:
+            # With a value, model/watch.py has taken it.
             raise UsageError(f"{spelled} needs a value")
         case _:
             unreachable(hint.kind)

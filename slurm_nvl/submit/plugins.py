@@ -61,7 +61,8 @@ def render_plugin(
 
 
 def _row(hint: hints.Hint) -> dict[str, object]:
-    kind = "TEXT" if hint.is_text else hint.kind.name
+    # Of a folder, the plugins read whether there is one.
+    kind = "TEXT" if hint.is_text and hint.kind is not hints.Kind.FOLDER else hint.kind.name
     return {"name": hint.name, "variable": hint.variable, "kind": kind, "marked": hint.marked}
 
 

@@ -57,8 +57,9 @@ class _Wrapper:
             line = CommandLine(self._tool, self._words, self._real_help)
             if line.components[0].options.keys() & {"help", "usage", "version"}:
                 return self._help(line.components[0])
-            if self._tool.name != "sbatch" and any(part.watch for part in line.components):
-                raise UsageError("only a batch job's progress is watched: use nvl-sbatch")
+            texts = [name for part in line.components for name in part.watch]
+            if self._tool.name != "sbatch" and texts:
+                raise UsageError(f"--nvl-{texts[0]} is only for a batch job: use nvl-sbatch")
             if self._is_to_be_supervised(line):
                 return self._supervise(line)
             self._read_script(line)
@@ -116,11 +117,13 @@ class _Wrapper:
         return self._exec_real(ours + [word for words in parts for word in words][1:])
 
     def _pass_watch_flags(self, line: CommandLine) -> None:
-        """Pass on the watchdog's flags, in a SLURM_ variable: --export cannot drop those."""
+        """Pass on the hints that are text, in a SLURM_ variable: --export cannot drop those."""
         flags = self._directives[0].watch if self._directives else {}
         flags = flags | (watch.from_variables(os.environ) if self._tool.name == "sbatch" else {})
         for part in line.components:
             flags |= part.watch
+        if watch.kept_under(flags):
+            line.components[0].hints["keep"] = 1
         if flags:
             import json
 

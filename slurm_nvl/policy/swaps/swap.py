@@ -9,7 +9,7 @@ from functools import cached_property
 from slurm_nvl.model.causes import Cause, reason_for, traits_of
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.incident import Incident, Phase, incident_id
-from slurm_nvl.model.protocol import Died
+from slurm_nvl.model.protocol import KEEP_STEP, Died
 from slurm_nvl.model.reasons import Reason, ReasonCode
 from slurm_nvl.model.reports import SLOW_PROBES, asks_for_a_drain, found_suspect, report_in
 from slurm_nvl.model.rules import SUSPECT
@@ -58,7 +58,8 @@ class Swap:
         at_fault |= self._named
         self._new = sorted(at_fault.difference(record.left, record.leaving))
         self.nodes = frozenset({*record.leaving, *self._new})  # all that the job must leave
-        self._old_steps = [step for step in job.steps if step.nodes & self.nodes]
+        # The step of a kept folder does no work, and ends only when the next one is due.
+        self._old_steps = [s for s in job.steps if s.nodes & self.nodes and s.name != KEEP_STEP]
 
     @property
     def needs_a_requeue(self) -> bool:

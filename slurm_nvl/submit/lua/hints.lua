@@ -3,6 +3,7 @@
 -- made a mistake.
 
 local TRUTH = { ["1"] = 1, yes = 1, ["true"] = 1, on = 1, ["0"] = 0, no = 0, ["false"] = 0, off = 0 }
+local NO_FOLDER = { ["0"] = 0, off = 0, none = 0 }
 local MAX_GPUS, TO_SCRIPT = settings.max_gpus, settings.to_script
 -- From the table in model/hints.py: each hint's kind by its name, and its name by its variable.
 local KINDS, VARIABLES = {}, {}
@@ -40,6 +41,9 @@ local READERS = {
     return count and count <= settings.max_standby and count, "give a number of nodes, such as 1"
   end,
   SWITCH = function(text) return TRUTH[text], "use 1 or 0" end,
+  FOLDER = function(text)
+    return text:find("^/") and 1 or NO_FOLDER[text], "give a whole path, such as /dev/shm, or none"
+  end,
   SIGNAL = function(text)
     return signal_number(text:gsub("^b:", ""), text:find("^b:")),
       "give a signal such as USR2 or B:USR1, or none"
@@ -61,16 +65,21 @@ local function read_variables(hints, lookup)
   end
 end
 
--- Hints that are text are read on the script's node, and only passed over here.
+-- Hints that are text are read on the script's node, and only passed over here. Of a folder, the
+-- start stays, which says whether there is one.
 local function without_text_hints(text)
   local kept, at = {}, 1
   while true do
     local first, last, name = text:find("%-%-nvl%-([%a-]+)", at)
     if not first or text:sub(at, first):find("#", 1, true) then break end
-    local value = KINDS[name] == "TEXT" and (text:match("^=()", last + 1) or text:match("^%s+()", last + 1))
+    local value = (KINDS[name] == "TEXT" or KINDS[name] == "FOLDER")
+      and (text:match("^=()", last + 1) or text:match("^%s+()", last + 1))
     local after = value and (text:match('^"[^"]*"()', value) or text:match("^'[^']*'()", value)
       or text:match("^[^%s#]+()", value))
     kept[#kept + 1] = after and text:sub(at, first - 1) .. " " or text:sub(at, last)
+    if after and KINDS[name] == "FOLDER" then
+      kept[#kept + 1] = "--nvl-" .. name .. "=" .. text:sub(value, after - 1):match("^[^%s#]*") .. " "
+    end
     at = after or last + 1
   end
   return table.concat(kept) .. text:sub(at)

@@ -239,8 +239,13 @@ local function submit(desc, partitions, uid)
   end
   if standbys.each then grow(job, standbys, changes, result) end
   result.runner = standbys.each and script and not starts_in_a_container(desc)
+  if hints.keep == 1 and (job.heterogeneous or (script and starts_in_a_container(desc))) then
+    return refuse("a heterogeneous job, or one whose script starts in a container, can have no kept "
+      .. "folder: use --nvl-keep=none")
+  end
+  hints.keep = script and hints.keep  -- an interactive job may have NVL_KEEP from its user's shell
   local own_script = script and without_runner(script)
-  changes.script = result.runner and settings.runner_line .. own_script
+  changes.script = (result.runner or hints.keep == 1) and settings.runner_line .. own_script
     or own_script ~= script and own_script or nil
   local comment = admin_comment(desc, result, hints, partitions)
 
@@ -253,6 +258,10 @@ local function submit(desc, partitions, uid)
   if hints.borrow == 1 then desc.requeue = 1 end
   -- For agent/stopper.py. It is always set, as a job that this one submits would inherit it.
   if script then desc.environment.SLURM_NVL_REQUEUE = desc.requeue == 0 and "0" or "1" end
+  -- These would be those of the job that has submitted this one.
+  for _, name in ipairs({ "SLURM_NVL_KEEP", "SLURM_NVL_KEEP_RECORD" }) do
+    if script and desc.environment[name] then desc.environment[name] = "" end
+  end
   if comment then desc.admin_comment = comment end
   if result.notice and not handover.told then tell(result.notice) end
   if rounded_up then tell(rounded_up) end

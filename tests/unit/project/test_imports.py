@@ -20,5 +20,5 @@ def test_a_hook_starts_without_the_config_and_the_model(hook):
     "module", ["submit.wrapper", "lab.roots", "agent.fence", "daemon.loop", "cli.health"]
 )
 def test_no_library_is_loaded_before_it_is_needed(module):
-    libraries = {"charset_normalizer", "dateutil", "jinja2", "msgspec", "urllib3"}
+    libraries = {"charset_normalizer", "dateutil", "jinja2", "msgspec", "urllib3", "xxhash"}
     assert loaded_by(module).isdisjoint(libraries)

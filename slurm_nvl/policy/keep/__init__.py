@@ -1,0 +1,1 @@
+"""The rules of the kept folder: when a save is whole, who copies it, and when it is dropped."""
