@@ -32,7 +32,7 @@ from drills import (
     training,
     twin,
 )
-from drills.simulator import fair, policies, speed, standbys
+from drills.simulator import fair, kept, policies, speed, standbys
 from slurm_nvl.cli.common import FILE
 
 _PARTS = {
@@ -61,6 +61,7 @@ _PARTS = {
     "simulator": speed,
     "policies": policies,
     "standbys": standbys,
+    "kept": kept,
     "fair": fair,
     "lemons": lemons.main,
     "report": report_cost.main,

@@ -16,8 +16,8 @@ from slurm_nvl.model.settings import Config, DefragSettings, Shape, SpareSetting
 from slurm_nvl.model.spans import DAY, YEAR
 from slurm_nvl.simulator.capacity import usable_by_size
 from slurm_nvl.simulator.findings import Findings
-from slurm_nvl.simulator.jobs import WORKLOADS
-from slurm_nvl.simulator.policies import POLICIES, USUAL_MISHAPS, Assumptions
+from slurm_nvl.simulator.jobs import WORKLOADS, JobLog, Work
+from slurm_nvl.simulator.policies import POLICIES, USUAL_MISHAPS, Assumptions, Mishaps
 from slurm_nvl.simulator.replay import Replay
 from slurm_nvl.simulator.study import Study, run_study
 
@@ -78,6 +78,28 @@ def standbys() -> None:
         found = _findings(full, unavailable=unavailable)
         title = f"{unavailable:.1%} of nodes unavailable"
         _table(title, found, "goodput_nodes", "interruptions", "swaps")
+
+
+@click.command("kept")
+def kept() -> None:
+    """What a kept folder gains one job that fills a cluster, and saves there each minute."""
+    for nodes, racks in ((496, 34), (1984, 132)):
+        job = JobLog([Work(0, nodes, YEAR, group=16)], 0)
+        study = Study(numbered_racks(racks, 18), 60 * DAY, job_log=job, seeds=range(1, 9))
+        for minutes in (30, 60):
+            plain = Assumptions(60 * minutes, mishaps=Mishaps(crash_share=0.2))
+            runs = {
+                name: _findings(study, assumed=assumed, policies=["default"]).figures["default"]
+                for name, assumed in (("plain", plain), ("kept", replace(plain, keep_interval=60)))
+            }
+            found = Findings(runs)
+            before, after = (found.mean(name, "goodput_nodes") / nodes for name in runs)
+            gain = found.gain("kept", "plain")
+            click.echo(
+                f"{nodes:,} nodes on {racks} racks, a shared checkpoint every {minutes} minutes: "
+                f"goodput {before:.1%}, and {after:.1%} with a kept folder, a gain of "
+                f"{gain.text('+.2%') if gain else '-'}"
+            )
 
 
 @click.command("fair")

@@ -130,6 +130,7 @@ def capacity(**options: Any) -> None:
 @click.option("--movable-share", type=share, default=Study.movable_share, show_default=True)
 @click.option("--spares", type=click.IntRange(0), help="In each rack. [default: rack.spares]")
 @click.option("--checkpoint-interval", type=time, help="[default: defrag.checkpoint_interval]")
+@click.option("--keep-interval", type=time, help="Between saves to a kept folder. [default: none]")
 @click.option("--restart-time", type=time, help="[default: defrag.restart_time]")
 @click.option("--swap-saves", type=read_span, help="How much of that a swap saves. [default: 60s]")
 @click.option(
@@ -218,6 +219,7 @@ def _study(
     seed: int,
     spares: int | None,
     checkpoint_interval: float | None,
+    keep_interval: float | None,
     restart_time: float | None,
     swap_saves: float | None,
     cut_loss: float | None,
@@ -239,12 +241,13 @@ def _study(
     given_mishaps = {name: rest.pop(name) for name in _MISHAP_OPTIONS}
     mishaps = replace(USUAL_MISHAPS, **{k: v for k, v in given_mishaps.items() if v is not None})
     loss = Assumptions.cut_loss if cut_loss is None else cut_loss
+    assumed = Assumptions(interval, restart, loss, release=slurm, swap_saves=saves, mishaps=mishaps)
     natural = given.job_log.length if given.job_log else _DEFAULT_DAYS * DAY
     return Study(
         given.blocks,
         days * DAY if days else natural,
         replace(config, rack=shape, defrag=defrag),
-        Assumptions(interval, restart, loss, release=slurm, swap_saves=saves, mishaps=mishaps),
+        replace(assumed, keep_interval=keep_interval or 0),
         [name for name in ALL_POLICIES if name in (policies or USUAL_POLICIES)],
         range(seed, seed + (seeds or _FEWEST_SEEDS)),
         job_log=given.job_log,

@@ -97,7 +97,7 @@ class Still(NamedTuple):
     base: int
     added: dict[str, int]  # finished files, by the shape of their names
     removed: bool  # a file has been deleted or replaced
-    overrun: bool  # a whole save has come and gone
+    saves_gone: int  # that have come, and been replaced by the next
     saved: float  # when the last change was seen
     size: int  # of all finished files, in bytes
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 KEEP_VARIABLE = "SLURM_NVL_KEEP"  # the job's folder on each node
 RECORD_VARIABLE = "SLURM_NVL_KEEP_RECORD"  # the record's path, for nvl-srun
+LONGEST_STAY = 3600  # seconds for which a folder waits for its job
 
 Address = tuple[str, int]  # a host and a TCP port
 

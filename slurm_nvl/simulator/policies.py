@@ -136,6 +136,9 @@ class Assumptions:
     release: str = RELEASES[0]
     swap_saves: float = 60  # of restart_time: epilogs, prologs and unpacking containers
     mishaps: Mishaps = Mishaps()
+    keep_interval: float = 0  # between saves to a kept folder, under our policies. 0 for none
+    keep_lag: float = 15  # from such a save until its copy is safe
+    keep_restore: float = 15  # what bringing the folders back adds to a restart
 
     @property
     def swap_time(self) -> float:
@@ -147,6 +150,15 @@ class Assumptions:
             "Standbys go to the jobs whose segments are whole slices, and those start only in "
             f"racks that have so many idle spares. A swap takes {span(self.swap_time)}, and loses "
             "the same work as a restart."
+        )
+
+    @property
+    def _keeping_in_words(self) -> str:
+        return (
+            "Under slurm-nvl's recovery, every job also saves to a kept folder every "
+            f"{span(self.keep_interval)}, at no cost. A save is safe {span(self.keep_lag)} later, "
+            f"and bringing it back adds {span(self.keep_restore)} to a restart. It is lost if the "
+            "job has no other node, loses two at once, or waits for over an hour."
         )
 
     @property
@@ -169,6 +181,7 @@ class Assumptions:
             f"A job checkpoints every {span(self.checkpoint_interval)} at no cost, loses the work "
             f"since then when it is stopped, and spends {span(self.restart_time)} on each restart. "
             "A movable job also checkpoints when signalled. No job reaches its time limit.",
+            *[self._keeping_in_words] * bool(self.keep_interval),
             f"A job with any group cut across racks runs {self.cut_loss:.0%} slower.",
             "Where a job's groups are not known, they are drawn: none for 40% of jobs, 2 nodes for "
             "30%, and 8 and 16 nodes for 15% each, or what divides the job's size.",

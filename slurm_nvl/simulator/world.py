@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from slurm_nvl.model.keep_record import LONGEST_STAY
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.protocol import SUPERVISED
 from slurm_nvl.model.racks import Rack
@@ -55,6 +56,7 @@ class Task:
     stints: int = 0  # each begins with a start or a swap
     stint_began: float = 0
     overhead: float = 0  # the seconds of this stint that come before any work
+    unshared: float = 0  # the seconds of its work that only its kept folder has
     hangs_with: float = 0  # the seconds of work left when it hangs; 0 once it has, or if never
 
     @property
@@ -137,6 +139,8 @@ class World:
             self.changed.add(rack)
 
     def start(self, task: Task, nodes: Iterable[str]) -> None:
+        if self.now > task.submitted + LONGEST_STAY:
+            self._lose_the_kept_folder(task)
         task.nodes, task.started, task.runs = frozenset(nodes), self.now, task.runs + 1
         if task.marks.standby:
             task.working = frozenset(Lineup(self.racks, task.nodes, task.marks).working)
@@ -199,6 +203,7 @@ class World:
         self.on_change(task)
 
     def _resume(self, task: Task, overhead: float) -> None:
+        overhead += self.assumed.keep_restore if task.unshared else 0
         task.stints, task.stint_began, task.overhead = task.stints + 1, self.now, overhead
         hangs = 0 < task.hangs_with < task.left
         length = (task.left - task.hangs_with if hangs else task.left) / task.speed
@@ -223,13 +228,39 @@ class World:
     def _count_work(self, task: Task, checkpoints: bool) -> None:
         elapsed = self.now - task.stint_began
         working = max(0, elapsed - task.overhead)
-        kept = working if checkpoints else working - working % self.assumed.checkpoint_interval
+        if checkpoints:
+            kept, task.unshared = working, 0
+        else:
+            kept = self._saved_of(task, working)
+        self._credit(task, kept)
+        self.tally.redone += task.size * elapsed
+
+    def _saved_of(self, task: Task, working: float) -> float:
+        """Return how much of this stint's work the job has saved, and note where it is.
+
+        That is less than nothing if it loses the kept folder that the stint began with.
+        """
+        assumed, before = self.assumed, task.unshared
+        shared = working - (before + working) % assumed.checkpoint_interval
+        kept, lost_nodes = shared, len((task.working or task.nodes) & self.down)
+        if assumed.keep_interval and self.policy.recovery and lost_nodes < min(2, task.size):
+            safe = max(0, working - assumed.keep_lag)
+            kept = max(shared, safe - safe % assumed.keep_interval)
+        task.unshared = kept - shared
+        return kept
+
+    def _lose_the_kept_folder(self, task: Task) -> None:
+        self._credit(task, -task.unshared)
+        task.unshared = 0
+
+    def _credit(self, task: Task, kept: float) -> None:
+        """Count these seconds as work that lasts, and not as work that is redone."""
         task.left -= kept * task.speed
         self.tally.kept += task.size * kept * task.speed
         if task.filler:
             self.tally.backlog += task.size * kept
         self.tally.slowed += task.size * kept * (1 - task.speed)
-        self.tally.redone += task.size * (elapsed - kept)
+        self.tally.redone -= task.size * kept
 
     def _end(self, run: tuple[Task, int]) -> None:
         task, stints = run

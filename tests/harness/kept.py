@@ -93,6 +93,11 @@ class KeptJob:
     def flag(self, name: str, on: bool = True) -> None:
         self.cluster.run(*(["touch"] if on else ["rm", "-f"]), f"{self.folder}/{name}")
 
+    def restart(self, *options: str) -> None:
+        """Ask as its owner, who is refused while the job still says that its last step failed."""
+        command = ("slurm-nvl", "restart", self.id, *options)
+        wait(f"a restart of job {self.id}", lambda: not self.cluster.attempt(*command).returncode)
+
     def finish(self) -> int:
         """Check that the job ends with the result of one that met no fault. Return its steps."""
         self.flag("finish")

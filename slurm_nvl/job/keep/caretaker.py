@@ -19,10 +19,10 @@ from multiprocessing.connection import Connection
 from slurm_nvl.job.keep import connections, transfer
 from slurm_nvl.job.keep.room import Room
 from slurm_nvl.job.keep.store import Store
-from slurm_nvl.job.keep.tenancy import LONGEST_STAY, Registration, Tenancy
+from slurm_nvl.job.keep.tenancy import Registration, Tenancy
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.keep_protocol import Message, Release, Wanted
-from slurm_nvl.model.keep_record import Address
+from slurm_nvl.model.keep_record import LONGEST_STAY, Address
 
 # In seconds:
 _GLANCE = 0.05

@@ -37,6 +37,7 @@ from slurm_nvl.slurm.own_job import OwnJob
 
 # In seconds:
 _RETRY, _LONGEST_RETRY = 3, 300  # before a step that has ended is started again
+_TELLS_AFTER = (1, 4, 8)  # for the work to start first, and the tag of its failure to go
 _MOST_LAUNCHES = 4  # that work waits for
 
 
@@ -249,8 +250,8 @@ class _Coordinator:
 
     def _tell_the_daemon(self, saved: float) -> None:
         """Give the report the time of the save, unless a graver tag stays in the job's Comment."""
-        for _ in range(3):
-            time.sleep(1)  # for the work to start first
+        for pause in _TELLS_AFTER:
+            time.sleep(pause)
             with contextlib.suppress(SlurmError):
                 job = self._slurm.job(self._job)
                 if job and job.state == "RUNNING" and job.own_comment is None:

@@ -19,10 +19,9 @@ from typing import NamedTuple
 
 from slurm_nvl.job.keep.store import remove_tree
 from slurm_nvl.job.run_files import open_own
-from slurm_nvl.model.keep_record import Address
+from slurm_nvl.model.keep_record import LONGEST_STAY, Address
 
 PREFIX = "slurm-nvl-keep-"  # of each folder's name
-LONGEST_STAY = 3600  # seconds for which a folder waits for its job
 
 _FIRST_USER = 1000  # lower ids are the system's
 
@@ -70,7 +69,7 @@ class Tenancy:
             registration = Registration(*json.load(file))
         tenancy = cls(registration.folder)
         tenancy._registration, tenancy._path = descriptor, path
-        if not _locked(tenancy.folder, wait=False) or os.readlink(tenancy._link) != path:
+        if not _locked(tenancy.folder, wait=False) or not os.path.samefile(tenancy._link, path):
             raise FileNotFoundError(tenancy.folder)
         return tenancy, registration
 

@@ -5,6 +5,7 @@ We read no checkpoint, so all that is known of a file is its name, and when it c
 
 from __future__ import annotations
 
+import math
 import re
 import stat
 import zlib
@@ -13,7 +14,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 _TEMPORARY = re.compile(
-    r"(?<![a-z])tmp(?![a-z])|^tmp\w{8}\b|\.(temp|dirty|part|partial|incomplete|new)$", re.I
+    r"(?<![a-z])tmp(?![a-z])|^tmp\w{8}\b|\.dirty\b|\.(temp|part|partial|incomplete|new)$", re.I
 )
 _VARYING = re.compile(r"[0-9a-f]{8,}|[0-9]+")
 _MOST_SHAPES = 40  # that fit a message
@@ -49,6 +50,11 @@ def size_of(listing: Listing) -> int:
     return sum(entry.size for entry in listing.values())
 
 
+def _version(entry: Entry) -> tuple[int, int]:
+    """Return what a renamed file keeps. The inode alone may have been a deleted file's."""
+    return entry.inode, entry.modified
+
+
 class Changes:
     """The changes since a base. A save is over once it has been still for a quarter of a pause.
 
@@ -60,7 +66,7 @@ class Changes:
         self.changed_at = self._began = now
         self._pause, self._pause_ended = 0.0, now
         self._writes: dict[str, tuple[float, Entry]] = {}  # unfinished files, and when first seen
-        self._appeared: dict[int, str] = {}  # since the base: each file's path, by inode
+        self._appeared: dict[tuple[int, int], str] = {}  # since the base: each version's path
 
     def see(self, finished: Listing, unfinished: Listing, now: float) -> bool:
         """Take in a look at the folder, and return whether the job has changed it."""
@@ -79,7 +85,7 @@ class Changes:
         if pause > self._pause or now > self._pause_ended + self._pause:
             self._pause, self._pause_ended = min(pause, _LONGEST_PAUSE), now
         self.finished, self.changed_at = finished, now
-        self._appeared |= {finished[path].inode: path for path in self._new_paths()}
+        self._appeared |= {_version(finished[path]): path for path in self._new_paths()}
         return True
 
     @property
@@ -95,7 +101,7 @@ class Changes:
 
     def count_from(self, base: Listing) -> None:
         self._base = base
-        self._appeared = {self.finished[path].inode: path for path in self._new_paths()}
+        self._appeared = {_version(self.finished[path]): path for path in self._new_paths()}
 
     def added(self) -> dict[str, int]:
         return dict(sorted(Counter(map(shape_of, self._new_paths())).items())[:_MOST_SHAPES])
@@ -106,11 +112,13 @@ class Changes:
     def has_removed(self) -> bool:
         return any(self.finished.get(path) != entry for path, entry in self._base.items())
 
-    def is_overrun(self) -> bool:
-        """Whether a new file has gone again, and another of its shape has come."""
-        present = {entry.inode for entry in self.finished.values()}
-        gone = {shape_of(path) for inode, path in self._appeared.items() if inode not in present}
-        return not gone.isdisjoint(self.added())
+    def saves_gone(self) -> int:
+        """Count the saves whose new files have gone again, for others of their shape."""
+        present = set(map(_version, self.finished.values()))
+        gone = Counter(
+            shape_of(path) for each, path in self._appeared.items() if each not in present
+        )
+        return max((math.ceil(gone[shape] / n) for shape, n in self.added().items()), default=0)
 
     def _new_paths(self) -> list[str]:
         new = (path for path, entry in self.finished.items() if entry != self._base.get(path))

@@ -38,10 +38,10 @@ def judge(reports: Sequence[Still], history: SaveHistory, now: float) -> Save:
         is_whole = all(added.get(key, 0) >= count for key, count in expected.items())
     else:  # whatever is missing of this save, every rank still has the last one
         is_whole = added.keys() >= expected.keys()
-    if is_whole and not any(report.overrun for report in reports):
+    if is_whole and len({report.saves_gone for report in reports if report.added}) == 1:
         return Save.WHOLE
     ahead = (count >= _MOST_SAVES * usual.get(key, 1) for key, count in added.items())
-    went_on = any(report.overrun for report in reports) or any(ahead)
+    went_on = any(report.saves_gone for report in reports) or any(ahead)
     # Between two saves the ranks' last changes are close together, and within one they are not.
     times = [report.saved for report in reports if report.added]
     return Save.MISSED if went_on and now - max(times) >= max(times) - min(times) else Save.PARTIAL

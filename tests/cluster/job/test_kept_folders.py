@@ -82,7 +82,7 @@ def test_a_standby_gets_its_ranks_folder_and_a_save_that_one_rank_missed_is_not_
     assert first.nodes[0] not in second.nodes
 
     job.wait_for_a_copy(second)
-    site.run("slurm-nvl", "restart", job.id, "--without", second.nodes[1])
+    job.restart("--without", second.nodes[1])
     restarted(job, second, 2, most_lost=0)  # it has saved at its signal
     assert site.job(job.id).restarts == 0
     job.finish()
@@ -95,7 +95,7 @@ def test_a_job_that_moves_to_other_nodes_takes_its_last_save_along(small_site):
     first = job.start(0)
     wait("a few steps", lambda: job.last_step(first) > 3)
     site.admin("update", f"NodeName={','.join(first.nodes)}", "State=DRAIN", "Reason=firmware")
-    site.run("slurm-nvl", "restart", job.id)
+    job.restart()
     second = restarted(job, first, 1, most_lost=0)
     assert set(first.nodes).isdisjoint(second.nodes)
     wait("the old folders to go", lambda: kept_folders(site) == set(second.nodes))
@@ -119,7 +119,8 @@ def test_every_folder_is_empty_if_a_rank_has_no_sound_copy_or_the_files_bring_no
     wait("the job to hang", lambda: job.last_step(first) % SAVE_EVERY == 0)
     site.wait_for_a_pass()
     job.flag("hang-0", on=False)
-    flip = f"for f in {first.path}/../blobs/*.1.*; do printf x | dd of=$f seek=99 bs=1 conv=notrunc; done"
+    flip = f"for f in {first.path}/../blobs/*.1.*; do "
+    flip += "printf x | dd of=$f seek=99 bs=1 conv=notrunc; done"
     for holder in job.record()["generations"][0]["holders"][1]:
         on_node(site, holder, flip)
     site.lab.fail(first.nodes[2], "xid")
@@ -131,9 +132,9 @@ def test_every_folder_is_empty_if_a_rank_has_no_sound_copy_or_the_files_bring_no
     job.wait_for_a_copy(second)
     job.flag("poison")
     site.configure("stalls: {restart_gap: 0}")
-    site.run("slurm-nvl", "restart", job.id)
+    job.restart()
     assert job.start(2).from_kept
-    site.run("slurm-nvl", "restart", job.id)
+    job.restart()
     assert not job.start(3).from_kept
     assert "the job saved nothing new" in site.output(job.id)
     job.finish()

@@ -26,7 +26,7 @@ from slurm_nvl.simulator.capacity import Capacity, fitting_sizes
 from slurm_nvl.simulator.faults import FaultLog, Outage
 from slurm_nvl.simulator.findings import Estimate, Findings
 from slurm_nvl.simulator.jobs import Work
-from slurm_nvl.simulator.policies import ALL_POLICIES, POLICIES
+from slurm_nvl.simulator.policies import ALL_POLICIES, POLICIES, Assumptions
 from slurm_nvl.simulator.read_faults import read_faults
 from slurm_nvl.simulator.read_jobs import read_jobs
 from slurm_nvl.simulator.replay import Replay, Scenario
@@ -88,6 +88,32 @@ def test_goodput_leaves_out_what_a_restart_loses():
     assert figures["goodput_node_hours"] == pytest.approx(16 * (10 - 0.5 - 303 / HOUR))
     assert (starts[1][0], starts[0][2] ^ starts[1][2]) == (1.5 * HOUR + 3, {"r02n05", "r02n17"})
     assert figures["recovered_in_place"] == 1
+
+
+@pytest.mark.parametrize(
+    ("policy", "failed", "redone"),
+    [
+        ("recovery", ["r02n05"], 60 + 300 + 15),  # the save of that second was not safe
+        ("recovery", ["r02n05", "r02n06"], 1800 + 300),
+        ("stock-segments", ["r02n05"], 1800 + 300),
+    ],
+)
+def test_a_kept_folder_saves_the_work_up_to_its_last_copy(policy, failed, redone):
+    faults = [Outage(node, 1.5 * HOUR, DAY) for node in failed]
+    assumed, job = Assumptions(keep_interval=60), Work(0, 16, DAY, group=16)
+    scenario = Scenario(numbered_racks(2, 18), [job], faults, 10 * HOUR, assumed=assumed)
+    figures = Replay(scenario, ALL_POLICIES[policy]).run()
+    assert figures["interruptions"] == 1
+    assert figures["redone_nodes"] * 10 * HOUR == pytest.approx(16 * redone)
+
+
+def test_a_kept_folder_does_not_wait_for_over_an_hour():
+    times = {"r01n01": 1, "r01n02": 1, "r01n05": 1.5 * HOUR}
+    faults = [Outage(node, at, 3 * HOUR) for node, at in times.items()]
+    assumed, job = Assumptions(keep_interval=60), Work(2, 16, DAY, group=16)
+    scenario = Scenario(numbered_racks(1, 18), [job], faults, 10 * HOUR, assumed=assumed)
+    figures = Replay(scenario, POLICIES["recovery"]).run()
+    assert figures["redone_nodes"] * 10 * HOUR == pytest.approx(16 * (1798 + 300))
 
 
 def test_the_simulator_takes_its_steps_from_the_daemons_own_make_plan(monkeypatch):
