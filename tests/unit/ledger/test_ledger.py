@@ -13,12 +13,13 @@ import pytest
 from drills.report_cost import write_year
 from harness.memory import Site
 from slurm_nvl.daemon.journal import Step, read_incidents, reading
-from slurm_nvl.daemon.records import Fault, read_records
+from slurm_nvl.daemon.records import Fault, read_records, read_restores
 from slurm_nvl.ledger.costs import Assumed, Costs
 from slurm_nvl.ledger.page import page
-from slurm_nvl.ledger.past_incidents import from_journal
+from slurm_nvl.ledger.past_incidents import add_restores, from_journal
 from slurm_nvl.ledger.report import Report
 from slurm_nvl.model.causes import Cause
+from slurm_nvl.model.protocol import JobRequest, Notice
 from slurm_nvl.model.settings import Config, DaemonSettings
 from slurm_nvl.model.silence import Silence
 from slurm_nvl.slurm import accounting
@@ -38,6 +39,7 @@ def report_of(site, runs=None):
     path = Path(site.config.daemon.state_dir, "journal.sqlite")
     records, costs = read_records(path), Costs(site.config, ASSUMED, site.time())
     incidents = from_journal(site.steps(), read_incidents(path), records.faults, site.time())
+    add_restores(incidents, read_restores(path))
     costs.add_without_accounting(incidents) if runs is None else costs.add(runs, incidents)
     racks = site.cluster.racks
     return Report(
@@ -84,6 +86,22 @@ def test_a_recovery_is_timed_and_the_jobs_times_add_up(site):
     assert lost["work_redone"] == pytest.approx(1200) and 600 < lost["idle_spares"] < 1600
     assert record["lost_node_hours"] * 3600 == pytest.approx(sum(lost.values()))
     assert record["estimates"]["with_stock_slurm"] == pytest.approx(4 * 130 / 3600)
+
+
+def test_a_job_that_starts_from_its_kept_folder_redoes_only_the_work_since_that_save(site):
+    job = site.start(4)
+    site.cluster.sleep(1000)
+    failed = int(site.time())
+    site.report(min(job.nodes))
+    site.run_for(20)
+    again = site.job(job.id).started
+    site.cluster.change_job(
+        job.id, request=JobRequest(again, Notice.RESTORED, failed - 40), own_comment=""
+    )
+    site.run_for(200)
+    record = report_of(site, [run(job.started, failed, "REQUEUED"), run(again, again + 100)])
+    assert record["lost_by_class"]["work_redone"]["node_hours"] * 3600 == pytest.approx(4 * 40, 0.1)
+    assert (len(record["incidents"]), site.job(job.id).own_comment) == (1, None)
 
 
 def test_each_kind_of_incident_has_its_outcome_with_no_accounting(site):
