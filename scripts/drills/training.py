@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import itertools
 import statistics
-import subprocess
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import click
 
-from drills import options
+from drills import kept_training, options
 from harness import pytorch
 from harness.cluster import IMPATIENT_TIMEOUT, Cluster, cluster, wait
 from harness.pytorch import LoggedStep, logged_steps
 from slurm_nvl.cli.common import say
-from slurm_nvl.lab import host
 from slurm_nvl.lab.layout import Spec
 from slurm_nvl.model.errors import LabError
 
@@ -26,12 +24,8 @@ _LIMIT = 240  # seconds
 # A crashed node's peers only hang. So every way gets the time-out in which torchrun, at its
 # quickest, gives an agent up.
 _COLLECTIVE_TIMEOUT = 3  # seconds
-_WAYS = ("swap", "script", "requeue", "stock", "torchrun", "ft")
+_WAYS = ("swap", "script", "requeue", "kept", "stock", "torchrun", "ft")
 _FT_RELEASE = "26.05"  # whose C library is new enough for NVIDIA's wheel
-_FT_WHEEL = "nvidia-resiliency-ext==0.7.1"
-# What it needs, but for PyTorch.
-_FT_NEEDS = """defusedxml fastapi grpcio httpx nvidia-ml-py packaging protobuf psutil pydantic
-    pydantic-settings pyyaml slack-sdk slowapi""".split()
 
 _HEAD = f"""#!/bin/bash
 export OUT=$SLURM_JOB_NAME MASTER_ADDR=$SLURMD_NODENAME MASTER_PORT=$((20000 + SLURM_JOB_ID))
@@ -43,7 +37,7 @@ _RANKS = (
     f'RANK=$SLURM_PROCID WORLD_SIZE={_NODES} exec python train.py "$OUT"\''
 )
 # The spare agent joins last, and the first holds the rendezvous. Each notes its process id.
-_AGENTS = f"""export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 PYTHONPATH=/opt/ft-launcher
+_AGENTS = f"""export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 PYTHONPATH=/opt/nvrx
 srun --no-kill --kill-on-bad-exit=0 --wait=0 bash -c 'echo $$ >"$OUT/agent-$SLURMD_NODENAME"
 [ $SLURM_PROCID -lt {_NODES} ] || until [ -e "$OUT/steps" ]; do sleep 0.1; done
 exec "$@" --nnodes={_NODES} --nproc-per-node=1 --max-restarts=9 --monitor-interval=0.1 \\
@@ -149,18 +143,6 @@ def _recover(lab: Cluster, way: _Way, fault: str) -> _Result:
     return _Result(first.at - at, before[-1].number - first.number + 1, loss, requeued)
 
 
-def _add_ft_launcher(lab: Cluster) -> None:
-    folder = host.home() / "ft-launcher"
-    if not folder.exists():
-        pip = [str(pytorch.environment() / "bin/python"), "-m", "pip", "install", "-q"]
-        pip += ["--only-binary=:all:", f"--target={folder}"]
-        subprocess.run([*pip, *_FT_NEEDS], check=True)
-        subprocess.run(
-            [*pip, "--no-deps", "--platform=manylinux_2_39_x86_64", _FT_WHEEL], check=True
-        )
-    pytorch.copy_in(lab, folder)
-
-
 def _report(lab: Cluster, way: _Way, floor: _Result, faults: Sequence[str], runs: int) -> None:
     for fault in faults:
         try:
@@ -206,6 +188,10 @@ def main(
     """Seconds from a fault to the next step of DDP training on the CPU, beside the peers."""
     faults, ways = ["crash"] if crashes_only else ["Xid", "crash"], set(only or _WAYS)
     for release in releases:
+        if "kept" in ways:
+            kept_training.report(release, runs, crashes_only)
+        if ways == {"kept"}:
+            continue
         with cluster(Spec(1, release, site="production")) as lab:
             lab.configure("guardrails: {drains_per_rack: 18, percent_drained: 100}")
             pytorch.install(lab)
@@ -214,7 +200,7 @@ def main(
             for name, way in (("swap", _SWAP), ("script", _SCRIPT), ("requeue", _REQUEUE)):
                 if name in ways:
                     _report(lab, way._replace(flags=(*way.flags, _WATCHED)), floor, faults, runs)
-        if ways <= {"swap", "script", "requeue"}:
+        if ways <= {"swap", "script", "requeue", "kept"}:
             continue
         spec = Spec(1, release, stock=True, site="production", slurmd_timeout=IMPATIENT_TIMEOUT)
         with cluster(spec) as lab:
@@ -222,7 +208,7 @@ def main(
             if "torchrun" in ways:
                 _report(lab, _PEERS["torchrun"], floor, faults, runs)
             if "ft" in ways and release == _FT_RELEASE:
-                _add_ft_launcher(lab)
+                pytorch.add_nvrx(lab)
                 _report(lab, _PEERS["ft"], floor, faults, runs)
             if "stock" in ways:
                 _report(lab, _stock_at_its_best(lab, release), floor, faults, side_runs or runs)

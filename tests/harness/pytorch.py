@@ -19,6 +19,10 @@ _PACKAGES = {
     "jax": "python=3.14 jax jaxlib=*=cpu*",
     "mpich": "python=3.14 mpi4py mpich",
 }
+_NVRX = "nvidia-resiliency-ext==0.7.1"
+# What it needs, but for PyTorch.
+_NVRX_NEEDS = """defusedxml fastapi grpcio httpx nvidia-ml-py packaging protobuf psutil pydantic
+    pydantic-settings pyyaml slack-sdk slowapi""".split()
 _UNUSED = ("include", "*.a", "share", "conda-meta")
 
 
@@ -66,6 +70,19 @@ def install(cluster: Cluster) -> None:
     # As root, so that the modules' byte code is kept.
     warm_up = "import torch.distributed.run, torch._dynamo"
     cluster.run("python", "-c", warm_up, root=True)
+
+
+def add_nvrx(cluster: Cluster) -> None:
+    """Put NVIDIA's package, with ft_launcher and the local checkpoint manager, in /opt/nvrx."""
+    folder = host.home() / "nvrx"
+    with host.locked(host.home() / "nvrx.lock"):
+        if not (folder / "nvidia_resiliency_ext").exists():
+            pip = [str(environment() / "bin/python"), "-m", "pip", "install", "-q"]
+            pip += ["--only-binary=:all:", f"--target={folder}"]
+            subprocess.run([*pip, *_NVRX_NEEDS], check=True)
+            wheel = ["--no-deps", "--platform=manylinux_2_39_x86_64", _NVRX]
+            subprocess.run([*pip, *wheel], check=True)
+    copy_in(cluster, folder)
 
 
 def logged_steps(cluster: Cluster, folder: str) -> list[LoggedStep]:

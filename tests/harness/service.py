@@ -19,10 +19,10 @@ class Answer(NamedTuple):
     node: str  # "-" if the request was dropped
 
 
-def recipe(with_words: str, name: str = "launchers") -> str:
+def recipe(with_words: str, name: str = "launchers", language: str = "bash") -> str:
     """Return the script that has these words on a page for users."""
     page = Path(__file__).parents[2] / f"docs/users/{name}.md"
-    blocks: list[str] = re.findall(r"^```bash\n(.*?)^```", page.read_text(), re.S | re.M)
+    blocks: list[str] = re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
     return next(block for block in blocks if with_words in block)
 
 

@@ -92,7 +92,7 @@ def test_a_folder_comes_back_as_it_was_with_nothing_else_and_no_link_followed(no
 
 
 def test_a_save_outlives_the_jobs_deleting_it_and_rewriting_a_small_file(nodes):
-    first, partner, _ = nodes
+    first, _, _ = nodes
     before = first.contents()
     (first.files / "step 1/large").unlink()
     (first.files / os.fsdecode(b"--odd\n\xff")).write_text("other")
