@@ -16,6 +16,8 @@ from drills import (
     guests,
     harm,
     health_cost,
+    kept_cost,
+    kept_faults,
     lemons,
     load,
     options,
@@ -41,6 +43,8 @@ _PARTS = {
     "crash": crash_time.main,
     "service": service_time.main,
     "training": training.main,
+    "kept-faults": kept_faults.main,
+    "kept-cost": kept_cost.main,
     "silence": stalls.silence,
     "stalls": stalls.stalls,
     "rhythm": rhythm.main,
@@ -61,7 +65,7 @@ _PARTS = {
     "simulator": speed,
     "policies": policies,
     "standbys": standbys,
-    "kept": kept,
+    "kept-gain": kept,
     "fair": fair,
     "lemons": lemons.main,
     "report": report_cost.main,
@@ -81,8 +85,8 @@ _PARTS = {
 @click.option("--trace", type=FILE, help="For lemons: the JSON of the InfiniteHBD trace.")
 @click.option("--only", multiple=True, metavar="NAME", help="A wave of twin, or a way of training.")
 @click.option("--crashes-only", is_flag=True, help="For training: leave out the Xids.")
-@click.option("--faults", type=click.IntRange(1), help="For endurance.")
-@click.option("--seed", type=click.IntRange(1), help="For twin and endurance.")
+@click.option("--faults", type=click.IntRange(1), help="For endurance and kept-faults.")
+@click.option("--seed", type=click.IntRange(1), help="For twin, endurance and kept-faults.")
 @click.option("--log", type=click.File("w"), help="For twin: save the labs' logs here.")
 @click.pass_context
 def main(context: click.Context, /, parts: tuple[str, ...], **given: Any) -> None:

@@ -57,8 +57,9 @@ def report(release: str, runs: int, crashes_only: bool) -> None:
             for name, module in (("a kept folder", PLAIN), ("no kept folder", NONE)):
                 results = [_recover(lab, module, fault, step) for step in steps]
                 times, lost, losses = zip(*results, strict=True)
+                same = "the same" if set(losses) == {loss} else "ANOTHER"
                 click.echo(
-                    f"  {name}, {fault}: {statistics.median(times):.1f} s (worst {max(times):.1f}), "
-                    f"{statistics.median(lost):g} steps lost (worst {max(lost)}), "
-                    f"{'the same' if set(losses) == {loss} else 'ANOTHER'} loss"
+                    f"  {name}, {fault}: {statistics.median(times):.1f} s "
+                    f"(worst {max(times):.1f}), {statistics.median(lost):g} steps lost "
+                    f"(worst {max(lost)}), {same} loss"
                 )

@@ -80,7 +80,7 @@ def standbys() -> None:
         _table(title, found, "goodput_nodes", "interruptions", "swaps")
 
 
-@click.command("kept")
+@click.command("kept-gain")
 def kept() -> None:
     """What a kept folder gains one job that fills a cluster, and saves there each minute."""
     for nodes, racks in ((496, 34), (1984, 132)):

@@ -117,10 +117,10 @@ class KeptJob:
 
 
 def on_node(cluster: Cluster, node: str, script: str, user: str = "root") -> str:
-    """Run a shell script where the node's own folders are seen."""
+    """Run a shell script that sees the node's own folders and network."""
     (pid,) = cluster.run("pgrep", "-fx", f"tini -- slurmd -D -N {node}", root=True).split()
     as_user = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
-    return cluster.run("nsenter", "-t", pid, "-m", *as_user, "sh", "-c", script, root=True)
+    return cluster.run("nsenter", "-t", pid, "-m", "-n", *as_user, "sh", "-c", script, root=True)
 
 
 def kept_folders(cluster: Cluster) -> set[str]:

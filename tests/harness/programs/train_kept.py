@@ -1,4 +1,4 @@
-"""Synthetic data-parallel training that saves locally every few steps, and to shared storage seldom.
+"""Synthetic data-parallel training that saves locally often, and to shared storage seldom.
 
 Usage: train_kept.py FOLDER RECIPE. RECIPE is a module from docs/users/kept-folders.md, or "none".
 Each rank's state has its place in its own data, so another rank's file would change the loss.
