@@ -23,7 +23,7 @@ _UNKEPT = SCRIPT.replace(
 
 def _restores(lab: Cluster, runs: int) -> None:
     first = 0.0
-    for files, size in ((100, _BYTES), (1000, _BYTES), (100, 10 * _BYTES)):
+    for files, size in ((4, _BYTES), (40, _BYTES), (400, _BYTES), (4, 10 * _BYTES)):
         words = (
             "srun",
             "-N2",
