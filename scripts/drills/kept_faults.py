@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Collection
 from functools import partial
 
 import click
@@ -39,6 +40,7 @@ class _Run:
     def __init__(self, job: KeptJob, chance: random.Random, lost: dict[str, list[int]]) -> None:
         self._job, self._site, self._chance, self._lost = job, job.cluster, chance, lost
         self._start, self._has_saved = job.start(0), False
+        self._broken: set[str] = set()
 
     def meet(self, kind: str) -> None:
         """Raise AssertionError if the job does not come back as it should."""
@@ -58,11 +60,18 @@ class _Run:
         lost = job.last_step(before) - self._start.step
         assert lost <= 2 * _SAVE_EVERY, f"{lost} steps were lost"
         self._lost[kind].append(lost)
-        self._site.lab.repair(before.nodes[rank])
+        self._broken.add(before.nodes[rank])
+        self.repair(but=self._site.job(job.id).nodes)
         if kind == _POISON:
             job.restart()
             self._start, self._has_saved = job.start(index + 1), False
             assert not self._start.from_kept, "it was started from the poisoned files again"
+
+    def repair(self, but: Collection[str] = ()) -> None:
+        """Reboot the failed nodes. A job with standbys may still hold some."""
+        for node in self._broken.difference(but):
+            self._site.lab.repair(node)
+        self._broken.intersection_update(but)
 
     def _break(self, kind: str, rank: int) -> None:
         job, site, node = self._job, self._site, self._start.nodes[rank]
@@ -107,6 +116,7 @@ def _play(lab: Cluster, faults: int, seed: int, lost: dict[str, list[int]]) -> l
             said = f"{lab.output(job.id)[-2000:]}\n{job.record()}\n{lab.logs()}"
             problems.append(f"{name}, {doing}: {error}\n{said}")
             lab.run("scancel", job.id)
+        run.repair()
     return problems
 
 
