@@ -14,6 +14,7 @@ from drills import (
     eviction,
     generation,
     guests,
+    hangs,
     harm,
     health_cost,
     kept_cost,
@@ -47,6 +48,8 @@ _PARTS = {
     "kept-cost": kept_cost.main,
     "silence": stalls.silence,
     "stalls": stalls.stalls,
+    "hangs": hangs.hangs,
+    "watchdog": hangs.watchdog,
     "rhythm": rhythm.main,
     "roll": roll_cost.main,
     "eviction": eviction.main,
@@ -86,7 +89,7 @@ _PARTS = {
 @click.option("--only", multiple=True, metavar="NAME", help="A wave of twin, or a way of training.")
 @click.option("--crashes-only", is_flag=True, help="For training: leave out the Xids.")
 @click.option("--faults", type=click.IntRange(1), help="For endurance and kept-faults.")
-@click.option("--seed", type=click.IntRange(1), help="For twin, endurance and kept-faults.")
+@click.option("--seed", type=click.IntRange(1), help="For twin, endurance, kept-faults and rhythm.")
 @click.option("--log", type=click.File("w"), help="For twin: save the labs' logs here.")
 @click.pass_context
 def main(context: click.Context, /, parts: tuple[str, ...], **given: Any) -> None:

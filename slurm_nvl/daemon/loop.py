@@ -298,6 +298,7 @@ class Daemon:
     def _report(self, snapshot: Snapshot, plan: Plan, history: History) -> bool:
         """Write alerts, state, metrics and the log. Return whether an alert is being gathered."""
         gathering = False
+        plan.alerts |= self._recorder.alerts
         try:  # none of these is worth delaying a recovery for
             gathering = self._alerter.update(plan.alerts | plan.news, snapshot.now)
             self._history_file.save(history)

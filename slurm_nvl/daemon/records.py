@@ -1,4 +1,4 @@
-"""What the daemon sees and does not act on: faults, signs against nodes, restores, idle spares.
+"""What the daemon sees and does not act on: faults, signs against nodes, and the like.
 
 They are tables beside the journal's steps, for the report and for the nodes' scores. An earlier
 release leaves them alone. With nothing new to see, they are written every two minutes.
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from slurm_nvl.daemon.journal import FILE_NAME, has_table, reading
 from slurm_nvl.model.actions import Drain, Plan
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.errors import FileError, SlurmError
 from slurm_nvl.model.hostlist import expand, fold
 from slurm_nvl.model.protocol import Notice
@@ -24,6 +25,7 @@ from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import REASON_PREFIX, Node, Snapshot
 from slurm_nvl.model.spans import HOUR, MID_SECOND, MINUTE, YEAR
 from slurm_nvl.policy import lemons
+from slurm_nvl.policy.hanging_racks import PERIOD, Hang, hanging_racks
 from slurm_nvl.policy.lemons import Sign
 from slurm_nvl.policy.spares.lending import is_test
 from slurm_nvl.slurm.backend import Backend
@@ -38,6 +40,7 @@ CREATE TABLE IF NOT EXISTS spares (hour INTEGER PRIMARY KEY, idle REAL);
 CREATE TABLE IF NOT EXISTS unanswered (node TEXT PRIMARY KEY, since REAL);  -- in the roll call
 CREATE TABLE IF NOT EXISTS restores (job TEXT, run INTEGER, saved REAL, at REAL,
     PRIMARY KEY (job, run, saved));
+CREATE TABLE IF NOT EXISTS hangs (id TEXT PRIMARY KEY, at REAL, user TEXT, racks TEXT, named TEXT);
 """
 _KEPT = 2 * YEAR
 _REFRESH = 120  # seconds for which scores are used, and idle time is added up, between writes
@@ -111,6 +114,7 @@ class Recorder:
         self._idle = 0.0
         self._slurmd_timeout = 0  # seconds, asked for once Slurm has lost a node
         self.risks: Mapping[str, float] = {}
+        self.alerts: dict[str, str] = {}  # about racks in which jobs keep hanging
 
     def load_risks(self, snapshot: Snapshot) -> None:
         """Set `risks` from the journal. There are none for a user who may not read it."""
@@ -137,7 +141,9 @@ class Recorder:
             for job in snapshot.jobs.values()
             if job.request and job.request.kind is Notice.RESTORED
         ]
-        if not (due or new or restores or faulty != self._written or absent != self._unanswered):
+        hangs = list(_hangs(snapshot))
+        is_news = new or restores or hangs or faulty != self._written or absent != self._unanswered
+        if not (due or is_news):
             return
         if not self._slurmd_timeout and any(snapshot.nodes[name].lost for name in causes):
             with contextlib.suppress(SlurmError, ValueError):
@@ -153,6 +159,9 @@ class Recorder:
                 rows = [(s.node, s.kind, s.user, s.at, s.detail, fold(s.nodes)) for s in new]
                 database.executemany("INSERT OR REPLACE INTO signs VALUES (?, ?, ?, ?, ?, ?)", rows)
                 database.executemany("INSERT OR IGNORE INTO restores VALUES (?, ?, ?, ?)", restores)
+                database.executemany("INSERT OR IGNORE INTO hangs VALUES (?, ?, ?, ?, ?)", hangs)
+                if due or hangs:
+                    self.alerts = _hanging_racks(snapshot, database)
                 if due:
                     self._record_idle_time(snapshot.now, database)
                 if due or ended or begun:
@@ -243,6 +252,27 @@ class Recorder:
         if settings.placement:
             scores = lemons.score_nodes(records.signs, snapshot.now, settings, len(snapshot.nodes))
             self.risks = {each.node: each.score for each in scores}
+
+
+def _hangs(snapshot: Snapshot) -> Iterator[tuple[str, float, str, str, str]]:
+    """Yield a row for each job that says that it has stalled."""
+    for job in snapshot.jobs.values():
+        if job.request and job.request.kind is Cause.STALL:
+            rack_of = {n: snapshot.rack_of[n].name for n in job.nodes & snapshot.rack_of.keys()}
+            racks, node = " ".join(sorted(set(rack_of.values()))), job.request.node
+            key = f"{job.handle} {job.started} {node}"
+            yield key, snapshot.now, job.user, racks, rack_of.get(node, "")
+
+
+def _hanging_racks(snapshot: Snapshot, database: sqlite3.Connection) -> dict[str, str]:
+    database.execute("DELETE FROM hangs WHERE at < ?", [snapshot.now - PERIOD])
+    rows = database.execute("SELECT at, user, racks, named FROM hangs").fetchall()
+    hangs = [Hang(at, user, frozenset(racks.split()), named) for at, user, racks, named in rows]
+    return {
+        f"hangs {rack}": f"jobs keep hanging in rack {rack}: {count} hangs of the last week point "
+        "at it, so check its NVLink switch trays"
+        for rack, count in hanging_racks(hangs, len(snapshot.racks)).items()
+    }
 
 
 def _record_unanswered(unanswered: Mapping[str, float], database: sqlite3.Connection) -> None:

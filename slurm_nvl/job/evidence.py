@@ -16,7 +16,7 @@ from slurm_nvl.files.logs import printable
 from slurm_nvl.files.programs import run_all
 from slurm_nvl.files.text import file_errors, write_text
 from slurm_nvl.model.errors import SlurmError
-from slurm_nvl.model.evidence import Evidence, Task
+from slurm_nvl.model.evidence import Activity, Evidence, OutputFile, Task
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.protocol import EVIDENCE_STEP, ProbeRequest
 from slurm_nvl.model.reports import found_suspect, report_in
@@ -28,12 +28,16 @@ from slurm_nvl.slurm.own_job import OwnJob
 _LIMIT = 20  # seconds for the step that looks
 
 
-def gather(job: Job, slurm: OwnJob) -> Evidence:
-    """Look at the job's tasks, while its nodes are probed. A failed one is the daemon's affair."""
-    nodes, evidence = sorted(job.nodes.difference(job.swaps.left)), Evidence()
+def gather(job: Job, slurm: OwnJob, window: float) -> Evidence:
+    """Look at the job's tasks, while its nodes are probed. A failed one is the daemon's affair.
+
+    Their activity is measured for `window` seconds, unless that is 0.
+    """
+    nodes = sorted(job.nodes.difference(job.swaps.left))
+    evidence = Evidence(activity=dict.fromkeys(nodes))
     request = ChecksFolder().path_of(ProbeRequest(job.id, int(time.time())))
     threading.Thread(target=slurm.nodes_refusing, args=(job, request), daemon=True).start()
-    ((_, result),) = run_all({"look": _step(job, nodes)}, _LIMIT)
+    ((_, result),) = run_all({"look": [*_step(job, nodes), str(window)]}, _LIMIT + 1.5 * window)
     read_lines(result.output, nodes, evidence)
     evidence.errors = result.errors[-2000:]
     if result.status is None:
@@ -65,6 +69,10 @@ def read_lines(output: str, nodes: list[str], evidence: Evidence) -> None:
                 continue
             if kind == "task":
                 evidence.tasks.setdefault(node, []).append(Task(*values))
+            elif kind == "activity":
+                evidence.activity[node] = Activity(*values)
+            elif kind == "output":
+                evidence.outputs.append(OutputFile(*values))
             elif kind == "ras":
                 evidence.ras += f"{''.join(values)}\n"
             elif kind == "names":
@@ -72,10 +80,10 @@ def read_lines(output: str, nodes: list[str], evidence: Evidence) -> None:
 
 
 def save(path: Path, heading: str, finding: Finding, evidence: Evidence) -> None:
-    named = f"{finding.node} is named" if finding.node else "No node is named"
-    lines = [heading, f"{named}: {finding.why}.", ""]
+    lines = [heading, finding.sentence, ""]
     lines += [f"{node}: its probes report {said}" for node, said in evidence.suspects.items()]
     lines += [f"{node}: no answer" for node in evidence.unanswered]
+    lines += [f"{node}: {_in_words(each)}" for node, each in evidence.activity.items() if each]
     for node, tasks in sorted(evidence.tasks.items()):
         lines += [f"{node}: {_describe(task)}" for task in tasks]
     for title, text in (("NCCL's RAS report:", evidence.ras), ("srun said:", evidence.errors)):
@@ -89,6 +97,14 @@ def tell(outputs: Sequence[str], text: str) -> None:
         with file_errors(path, "write"), open(path, "a") as file:
             print(f"slurm-nvl: {printable(text)}", file=file, flush=True)
             os.fsync(file.fileno())
+
+
+def _in_words(activity: Activity) -> str:
+    return (
+        f"each second, {activity.network} bytes on the network, {activity.storage} read or written "
+        f"and {activity.page_faults} page faults; {activity.busy_processes} busy processes; "
+        f"{activity.busy_gpus} busy GPUs; GPU memory in use {activity.gpu_memory}% of the time"
+    )
 
 
 def _describe(task: Task) -> str:

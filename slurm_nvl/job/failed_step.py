@@ -11,7 +11,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from slurm_nvl.job.signs import tails_of
+from slurm_nvl.job.outputs import Tail, regular_files
 from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.protocol import Death, Died
 from slurm_nvl.slurm.own_job import OwnJob
@@ -25,7 +25,8 @@ _GAP = 60  # seconds, so that a script whose steps often fail makes few calls
 
 class FailedStep:
     def __init__(self, job_id: str, outputs: Sequence[str], slurm: OwnJob) -> None:
-        self._job_id, self._slurm, self._tails = job_id, slurm, list(tails_of(outputs))
+        self._job_id, self._slurm = job_id, slurm
+        self._tails = [Tail(path) for path, _ in regular_files(outputs).values()]
         self._say_at = self._withdraw_at = math.inf
         self._not_before = -math.inf
 

@@ -1,4 +1,4 @@
-"""Runs on each node of a stalled job, as a step, and prints what the job's tasks there are doing.
+"""Runs on each node of a quiet job, as a step, and prints what the job's tasks there are doing.
 
 Each line is a JSON list: the node, a kind and its values. srun may mix up long lines, so all are
 short.
@@ -11,16 +11,23 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from slurm_nvl.files import processes
-from slurm_nvl.model.evidence import Task
+from slurm_nvl.job import ras
+from slurm_nvl.job.outputs import open_outputs, regular_files
+from slurm_nvl.job.own_processes import Processes, of_the_job
+from slurm_nvl.job.sensor import Sensor
+from slurm_nvl.model.evidence import Activity, OutputFile, Task
+from slurm_nvl.policy.activity import is_at_work, may_be_computing
 from slurm_nvl.slurm.stepd import is_numbered
 
 _LOOKS, _GAP = 7, 0.07
-_MOST_TASKS = 200
-_RAS_ADDRESS, _RAS_TIME, _MOST_RAS_BYTES = "localhost:28028", 3, 2**16
+_SAMPLES, _SHORTEST_SAMPLE = 12, 1  # in the window, and in seconds
+_MOST_TASKS, _MOST_OUTPUTS, _LONGEST_PATH = 200, 8, 500
 _TICKS = os.sysconf("SC_CLK_TCK")
 
 
@@ -31,32 +38,58 @@ class _Sample(NamedTuple):
 
 
 def main() -> None:
-    def say(*values: object) -> None:
-        print(json.dumps([os.environ["SLURMD_NODENAME"], *values]), flush=True)
+    """The argument is the seconds over which the node's activity is measured, or 0."""
+    job, node, window = (
+        os.environ["SLURM_JOB_ID"],
+        os.environ["SLURMD_NODENAME"],
+        float(sys.argv[1]),
+    )
 
-    found = _own_processes()
-    for task in _tasks(found):
+    def say(*values: object) -> None:
+        print(json.dumps([node, *values]), flush=True)
+
+    tasks = _in_steps(of_the_job(job, node)) if os.environ["SLURM_PROCID"] == "0" else {}
+    address = next((each.get("NCCL_RAS_ADDR", ras.ADDRESS) for each in tasks.values()), "")
+    counts = ras.operation_counts(address) if address and window else []
+    if window:
+        activity = _busiest(window, lambda: of_the_job(job, node))
+        later = ras.operation_counts(address) if counts else []
+        say("activity", *activity._replace(collectives=bool(later) and later != counts))
+    found = of_the_job(job, node)
+    for task in _tasks(_in_steps(found)):  # after the wait, so that their ages are those of now
         say("task", *task)
-    if found and os.environ["SLURM_PROCID"] == "0":
-        address = next(iter(found.values())).get("NCCL_RAS_ADDR", _RAS_ADDRESS)
-        for line in _ras_report(address).splitlines():
-            say("ras", line[:150])
+    for output in _outputs(found):
+        say("output", *output)
+    for line in ras.report(address).splitlines() if address else ():
+        say("ras", line[:150])
     say("names", *_names()[:16])
 
 
-def _own_processes() -> dict[int, dict[str, str]]:
-    """Return the processes of the job's other steps on this node, each with its variables."""
-    own, found = os.environ, dict[int, dict[str, str]]()
-    for pid in processes.all_ids():
-        variables = processes.environment_of(pid)
-        same = all(variables.get(key) == own[key] for key in ("SLURM_JOB_ID", "SLURMD_NODENAME"))
-        step = variables.get("SLURM_STEP_ID", "")
-        if same and is_numbered(step) and step != own["SLURM_STEP_ID"] and len(found) < _MOST_TASKS:
-            found[pid] = variables
-    return found
+def _in_steps(found: Processes) -> Processes:
+    pids = [pid for pid, each in found.items() if is_numbered(each.get("SLURM_STEP_ID", ""))]
+    return {pid: found[pid] for pid in pids[:_MOST_TASKS]}
 
 
-def _tasks(found: dict[int, dict[str, str]]) -> list[Task]:
+def _busiest(window: float, find: Callable[[], Processes]) -> Activity:
+    """Sample the activity for so many seconds, or until the job is seen to be at work."""
+    sensor, samples = Sensor(find()), list[Activity]()
+    deadline = sensor.read_at + window
+    while not any(map(is_at_work, samples)) and (sensor.read_at < deadline or not samples):
+        time.sleep(max(window / _SAMPLES, _SHORTEST_SAMPLE))
+        samples.append(sensor.sample(find()))
+    return max(samples, key=lambda each: (is_at_work(each), may_be_computing(each)))
+
+
+def _outputs(found: Processes) -> list[OutputFile]:
+    """Return the files that the job has last written its output to."""
+    files, all_files = [], regular_files(open_outputs(found)).values()
+    for path, facts in sorted(all_files, key=lambda file: file[1].st_mtime)[-_MOST_OUTPUTS:]:
+        with contextlib.suppress(OSError):
+            files.append(OutputFile(os.readlink(path)[:_LONGEST_PATH], facts.st_ino))
+    return files
+
+
+def _tasks(found: Processes) -> list[Task]:
     samples: dict[int, list[_Sample]] = {pid: [] for pid in found}
     for look in range(_LOOKS):
         time.sleep(_GAP if look else 0)
@@ -93,23 +126,6 @@ def _sample(pid: int) -> _Sample:
     threads = [f"{pid}/task/{number}" for number in os.listdir(f"/proc/{pid}/task")]
     stuck = [(each, place(each)) for each in threads if processes.stat_of(each)[:1] == ["D"]]
     return _Sample(processes.stat_of(pid)[0], place(str(pid)), frozenset(stuck))
-
-
-def _ras_report(address: str) -> str:
-    """Return as much of NCCL's report on the whole job as comes in time. It needs NCCL 2.24."""
-    host, _, port = address.rpartition(":")
-    said, deadline = b"", time.monotonic() + _RAS_TIME
-    with (
-        contextlib.suppress(OSError, ValueError, OverflowError),
-        socket.create_connection((host.strip("[]"), int(port)), _RAS_TIME) as connection,
-    ):
-        connection.sendall(b"TIMEOUT 1\nVERBOSE STATUS\n")
-        while len(said) < _MOST_RAS_BYTES:
-            connection.settimeout(max(deadline - time.monotonic(), 0.001))
-            if not (more := connection.recv(_MOST_RAS_BYTES)):
-                break
-            said += more
-    return said.decode(errors="replace")
 
 
 def _names() -> list[str]:

@@ -3,88 +3,89 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import signal
-import stat
-import zlib
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator
 
+from slurm_nvl.job.outputs import NOT_THE_JOBS, Identity, Tail, regular_files
 from slurm_nvl.model.errors import UsageError
 from slurm_nvl.model.watch import Watch
+from slurm_nvl.policy.output_lines import OutputLines, Sighting
 
-_MOST_BYTES = 2**20  # that are read from a file at one look: its last ones
-_LONGEST_LINE = 4096
+_MOST_FILES, _MOST_LIVELY = 20_000, 4  # that are followed, and that are read at every look
 _PATTERN_TIME = 0.5  # seconds of CPU time at one look
-# Slurm's messages and ours, after any label of a task. Up to 24.11 slurmstepd gives its name and
-# its node's, and in 26.05 only the time. Our own notice of a hang must never count as progress.
-_NOT_THE_JOBS = re.compile(
-    rb"^(?: *\d+: )?"
-    rb"(?:(?:\[[^]]*] )?(?:srun|nvl-srun|slurmstepd(?:-\S+)?|slurm-nvl)|\[[^]]*] error): "
-)
-
-
-class Tail:
-    """What is added to a file from now on."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._offset = descriptor, os.fstat(descriptor).st_size
-        self._unfinished = b""
-
-    def read(self) -> tuple[list[bytes], bool]:
-        """Return the new lines, even an unfinished one that grew, and whether any were skipped."""
-        size = os.fstat(self._descriptor).st_size
-        if size < self._offset:  # it has been cut short
-            self._offset, self._unfinished = 0, b""
-        start = max(self._offset, size - _MOST_BYTES)
-        skipped, data = start > self._offset, os.pread(self._descriptor, size - start, start)
-        self._offset = start + len(data)
-        if not data:
-            return [], skipped
-        if _NOT_THE_JOBS.search(data):  # which does not continue the job's unfinished line
-            self._unfinished = b""
-        lines = (self._unfinished + data).splitlines()  # a progress bar ends its lines with \r
-        self._unfinished = b"" if data.endswith((b"\n", b"\r")) else lines[-1][:_LONGEST_LINE]
-        return [line[:_LONGEST_LINE] for line in lines], skipped
+# What a terminal does not show: control sequences, titles and links, and control codes but a tab.
+_UNSEEN = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|][^\a\x1b]*|[ -/]*[0-~])|[\0-\x08\x0b-\x1f]")
 
 
 class Signs:
-    def __init__(self, watch: Watch, outputs: Sequence[str]) -> None:
-        """Raises UsageError if there is nothing that could be watched."""
-        self._heartbeat, self._beat = watch.heartbeat, _modified(watch.heartbeat)
-        self._pattern = re.compile(watch.progress) if watch.progress else None
-        self._tails = [] if watch.heartbeat and not watch.progress else list(tails_of(outputs))
-        if not (self._tails or watch.heartbeat):
-            raise UsageError("its output is not a file: give --output one, or use --nvl-heartbeat")
-        self.last_line = 0  # a checksum of the last one that counted
+    def __init__(self, watch: Watch) -> None:
+        self._watch, self._beat = watch, _modified(watch.heartbeat)
+        self._has_beaten = False
+        self.lines = OutputLines(watch.progress)
+        self.reads_output = bool(watch.progress or not watch.heartbeat)
+        self._tails: dict[Identity, Tail] = {}
+        self._lively: list[Tail] = []  # those that have last shown progress, the latest first
+        self._has_had_a_file = False
         self.missed_some = False  # at the last look, so a sign may have been among them
 
-    def look(self) -> int:
-        """Return the number of new signs. Raise UsageError if the pattern is too slow."""
-        beat, before = _modified(self._heartbeat), self._beat
-        self._beat = beat or before
-        count, self.missed_some = int(self._beat != before), False
-        for tail in self._tails:
+    def follow(self, paths: Iterable[str], quiet_for: float) -> bool:
+        """Follow these files too. Return whether a new one may have progress that was missed."""
+        tails, missed = self._tails, False
+        for identity, (path, found) in regular_files(itertools.islice(paths, _MOST_FILES)).items():
+            if tail := tails.get(identity):
+                tail.path = path  # as the process of its last one may have ended
+            elif self.reads_output and len(tails) < _MOST_FILES:
+                tails[identity] = tail = Tail(path)
+                self._lively += [tail] * (len(self._lively) < _MOST_LIVELY)
+                missed |= bool(found.st_size) and found.st_mtime > time.time() - quiet_for
+        self._has_had_a_file |= bool(tails)
+        return missed
+
+    def look(self, everywhere: bool = False) -> Sighting:
+        """Look for new signs. Raise UsageError if the pattern is too slow."""
+        sightings, self.missed_some = [self._feel_the_heartbeat()], False
+        for tail in list(self._tails.values() if everywhere else self._lively):
             lines, skipped = tail.read()
-            lines = [line for line in lines if line.strip() and not _NOT_THE_JOBS.search(line)]
-            if pattern := self._pattern:
-                with _within_its_time():
-                    lines = [ln for ln in lines if pattern.search(ln.decode(errors="replace"))]
             self.missed_some |= skipped
-            self.last_line = zlib.crc32(lines[-1]) if lines else self.last_line
-            count += len(lines)
-        return count
+            if lines and (sighting := self._take(lines)).signs:
+                sightings.append(sighting)
+                self._lively = [tail, *(t for t in self._lively if t is not tail)][:_MOST_LIVELY]
+        if everywhere:
+            self._tails = {tail.identity: tail for tail in self._tails.values() if tail.identity}
+            self._lively = [tail for tail in self._lively if tail.identity]
+        signs, *facts = zip(*sightings, strict=True)
+        return Sighting(sum(signs), *map(any, facts))
 
+    @property
+    def why_none_is_seen(self) -> str:
+        watch = self._watch
+        if watch.heartbeat and not watch.progress:
+            what = "has never been touched" if self._beat else "has never existed"
+            return f"its heartbeat file {watch.heartbeat} {what}"
+        if not self._has_had_a_file:
+            return "its output goes to no file: give --output one, or use --nvl-heartbeat"
+        if watch.progress:
+            return "no line of its output has matched --nvl-progress: see that it flushes them"
+        return "its output has never advanced: flush a line for each step, or use --nvl-heartbeat"
 
-def tails_of(paths: Sequence[str]) -> Iterator[Tail]:
-    """Yield a Tail for each regular file, however many of the paths lead to it."""
-    seen = set()
-    for path in paths:
-        with contextlib.suppress(OSError):
-            found = os.stat(path)
-            if stat.S_ISREG(found.st_mode) and (found.st_dev, found.st_ino) not in seen:
-                seen.add((found.st_dev, found.st_ino))
-                yield Tail(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    def _feel_the_heartbeat(self) -> Sighting:
+        before, self._beat = self._beat, _modified(self._watch.heartbeat) or self._beat
+        if self._beat == before:
+            return Sighting()
+        again, self._has_beaten = self._has_beaten, True
+        return Sighting(1, again, again, is_named=True)
+
+    def _take(self, lines: list[bytes]) -> Sighting:
+        # A bar that backs up over itself shows only its last state.
+        shown = (_UNSEEN.sub(b"", line.rstrip(b"\b").rpartition(b"\b")[2]) for line in lines)
+        own = (line for line in shown if line.strip() and not NOT_THE_JOBS.search(line))
+        texts = [line.decode(errors="replace") for line in own]
+        with _within_its_time() if self._watch.progress else contextlib.nullcontext():
+            return self.lines.take(texts)
 
 
 def _modified(path: str) -> int:

@@ -7,23 +7,24 @@ with no flag is old enough to be watched, it asks nothing and looks only for a s
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import time
-from dataclasses import replace
+import zlib
+from concurrent import futures
 from pathlib import Path
 
 from slurm_nvl.config import load_config
-from slurm_nvl.files.state import StateFile
 from slurm_nvl.job import evidence
 from slurm_nvl.job.failed_step import FailedStep
-from slurm_nvl.job.record_place import beside_output, in_home
-from slurm_nvl.job.signs import Signs
+from slurm_nvl.job.observer import TOO_SLOW, Observer
+from slurm_nvl.job.stall_files import StallFiles
 from slurm_nvl.job.watched import WatchedScript
 from slurm_nvl.model.causes import Cause
-from slurm_nvl.model.errors import FileError, NvlError, SlurmError, UsageError
+from slurm_nvl.model.errors import FileError, SlurmError, UsageError
 from slurm_nvl.model.evidence import Evidence
-from slurm_nvl.model.progress_record import ProgressRecord, Stall
+from slurm_nvl.model.progress_record import Stall
 from slurm_nvl.model.protocol import JobRequest, Notice
 from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import Job
@@ -33,12 +34,10 @@ from slurm_nvl.policy.culprit import Finding, name_culprit
 from slurm_nvl.policy.progress import Progress
 from slurm_nvl.slurm.own_job import Folders, OwnJob
 
-_LOOK, _RETRY = 1, 10  # seconds
+_LOOK, _RETRY, _FIRST_WAIT = 1, 10, 0.2  # seconds
 _GLANCES = 10  # in each look, for a failed step
-_TOO_SLOW = 5  # seconds. A look or a write that takes longer shows that storage has stalled
 _RECORD_EVERY = 60  # seconds
 _LAST_MINUTES = 120  # seconds before the time limit, in which a restart would gain nothing
-_MOST_STALLS = 20  # that the record keeps
 
 
 def main() -> None:
@@ -54,10 +53,10 @@ class Watchdog:
         self._script, self._config, self._slurm = script, config, slurm
         outputs = script.outputs if script.spans_nodes else []
         self._failed_step = FailedStep(script.job_id, outputs, slurm)
-        self._record = ProgressRecord(int(script.variables.get("SLURM_RESTART_COUNT", "0")))
         self._said: set[Cause | Notice] = set()  # what it has asked for since the last progress
         self._stall: Stall | None = None  # likewise
-        self._recorded = 0.0
+        self._recorded, self._looker = 0.0, futures.ThreadPoolExecutor(1)
+        self._unseen_at = 0.0  # the earliest time to say that it has shown no progress at all
         self._has_flags = True  # also if its flags are wrong
         with contextlib.suppress(UsageError):
             self._has_flags = script.asked_for(Path("/")) != Watch()
@@ -90,122 +89,138 @@ class Watchdog:
             self._failed_step.look(time.monotonic())
 
     def _watch(self, folders: Folders) -> None:
-        self._open_record(folders.output)
+        run = int(self._script.variables.get("SLURM_RESTART_COUNT", "0"))
+        self._files = StallFiles(self._script.job_id, run, folders.output, self._has_flags)
         try:
-            watch = self._script.asked_for(folders.work)
-            self._follow(watch, Signs(watch, self._script.outputs))
+            self._follow(self._script.asked_for(folders.work))
         except UsageError as error:
-            if self._has_flags:
-                self._record.unwatched = str(error)
-                self._save()
-                self._ask(Notice.BLIND)
-                return
-        if self._path and not self._record.stalls:
-            with contextlib.suppress(OSError):
-                self._path.unlink()
+            return self._cannot_watch(str(error))
+        return self._files.remove_unless_stalled()
 
-    def _open_record(self, output: Path) -> None:
-        """Take over the stalls of earlier runs, from either place."""
-        beside = beside_output(self._script.job_id, output)
-        self._path = (
-            beside if self._has_flags else in_home(self._script.job_id, output, os.getuid())
-        )
-        for path in filter(None, (self._path, beside)):
-            with contextlib.suppress(OSError, ValueError, NvlError):
-                stalls = self._record.stalls or StateFile(path, ProgressRecord).peek().stalls
-                self._record.stalls = stalls
-
-    def _follow(self, watch: Watch, signs: Signs) -> None:
-        site, variables = self._config.stalls, self._script.variables
-        by_site = variables.get("SLURM_JOB_PARTITION") in site.restart_partitions
-        by_site |= variables.get("SLURM_JOB_QOS") in site.restart_qos
-        self._signs = signs
-        self._progress = Progress(watch, site, self._script.began, time.monotonic(), by_site)
-        while self._script.runs:
-            self._look(after=_LOOK)
+    def _follow(self, watch: Watch) -> None:
+        site, script = self._config.stalls, self._script
+        by_site = script.variables.get("SLURM_JOB_PARTITION") in site.restart_partitions
+        by_site |= script.variables.get("SLURM_JOB_QOS") in site.restart_qos
+        self._progress = Progress(watch, site, script.began, time.monotonic(), by_site)
+        self._progress.was_visible = bool(self._files.record.stalls)  # in an earlier run
+        self._observer = Observer(script, watch, self._progress, self._on_sign)
+        while self._observe():
             self._judge(time.monotonic())
 
+    def _observe(self) -> bool:
+        """Take the next look, and return whether the script still runs."""
+        since = time.monotonic()
+        self._sleep(_LOOK)
+        self._observer.observe(since)
+        return self._script.runs
+
+    def _gather(self, job: Job) -> Evidence | None:
+        """Look at every node. Return None if the job has gone on or ended meanwhile."""
+        progress, began = self._progress, time.monotonic()
+        looking = self._looker.submit(evidence.gather, job, self._slurm, progress.window)
+        while not futures.wait([looking], _FIRST_WAIT).done:
+            if not self._observe() or progress.quiet_for(now := time.monotonic()) < now - began:
+                return None
+        return looking.result()
+
+    def _on_sign(self) -> None:
+        record = self._files.record
+        record.last_progress = int(time.time())
+        record.unwatched = "" if self._progress.was_visible else record.unwatched
+        if Cause.STALL in self._said:
+            self._withdraw()
+        self._said, self._stall = set(), None
+
     def _judge(self, now: float) -> None:
-        if self._progress.has_stalled(now):
+        progress = self._progress
+        if progress.is_due_for_a_look(now):
             with contextlib.suppress(SlurmError):
-                self._stalled()
-            self._progress.excuse(time.monotonic())  # so it is examined once in each stall time
-        elif self._progress.is_unusually_quiet(now) and Notice.QUIET not in self._said:
+                self._examine()
+            if progress.is_due_for_a_look(time.monotonic()):
+                progress.excuse(time.monotonic())  # so it is examined once in each such time
+        elif self._has_flags and progress.is_unseen(now) and now >= self._unseen_at:
+            self._look_for_its_output()
+        elif progress.is_unusually_quiet(now):
             self._ask(Notice.QUIET)
         if now > self._recorded + _RECORD_EVERY and self._script.runs:
-            self._record_the_rhythm()
+            self._recorded = now
+            self._files.save_the_rhythm(progress)
 
-    def _look(self, after: float = 0) -> bool:
-        """Sleep `after` seconds, then return whether the job shows progress or has an excuse."""
-        began = time.monotonic()
-        if after:
-            self._sleep(after)
-        try:
-            count, unsure = self._signs.look(), self._signs.missed_some
-        except OSError:
-            count, unsure = 0, True
-        now = time.monotonic()
-        if excused := unsure or self._script.is_suspended or now - began > _TOO_SLOW:
-            self._progress.excuse(now)
-        if count:
-            self._progress.saw(now, count)
-            self._record.last_progress = int(time.time())
-            if Cause.STALL in self._said:
-                self._withdraw()
-            self._said, self._stall = set(), None
-        return bool(count or excused)
+    def _look_for_its_output(self) -> None:
+        """Ask the other nodes for their files, or else say that no progress can be seen."""
+        observer, is_the_first_time = self._observer, not self._unseen_at
+        self._unseen_at = time.monotonic() + 2 * self._progress.limit
+        if is_the_first_time and self._script.spans_nodes and observer.signs.reads_output:
+            with contextlib.suppress(SlurmError):
+                job = self._slurm.job(self._script.job_id)
+                if job and observer.follow(evidence.gather(job, self._slurm, 0).outputs):
+                    return
+        self._unseen_at = math.inf
+        self._cannot_watch(observer.signs.why_none_is_seen)
 
-    def _stalled(self) -> None:
-        job, progress = self._slurm.job(self._script.job_id), self._progress
+    def _cannot_watch(self, why: str) -> None:
+        self._files.record.unwatched = why
+        self._files.save()
+        self._ask(Notice.BLIND)
+
+    def _examine(self) -> None:
+        """Look at every node of a job that seems to have hung, and act on what that shows."""
+        progress = self._progress
+        if self._observer.look_everywhere():
+            return
+        job = self._slurm.job(self._script.job_id)
         if not job or self._is_excused(job):
             return
         if self._stall and job.request and job.request.kind is not Notice.RESTORED:
             # The daemon is away or paused, and the request would lapse.
             self._slurm.request(job, job.request._replace(at=int(time.time())))
             return
-        quiet_for, found = progress.quiet_for(time.monotonic()), evidence.gather(job, self._slurm)
+        if not (found := self._gather(job)):
+            return
         if (age := found.youngest_step) is not None:
             progress.step_began(time.monotonic() - age)
         if job.marks.runner:  # which may have run the script again, as a new child
             progress.step_began(self._script.newest_child_began)
-        if self._look() or not progress.has_stalled(time.monotonic()):
+        self._observer.follow(found.outputs)
+        progress.examined(time.monotonic(), found.activities)
+        if self._observer.look_everywhere() or not progress.has_hung(now := time.monotonic()):
             return
-        finding = name_culprit(found)
-        if self._stall and not (self._stall.node and self._stall.node in job.swaps.left):
-            return  # it has had its answer
+        finding, wait = name_culprit(found), progress.restarts_after - progress.quiet_for(now)
+        if wait > 0 or not progress.restarts_after:
+            self._ask(Notice.STORAGE if finding.storage else Notice.QUIET)
+            progress.leave_until(now + wait if progress.restarts_after else math.inf)
+        elif not self._stall or self._stall.node in job.swaps.left:  # or it has had its answer
+            self._stalled(job, finding, found)
+
+    def _stalled(self, job: Job, finding: Finding, found: Evidence) -> None:
         if finding.storage and Notice.STORAGE in self._said:
             return
-        stall, began = self._stall_with(finding), time.monotonic()
-        heading = f"Job {job.handle} had shown no progress for {span(quiet_for)} at {time.ctime()}."
+        stall, began, progress = self._stall_with(finding), time.monotonic(), self._progress
+        still = ", and its nodes were still" if progress.needs_stillness else ""
+        quiet = f"had shown no progress for {span(progress.quiet_for(began))} at {time.ctime()}"
+        heading = f"Job {job.handle} {quiet}{still}."
         try:
-            self._save_evidence(stall, heading, finding, found)
-            on_storage = finding.storage or time.monotonic() - began > _TOO_SLOW
+            stall.evidence = self._files.save_evidence(stall.at, heading, finding, found)
+            where = f" The evidence is in {stall.evidence}." if stall.evidence else ""
+            evidence.tell(self._script.outputs, f"{heading} {finding.sentence}{where}")
+            on_storage = finding.storage or time.monotonic() - began > TOO_SLOW
         except FileError:
             on_storage = True  # a full disk silences a job that works
-        if self._look():
+        if self._observer.look_everywhere():
             return
         if on_storage:
             self._ask(Notice.STORAGE)
             return
-        futile = stall.fruitless >= self._config.stalls.futile_restarts
-        self._record.stalls = [*self._record.stalls, stall][-_MOST_STALLS:]
-        self._record_the_rhythm()
-        if self._ask(Notice.FUTILE) if futile else self._ask(Cause.STALL, finding.node):
-            self._stall = stall
-
-    def _save_evidence(self, stall: Stall, heading: str, finding: Finding, found: Evidence) -> None:
-        """Save the evidence. Raise FileError if the disk of the job's output cannot be written."""
-        if self._has_flags and self._path:
-            evidence.save(self._path.with_name(stall.evidence), heading, finding, found)
+        self._files.add(stall)
+        self._files.save_the_rhythm(progress)
+        if stall.fruitless >= self._config.stalls.futile_restarts:
+            self._stall = stall if self._ask(Notice.FUTILE) else None
             return
-        name, stall.evidence = stall.evidence, ""
-        if self._path:
-            with contextlib.suppress(FileError, OSError):  # its home says nothing of that disk
-                self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                evidence.save(self._path.with_name(name), heading, finding, found)
-                stall.evidence = str(self._path.with_name(name))
-        where = f" The evidence is in {stall.evidence}." if stall.evidence else ""
-        evidence.tell(self._script.outputs, f"{heading}{where}")
+        with contextlib.suppress(FileError):
+            evidence.tell(
+                self._script.outputs, "It is taken to have hung, so it is to be restarted."
+            )
+        self._stall = stall if self._ask(Cause.STALL, finding.node) else None
 
     def _is_excused(self, job: Job) -> bool:
         """Whether the job is suspended, ending, checkpointing, or being dealt with already."""
@@ -218,12 +233,11 @@ class Watchdog:
         return bool(signalled or job.swaps.leaving or job.failing or now > job.due - last_minutes)
 
     def _stall_with(self, finding: Finding) -> Stall:
-        at, line = int(time.time()), self._signs.last_line
-        name = f"slurm-{self._script.job_id}.stall-{at}.txt"
-        stall = Stall(at, finding.node, finding.why, name, line)
-        for last in self._record.stalls[-1:]:
-            if not self._progress.under_way or (line and line == last.last_line):
-                return replace(stall, fruitless=last.fruitless + 1)
+        place = zlib.crc32(self._observer.signs.lines.place.encode())
+        stall = Stall(int(time.time()), finding.node, finding.why, last_line=place)
+        for last in self._files.record.stalls[-1:]:
+            if not self._progress.under_way or (place and place == last.last_line):
+                stall.fruitless = last.fruitless + 1
         return stall
 
     def _ask(self, kind: Cause | Notice, node: str = "") -> bool:
@@ -245,28 +259,6 @@ class Watchdog:
             job = self._slurm.job(self._script.job_id)
             if job and job.request and job.request.kind == Cause.STALL and not job.swaps.leaving:
                 self._slurm.update_job(job, comment=job.own_comment)
-
-    def _record_the_rhythm(self) -> None:
-        progress, rhythm = self._progress, self._progress.rhythm
-        if not (progress.restarts_after or rhythm.usual_pace):
-            return
-        self._record = replace(
-            self._record,
-            usual_pace=rhythm.usual_pace,
-            recent_pace=rhythm.recent_pace,
-            longest_pause=rhythm.longest_pause,
-            restarts_after=progress.restarts_after,
-            warns_after=progress.warns_after,
-        )
-        self._save()
-
-    def _save(self) -> None:
-        self._recorded, self._record.written = time.monotonic(), int(time.time())
-        if self._path:
-            with contextlib.suppress(FileError, OSError):
-                if not self._has_flags:
-                    self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                StateFile(self._path, ProgressRecord).save(self._record)
 
 
 if __name__ == "__main__":

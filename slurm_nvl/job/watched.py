@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from slurm_nvl.files import processes
+from slurm_nvl.job.outputs import named_outputs, open_outputs
+from slurm_nvl.job.own_processes import Processes, of_the_job
 from slurm_nvl.model import watch
 from slurm_nvl.model.watch import Watch
 
@@ -54,6 +56,15 @@ class WatchedScript:
     @property
     def is_suspended(self) -> bool:
         return processes.stat_of(self._pid)[:1] == ["T"]
+
+    def work(self) -> Processes:
+        """Return the processes of its job on this node."""
+        return of_the_job(self.job_id, self.variables.get("SLURMD_NODENAME", ""))
+
+    def all_outputs(self) -> list[str]:
+        """Return paths to the files that its job's output goes to, as far as this node shows."""
+        work = self.work()
+        return [*self.outputs, *open_outputs(work), *named_outputs(work)]
 
     def asked_for(self, work_folder: Path) -> Watch:
         """Return how the job asks to be watched. Raise UsageError if a hint is wrong."""

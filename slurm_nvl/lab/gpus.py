@@ -12,6 +12,7 @@ FOLDER = Path("/var/lib/gpus")
 
 _PROGRAM = f"""#!/bin/sh
 [ "$1" = nvlink ] && exec cat "{FOLDER}/nvlink$2"
+case "$1" in --query-gpu=utilization*) exec printf '0, 0\\n%.0s' 1 2 3 4; esac
 exec cat "{FOLDER}/${{SLURMD_NODENAME:-$(hostname)}}.xml"
 """
 _GPU = """\

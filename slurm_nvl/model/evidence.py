@@ -1,4 +1,4 @@
-"""What is seen on a stalled job's nodes."""
+"""What is seen on the nodes of a job that has gone quiet."""
 
 from __future__ import annotations
 
@@ -21,6 +21,23 @@ class Task(NamedTuple):
     waits_in: str = ""  # the kernel function in which its main thread was most often asleep
 
 
+class Activity(NamedTuple):
+    """What a node has done over some seconds. The first three are rates."""
+
+    network: int = 0  # bytes, of the whole node
+    storage: int = 0  # bytes that the job's processes have read and written
+    page_faults: int = 0  # of those that are busy
+    busy_processes: int = 0
+    busy_gpus: int = 0
+    gpu_memory: int = 0  # the percent of the time for which the busiest GPU has used it
+    collectives: bool = False  # NCCL's counts of operations have changed
+
+
+class OutputFile(NamedTuple):
+    path: str  # as its writer sees it
+    inode: int
+
+
 @dataclass
 class Evidence:
     tasks: dict[str, list[Task]] = field(default_factory=dict)  # by each node that answered
@@ -29,6 +46,14 @@ class Evidence:
     suspects: dict[str, str] = field(default_factory=dict)  # by node: what its probes report
     ras: str = ""  # NCCL's own report
     errors: str = ""  # the standard error of the step that ran job/look.py
+    activity: dict[str, Activity | None] = field(default_factory=dict)  # by each node of the job
+    outputs: list[OutputFile] = field(default_factory=list)  # of the tasks
+
+    @property
+    def activities(self) -> list[Activity | None]:
+        """That of each node, but for a single one on which no program starts any more."""
+        stuck = self.unanswered if len(self.unanswered) == 1 < len(self.activity) else []
+        return [activity for node, activity in self.activity.items() if node not in stuck]
 
     @property
     def youngest_step(self) -> float | None:

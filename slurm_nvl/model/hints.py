@@ -55,7 +55,7 @@ _ROWS = (
     Hint("borrow", Kind.SWITCH, "also run on idle spares, and be requeued if one is needed", True),
     Hint("movable", Kind.SWITCH, "agree to be restarted on other nodes, to free a rack", True),
     Hint("signal", Kind.SIGNAL, "the signal that it checkpoints on, if not --signal's; or none"),
-    Hint("stall", Kind.DURATION, "restart the job after so long with no progress, such as 5m"),
+    Hint("stall", Kind.DURATION, "restart the job when it hangs: auto, or after such as 5m"),
     Hint("progress", Kind.PATTERN, "only the lines of its output that match this are progress"),
     Hint("heartbeat", Kind.PATH, "a touch of this file is progress; %j is the job's id"),
     Hint("startup", Kind.DURATION, "the time that it may take to get under way"),

@@ -11,7 +11,7 @@ class Stall:
     node: str = ""
     finding: str = ""  # why that node is named, or none is
     evidence: str = ""  # a file's name beside the output, or its whole path
-    last_line: int = 0  # a checksum of the last line that showed progress
+    last_line: int = 0  # a checksum of where its output had got to, or 0
     fruitless: int = 0  # how many restarts in a row before it brought no progress
 
 
@@ -26,8 +26,8 @@ class ProgressRecord:
     recent_pace: float = 0
     longest_pause: float = 0
     restarts_after: float = 0  # without progress
-    warns_after: float = 0
-    unwatched: str = ""  # why the watchdog has given up
+    warns_after: float = 0  # without progress or activity
+    unwatched: str = ""  # why the watchdog cannot see its progress
     stalls: list[Stall] = field(default_factory=list)
 
 

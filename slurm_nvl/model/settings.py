@@ -74,7 +74,7 @@ class RecoverySettings:
 class StallSettings:
     startup: float = _number(1800.0, 0, 1e6)
     learn_after: float = _number(120.0, 0, 1e7)
-    least_quiet: float = _number(600.0, 1, 1e7)
+    least_quiet: float = _number(90.0, 1, 1e7)
     least_stall: float = _number(3600.0, 1, 1e7)
     restart_partitions: tuple[str, ...] = ()
     restart_qos: tuple[str, ...] = ()

@@ -30,12 +30,19 @@ class Watch(NamedTuple):
     startup: float | None = None  # None: the site's, which ends early once the job is under way
     progress: str = ""  # a regular expression
     heartbeat: str = ""  # a path
+    auto: bool = False  # it is restarted by its rhythm
+
+    @property
+    def restarts(self) -> bool:
+        """Whether its owner has asked for a restart when it hangs."""
+        return bool(self.stall or self.auto)
 
     @classmethod
     def of(cls, flags: Flags) -> "Watch":
         startup = _seconds(flags["startup"]) if "startup" in flags else None
-        stall = _seconds(flags.get("stall", "0"))
-        return cls(stall, startup, flags.get("progress", ""), flags.get("heartbeat", ""))
+        auto = _is_auto("stall", given := flags.get("stall", "0"))
+        stall = 0 if auto else _seconds(given)
+        return cls(stall, startup, flags.get("progress", ""), flags.get("heartbeat", ""), auto)
 
 
 def checked(name: str, text: str, spelled: str) -> Flags:
@@ -43,7 +50,9 @@ def checked(name: str, text: str, spelled: str) -> Flags:
     try:
         if not text or len(text) > _LONGEST_TEXT:
             raise ValueError(f"give it a value of 1 to {_LONGEST_TEXT} characters")
-        if HINTS[name].kind is Kind.PATTERN:
+        if _is_auto(name, text):
+            pass
+        elif HINTS[name].kind is Kind.PATTERN:
             re.compile(text)
         elif HINTS[name].kind is Kind.FOLDER and not (text[0] == "/" or text.lower() in _OFF):
             raise ValueError(
@@ -82,6 +91,10 @@ def take_from_line(text: str) -> tuple[Flags, str]:
         return " "
 
     return flags, re.sub(_IN_A_LINE, take, text)
+
+
+def _is_auto(name: str, text: str) -> bool:
+    return name == "stall" and text.strip().lower() == "auto"
 
 
 def _seconds(text: str) -> float:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from slurm_nvl.model.evidence import Evidence, Task
@@ -16,12 +16,20 @@ _STORAGE = re.compile(
     r"|rwsem_down|d_alloc_parallel|^percpu_rwsem"
 )
 _FEWEST_TO_COMPARE = 3
+# In NCCL's RAS report:
+_ON_NODE = re.compile(r"\bon node ([\w.:-]*\w)")
+_IN_A_MISMATCH = re.compile(r"  (Rank \d|\d+ ranks )")
+_LAUNCHED = re.compile(r"launched (?:up to operation (\d{1,18})|any operations)")
 
 
 class Finding(NamedTuple):
     node: str  # empty if none is named
     why: str
     storage: bool = False  # then it is not a hang at all
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.node or 'No node'} is named: {self.why}."
 
 
 def name_culprit(evidence: Evidence) -> Finding:
@@ -34,48 +42,63 @@ def name_culprit(evidence: Evidence) -> Finding:
         return Finding("", f"its tasks wait for storage, in {on_storage[0]}", storage=True)
     if len(evidence.unanswered) > 1:
         return Finding("", "no program starts on several of its nodes", storage=True)
-    ras_errors, ras_warnings = _named_by_ras(evidence)
     kinds = (
         (list(evidence.suspects), "its probes find fault with it"),
         (evidence.unanswered, "no program starts there"),
         (stopped, "its tasks there are stopped"),
         (stuck, "its tasks there are stuck in the kernel"),
-        (ras_errors, "NCCL misses its ranks there"),
-        (ras_warnings, "NCCL finds its ranks there out of step"),
-        (list(_odd_nodes(evidence)), "its ranks there differ from those of every other node"),
+        (_missed_by_nccl(evidence), "NCCL misses its ranks there"),
+        (_behind_for_nccl(evidence), "NCCL finds its ranks there behind the others"),
+        (_waited_for(evidence), "a rank sleeps there, while those of every other node spin"),
     )
     for nodes, why in kinds:
         if len(nodes) == 1:
             return Finding(nodes[0], why)
-    return Finding("", "no node differs from all the others")
+    return Finding("", "the evidence points at no single node")
 
 
-def _named_by_ras(evidence: Evidence) -> tuple[list[str], list[str]]:
-    """The nodes that the report's errors list, and those that its warnings do."""
-    errors, _, warnings = evidence.ras.partition("\nErrors\n")[2].partition("\nWarnings\n")
-
-    def nodes(section: str) -> list[str]:
-        found = set()
-        for name in re.findall(r"\bon node ([\w.:-]*\w)", section):
-            owners = [node for node, names in evidence.names.items() if name in names]
-            if len(owners) != 1:
-                return []
-            found.add(owners[0])
-        return sorted(found)
-
-    return nodes(errors), nodes(warnings)
+def _missed_by_nccl(evidence: Evidence) -> list[str]:
+    errors = evidence.ras.partition("\nErrors\n")[2].partition("\nWarnings\n")[0]
+    return _nodes_called(_ON_NODE.findall(errors), evidence)
 
 
-def _odd_nodes(evidence: Evidence) -> Iterator[str]:
-    states = {node: _state_of_ranks(tasks) for node, tasks in evidence.tasks.items() if tasks}
-    counts = Counter(states.values())
-    if len(states) >= _FEWEST_TO_COMPARE and len(counts) == 2:
-        yield from (node for node, state in states.items() if counts[state] == 1)
+def _behind_for_nccl(evidence: Evidence) -> list[str]:
+    """Return the nodes of the ranks that have launched fewer operations than others.
+
+    NCCL lists the ranks of small groups only, whether those are behind or ahead.
+    """
+    behind = []
+    for mismatch in evidence.ras.split(" operation counts\n")[1:]:
+        groups: list[tuple[int, list[str]]] = []  # a count, and the listed nodes that have it
+        for line in itertools.takewhile(_IN_A_MISMATCH.match, mismatch.splitlines()):
+            if launched := _LAUNCHED.search(line):
+                groups.append((int(launched[1] or 0), []))
+            for _, nodes in groups[-1:]:
+                nodes += _ON_NODE.findall(line)
+        most = max((count for count, _ in groups), default=0)
+        if any(count < most and not nodes for count, nodes in groups):
+            return []  # many are behind
+        behind += [node for count, nodes in groups if count < most for node in nodes]
+    return _nodes_called(behind, evidence)
 
 
-def _state_of_ranks(tasks: list[Task]) -> frozenset[str]:
-    """Return what a node's ranks are doing: "spins", or the kernel function that one waits in."""
+def _nodes_called(names: Iterable[str], evidence: Evidence) -> list[str]:
+    """Return the nodes that have these names or addresses, or none if any is in doubt."""
+    owners = [[node for node, own in evidence.names.items() if name in own] for name in set(names)]
+    return sorted({each[0] for each in owners}) if all(len(each) == 1 for each in owners) else []
+
+
+def _waited_for(evidence: Evidence) -> list[str]:
+    """Return the nodes that have a sleeping rank, if all ranks of enough others spin.
+
+    A rank spins while it waits in a collective, so one that spins alone may just be ahead.
+    """
+    spins = {node: _all_ranks_spin(tasks) for node, tasks in evidence.tasks.items() if tasks}
+    return [node for node in spins if not spins[node]] if len(spins) >= _FEWEST_TO_COMPARE else []
+
+
+def _all_ranks_spin(tasks: list[Task]) -> bool:
     launched = [task for task in tasks if not task.rank.startswith("s")] or tasks
     # A rank is its busiest process, which leaves out launchers, data loaders and loggers.
     busiest = {task.rank: task for task in sorted(launched, key=lambda task: task.cpu_time)}
-    return frozenset("spins" if task.spins else task.waits_in for task in busiest.values())
+    return all(task.spins for task in busiest.values())

@@ -38,11 +38,12 @@ def _rhythm(record: ProgressRecord, now: float) -> Iterator[str]:
             f"{span(record.written - record.last_progress)}."
         )
     if record.restarts_after:
-        yield f"It is restarted after {span(record.restarts_after)} without progress."
+        idle = ", if its nodes are still" if record.warns_after else ""
+        yield f"It is restarted after {span(record.restarts_after)} without progress{idle}."
     elif record.warns_after:
         yield (
-            f"Its owner is told after {span(record.warns_after)} without progress; with "
-            "--nvl-stall it would be restarted."
+            f"Its owner is told after {span(record.warns_after)} without progress or activity; "
+            "with --nvl-stall=auto it would be restarted."
         )
 
 

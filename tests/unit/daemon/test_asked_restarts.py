@@ -130,3 +130,13 @@ def test_a_request_from_before_a_long_pause_is_dropped(site):
     site.cluster.sleep(1000)
     site.run_for(30)
     assert (site.job(job.id).marks.restarts, site.job(job.id).request) == (0, None)
+
+
+def test_hangs_that_keep_coming_in_one_rack_name_it_and_drain_nothing(tmp_path, caplog):
+    site = Site(tmp_path)
+    job = site.start(12)
+    for count, node in enumerate(sorted(name for name in job.nodes if name < "r02")[:4]):
+        assert "keep hanging" not in caplog.text, count
+        site.ask(site.job(job.id), Cause.STALL, node)
+        site.run_for(100)
+    assert "jobs keep hanging in rack r01: 4 hangs" in caplog.text and drained(site) == []

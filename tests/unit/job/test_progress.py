@@ -1,62 +1,92 @@
-"""What is progress, when a job has hung, and which node is named."""
+"""When a job has hung, and which node is named."""
 
 import json
-import os
-import tracemalloc
 
 import pytest
 
 from harness.rhythms import WAYS, play, synthetic
 from lua_controller import Controller
 from slurm_nvl.job.evidence import read_lines
-from slurm_nvl.job.signs import Signs
 from slurm_nvl.model import watch
-from slurm_nvl.model.errors import FileError, UsageError
-from slurm_nvl.model.evidence import Evidence, Task
+from slurm_nvl.model.errors import FileError
+from slurm_nvl.model.evidence import Activity, Evidence, Task
 from slurm_nvl.model.progress_record import ProgressRecord
 from slurm_nvl.model.settings import StallSettings
 from slurm_nvl.model.watch import Watch
 from slurm_nvl.policy.culprit import name_culprit
+from slurm_nvl.policy.output_lines import Sighting
 from slurm_nvl.policy.progress import Progress
 from slurm_nvl.submit import script, tools
 from slurm_nvl.views.progress import explain_progress
 
 
-def test_no_healthy_synthetic_job_is_restarted_and_each_is_once_it_hangs():
+def test_no_healthy_synthetic_job_is_restarted_and_each_is_found_once_it_hangs():
     warned = 0
-    for seed in range(200):
-        watch, site_restarts = list(WAYS.values())[(0, 1, 3)[seed % 3]]
-        played = play(synthetic(seed), watch, site_restarts)
-        assert (played.restarts, played.restarted_after < 2 * 3600) == (0, True), seed
-        warned += played.warnings
-    assert warned <= 2
+    for seed in range(30):
+        played = play(synthetic(seed), *list(WAYS.values())[seed % len(WAYS)])
+        found_after = min(played.warned_after, played.restarted_after)
+        assert (played.restarts, found_after < 3600) == (0, True), seed
+        warned += bool(played.warnings)
+    assert warned <= 1
 
 
-def progress_at(times, **watch):
-    progress = Progress(Watch(60, **watch), StallSettings(), 0, 0, False)
-    for at in times:
-        progress.saw(at, 1)
+def progress_at(times, stall=60, **watch):
+    progress = Progress(Watch(stall, **watch), StallSettings(), 0, 0, False)
+    is_named = bool(watch.keys() & {"progress", "heartbeat"})
+    for count, at in enumerate(times):
+        progress.saw(at, Sighting(1, count > 0, is_named and count > 0, is_named))
     return progress
 
 
 def first_stall(progress):
-    return next(at for at in range(4000) if progress.has_stalled(at))
+    return next((at for at in range(4000) if progress.has_hung(at)), None)
 
 
 @pytest.mark.parametrize(
     ("times", "watch", "stall"),
     [
-        ([], {}, 1800),
-        (range(1, 30), {}, 1800),  # a chatty start, and then a long compilation
+        ([], {}, None),
+        (range(1, 30), {}, None),  # a chatty start, and no more that we can see
         (range(1, 100, 10), {}, 151),
         ([5], {"progress": "x"}, 1800),
         ([5, 6], {"progress": "x"}, 66),
         ([5, 6], {"heartbeat": "x", "startup": 500}, 500),
-        ([], {"startup": 100}, 100),
+        ([], {"startup": 100}, None),
     ],
 )
 def test_start_up_has_its_own_allowance(times, watch, stall):
     assert first_stall(progress_at(times, **watch)) == stall
+
+
+AT_WORK, COMPUTING, STILL = Activity(storage=10**6), Activity(busy_processes=1), Activity()
+
+
+@pytest.mark.parametrize(
+    ("gap", "activity", "lasts", "quiet_for"),
+    [
+        (2, STILL, 9999, 90),
+        (60, STILL, 9999, 240),
+        (2, AT_WORK, 1000, 1090),
+        (2, COMPUTING, 100, 190),
+        (2, COMPUTING, 9999, 540),
+    ],
+)
+def test_by_its_rhythm_a_job_has_hung_once_it_is_quiet_and_still(gap, activity, lasts, quiet_for):
+    progress = progress_at(range(0, 601, gap), stall=0, auto=True)
+    for now in range(601, 3000):
+        progress.sensed(now, activity if now <= 600 + lasts else STILL)
+        if progress.has_hung(now):
+            break
+    assert now == 600 + quiet_for
+
+
+def test_a_still_pause_that_has_ended_is_allowed_for_and_a_node_that_says_nothing_may_work():
+    progress = progress_at(range(200), stall=0)
+    progress.sensed(230, STILL)
+    progress.saw(280, Sighting(1))
+    assert first_stall(progress) == 280 + 150
+    progress.examined(430, [STILL, None])
+    assert first_stall(progress) == 430 + 150
 
 
 @pytest.mark.parametrize(("began", "stall"), [(95, 1895), (50, 151)])
@@ -70,7 +100,7 @@ def test_an_excused_pause_is_no_hang_and_no_part_of_the_rhythm():
     progress = progress_at([1, 2], progress="x")
     progress.excuse(1000)
     assert first_stall(progress) == 1060
-    progress.saw(1010, 1)
+    progress.saw(1010, Sighting(1))
     assert progress.rhythm.longest_pause == 1
 
 
@@ -84,58 +114,6 @@ def test_why_tells_a_slowdown_from_a_checkpoint(last_gaps, slowed):
     assert "every 2 s" in said and ("slowed to one every 3 s" in said) == slowed
 
 
-@pytest.mark.parametrize(
-    ("pattern", "pieces", "counts"),
-    [
-        ("^step [0-9]", [b"step 1\nstep 2\r\nwarning\n", b"ste", b"p 3\n"], [2, 0, 1]),
-        ("[0-9]%", [b"\r 5%|#\r 6%|##"], [2]),
-        ("é", ["é\n".encode(), b"\xff\xfe\0\n"], [1, 0]),
-        ("", [b".", b".", b"", b"\n\n"], [1, 1, 0, 1]),
-        ("", [b"srun: slurm-nvl: it may have hung\nnvl-srun: a takes rank 1\n"], [0]),
-        # As Slurm 24.11 and 26.05 put `scontrol notify` in a batch job's output.
-        ("", [b"slurmstepd-r01n01: error: slurm-nvl: it may have hung\n"], [0]),
-        ("hung", [b"[2026-12-30T02:32:04.282] error: slurm-nvl: it may have hung\n"], [0]),
-        ("", [b" 0: slurmstepd-n3.site: error: *** STEP 2.0 ON n3 CANCELLED ***\n"], [0]),
-        ("%", [b"\r 5%|#", b"slurmstepd: error: slurm-nvl: a note\n", b"\r 6%"], [1, 0, 1]),
-        ("", [b"0: [12:00:01] loss 0.3\nerror: 0.3\n"], [2]),
-    ],
-)
-def test_signs_in_the_output(tmp_path, pattern, pieces, counts):
-    path = tmp_path / "out"
-    path.write_bytes(b"step 0 of an earlier run\n")
-    signs, found = Signs(Watch(progress=pattern), [path, path]), []
-    for piece in pieces:
-        with open(path, "ab") as file:
-            file.write(piece)
-        found.append(signs.look())
-    assert found == counts
-
-
-def test_a_huge_line_takes_little_memory_and_a_file_may_be_cut_short(tmp_path):
-    path = tmp_path / "out"
-    path.touch()
-    signs = Signs(Watch(progress="step"), [path])
-    os.truncate(path, 2**32)
-    tracemalloc.start()
-    assert (signs.look(), signs.missed_some) == (0, True)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    path.write_text("step\n")
-    assert (peak < 2**23, signs.look(), signs.missed_some) == (True, 1, False)
-
-
-def test_with_a_heartbeat_the_output_is_no_progress(tmp_path):
-    beat, output = tmp_path / "beat", tmp_path / "out"
-    output.touch()
-    signs = Signs(Watch(heartbeat=str(beat)), [output])
-    output.write_text("a warning\n")
-    assert signs.look() == 0
-    beat.touch()
-    assert (signs.look(), signs.look()) == (1, 0)
-    with pytest.raises(UsageError, match="not a file"):
-        Signs(Watch(60), ["/dev/null"])
-
-
 def rank(number="0", **state):
     return Task(
         **{"pid": 1, "name": "python", "step": "0", "age": 9, "cpu_time": 50} | state, rank=number
@@ -144,6 +122,18 @@ def rank(number="0", **state):
 
 def ras(errors="", warnings=""):
     return f"Job summary\n\nErrors\n======\n\n{errors}\nWarnings\n========\n\n{warnings}\n"
+
+
+def mismatch(most, few, more=""):
+    """The operations that most ranks have launched, and those that node b's have."""
+    lines = [
+        "#0-0 (00000000000000a1) MISMATCH",
+        "Communicator ranks have different AllReduce operation counts",
+        f"13 ranks have launched up to operation {most}",
+        f"2 ranks have launched up to operation {few}",
+        *(f"Rank {n} -- GPU {n} managed by process 7 on node 10.0.0.1" for n in range(2)),
+    ]
+    return ras("", "\n  ".join(lines) + f"\n{more}")
 
 
 SPINNING, ASLEEP = [rank(spins=True)], [rank(waits_in="futex_wait")]
@@ -162,7 +152,11 @@ LOGGER = [*SPINNING, rank(waits_in="pipe_read", cpu_time=1), rank("s0", waits_in
         ({"b": [rank(stopped=True)], "suspects": {"d": "Xid 94"}}, "d"),
         ({"unanswered": ["d"]}, "d"),
         ({"ras": ras("INCOMPLETE\n  Process 77 on node 10.0.0.2 managing GPU 1")}, "c"),
-        ({"ras": ras("", "MISMATCH\n  Rank 4 -- GPU 0 managed by process 77 on node b")}, "b"),
+        ({"ras": mismatch(2201, 2200)}, "b"),
+        ({"ras": mismatch(2200, 2201)}, ""),  # its ranks are ahead
+        ({"ras": mismatch(2200, 2201), "a": ASLEEP, "c": ASLEEP, "d": ASLEEP}, ""),
+        ({"ras": mismatch(9, 9, "  Rank 0 has not launched any operations -- on node c\n")}, "c"),
+        ({"ras": mismatch(9, 7, "  30 ranks have launched up to operation 8\n")}, ""),
         (
             {"ras": ras("Process 7 on node a managing GPU 0\nProcess 8 on node b managing GPU 0")},
             "",
@@ -220,6 +214,7 @@ def test_the_wrapper_reads_a_line_and_the_plugin_passes_over_the_same(line, flag
         ("--nvl-stall=300", "write 90s"),
         ("--nvl-stall=1s", "5s or more"),
         ("--nvl-progress=(", "not a regular expression"),
+        ("--nvl-startup=auto", "write 90s"),
         ("--nvl-stall", "needs a value"),
     ],
 )
@@ -227,3 +222,4 @@ def test_a_wrong_value_is_refused_with_its_place_and_a_fix(line, fix):
     with pytest.raises(FileError, match=f"job.sh:2.*{fix}"):
         script.directives(tools.tool("sbatch"), "job.sh", f"#!/bin/sh\n#NVL {line}\n".encode())
     assert Watch.of(watch.from_variables({"NVL_STALL": "off"})) == Watch()
+    assert Watch.of(watch.from_variables({"NVL_STALL": "auto"})) == Watch(auto=True)

@@ -1,15 +1,16 @@
 """The watchdog's decisions, with a clock, a job and nodes that the test controls."""
 
+import math
 import pwd
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from slurm_nvl.job import evidence, watchdog
+from slurm_nvl.job import evidence, observer, watchdog
 from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.errors import FileError, NoAnswer
-from slurm_nvl.model.evidence import Evidence, Task
+from slurm_nvl.model.evidence import Activity, Evidence, OutputFile, Task
 from slurm_nvl.model.marks import Marks
 from slurm_nvl.model.protocol import Death, Died, Notice
 from slurm_nvl.model.settings import Config
@@ -34,11 +35,30 @@ class Run:
         self.each_second = lambda second: second <= 30 and self.log(f"step {second}")
         clock = SimpleNamespace(time=self.time, monotonic=self.time, sleep=self.sleep, ctime=str)
         monkeypatch.setattr(watchdog, "time", clock)
-        monkeypatch.setattr(evidence, "gather", lambda *_: Evidence({"b": [self.task]}))
+        monkeypatch.setattr(observer, "time", clock)
+        monkeypatch.setattr(observer, "Sensor", self.sensor)
+        monkeypatch.setattr(watchdog, "_FIRST_WAIT", 60)
+        monkeypatch.setattr(evidence, "gather", self.gather)
+        self.here = self.elsewhere = Activity()
+        self.looks, self.their_files = 0, []
+
+    def sensor(self, pids):
+        def sample(pids):
+            sensor.read_at = self.now
+            return self.here
+
+        return (sensor := SimpleNamespace(read_at=self.now, sample=sample))
+
+    def gather(self, job, slurm, window):
+        self.looks += 1
+        for _ in range(math.ceil(window)):
+            self.sleep(1)
+        activity = {"a": self.here, "b": self.elsewhere}
+        return Evidence({"b": [self.task]}, activity=activity, outputs=self.their_files)
 
     def watch(self, seconds=100):
         self.job_id = self.handle = "1"
-        self.variables, self.outputs = {"SLURM_JOB_QOS": "normal"}, [self.output]
+        self.variables, self.outputs = {"SLURM_JOB_QOS": "normal"}, [str(self.output)]
         self.spans_nodes = len(getattr(self.listed, "nodes", "ab")) > 1
         self.began, self.ends, self.is_suspended = self.now, self.now + seconds, False
         watchdog.Watchdog(self, self.config, self).run()
@@ -61,6 +81,12 @@ class Run:
     @property
     def runs(self):
         return self.now < self.ends
+
+    def work(self):
+        return {}
+
+    def all_outputs(self):
+        return self.outputs
 
     def asked_for(self, folder):
         return self.flags
@@ -123,7 +149,7 @@ GAVE_UP, FAILING = "srun: Terminating StepId=1.0", Death(BEGAN, Died.WORK)
 )
 def test_it_says_briefly_and_seldom_that_a_step_has_failed(run, line, change, seconds, said):
     run.listed = replace(run.listed, **change)
-    run.each_second = lambda second: run.log("step" if second % 5 else line)
+    run.each_second = lambda second: run.log(f"step {second}" if second % 5 else line)
     assert run.watch(seconds) == said
 
 
@@ -150,15 +176,16 @@ def test_a_job_with_no_flag_stalls_with_no_file_in_its_folder(
             run.log(f"step {second}")
 
     run.each_second = each_second
-    assert ([kind for kind, *_ in run.watch(105)], seen) == ([Cause.STALL], {"out"})
-    told = run.output.read_text().splitlines()[-1]
+    assert ([kind for kind, *_ in run.watch(130)], seen) == ([Cause.STALL], {"out"})
+    told, restart = run.output.read_text().splitlines()[-2:]
+    assert restart.endswith("so it is to be restarted.") and "b is named" in told
     assert told.startswith("slurm-nvl: Job 1 had shown no progress")
     saved = [f"The evidence is in {path}." in told for path in home.rglob("slurm-1.stall-*.txt")]
     assert (saved, len(list(home.rglob("1-*.json")))) == ([True] * has_a_home, has_a_home)
 
 
 def test_a_request_that_no_daemon_takes_is_renewed_and_is_withdrawn_at_progress(run):
-    run.each_second = lambda second: (second <= 30 or second > 95) and run.log("step")
+    run.each_second = lambda second: (second <= 30 or second > 95) and run.log(f"step {second}")
     assert [at for *_, at in run.watch()] == [50, 70, 90]
     assert (run.listed.request, len(list(run.folder.glob("*.txt")))) == (None, 1)
 
@@ -194,7 +221,7 @@ def test_a_new_step_gets_a_start_up(run):
 def test_a_look_that_storage_holds_up_starts_the_clock_again(run):
     def held_up(second):
         if second <= 30:
-            run.log("step")
+            run.log(f"step {second}")
         elif second == 31:
             run.now += 600
 
@@ -222,3 +249,89 @@ def test_it_gives_up_on_runs_that_all_stall_at_the_same_line(run, gain, last):
         run.each_second = lambda second, n=first: second <= 30 and run.log(f"step {n + second}")
         run.watch(55)
     assert [kind for kind, *_ in run.requests] == [Cause.STALL, Cause.STALL, last]
+
+
+def play(run, flags, lines, seconds):
+    """`lines` are by their seconds."""
+    run.flags, run.listed = flags, replace(run.listed, request=None)
+    run.each_second = lambda second: second in lines and run.log(lines[second])
+    return [kind for kind, *_ in run.watch(seconds)]
+
+
+MEGATRON = Watch(600, progress="iteration +[0-9]+")
+
+
+def test_lines_that_name_the_iteration_of_a_checkpoint_end_no_start_up(run):
+    lines = {90: "reading the state of iteration 4000", 170: "state of iteration 4000 is in place"}
+    lines |= {1020 + 60 * n: f"iteration {4001 + n}/9000 loss 1.9" for n in range(6)}
+    assert play(run, MEGATRON, lines, 1400) == []
+
+
+def test_a_pattern_matches_what_a_terminal_shows(run):
+    lines = {200 * n: f"\x1b[31mstep {n} \x1b[32mloss 2.5\x1b[39m" for n in range(1, 12)}
+    assert play(run, Watch(600, progress="step [0-9]+ loss"), lines, 2300) == []
+
+
+def test_runs_that_hang_at_one_step_are_left_alone_whatever_their_clocks(run):
+    for hour in range(10, 14):
+        text = "[{hour}:01:{n}0] iteration 50{n} took 19{hour}{n} ms"
+        lines = {80 + 20 * n: text.format(hour=hour, n=n) for n in range(1, 5)}
+        said = play(run, MEGATRON, lines, 800)
+    assert said == [Cause.STALL, Cause.STALL, Notice.FUTILE, Notice.FUTILE]
+
+
+STEPS = {second: f"step {second}" for second in range(1, 800)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "said", "after"),
+    [
+        (Watch(600), Cause.STALL, 660),
+        (Watch(auto=True), Cause.STALL, 180),
+        (Watch(), Notice.QUIET, 180),
+    ],
+)
+def test_a_server_that_repeats_one_line_has_hung(run, flags, said, after):
+    again = {at: f"[12:{at // 60}:00] no free block in 60 seconds" for at in range(840, 1500, 60)}
+    assert set(play(run, flags, STEPS | again, 1500)) == {said}
+    assert run.requests[0][2] < 800 + after
+
+
+@pytest.mark.parametrize(("where", "looks"), [("here", 0), ("elsewhere", 4)])
+def test_a_job_that_is_at_work_is_left_alone_and_costs_few_steps(run, where, looks):
+    setattr(run, where, Activity(network=10**9))
+    assert play(run, Watch(auto=True), STEPS, 1300) == []
+    assert (run.looks, run.calls) == (looks, looks)
+    assert play(run, Watch(auto=True), STEPS, 1500) == [Notice.QUIET]
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        (Watch(20), "has never advanced"),
+        (Watch(auto=True), "has never advanced"),
+        (Watch(20, progress="step"), "has matched"),
+        (Watch(20, heartbeat="/nonexistent"), "has never existed"),
+    ],
+)
+def test_a_job_that_has_never_shown_progress_is_told_so_and_not_restarted(run, flags, why):
+    said, record = [], run.folder / ".slurm-nvl-1.json"
+    run.flags = flags
+    run.each_second = lambda second: (
+        run.log("a banner") if second == 1 else second == 2400 and said.append(record.read_text())
+    )
+    assert [kind for kind, *_ in run.watch(2500)] == [Notice.BLIND]
+    assert why in said[0]
+
+
+def test_a_file_that_only_another_node_has_open_is_followed(run):
+    (theirs := run.folder / "rank-63").write_text("step 0\n")
+    run.their_files = [OutputFile(str(theirs), theirs.stat().st_ino)]
+    run.flags = run.flags._replace(startup=30)
+    run.each_second = lambda second: second < 60 and append(theirs, f"step {second}\n")
+    assert [(kind, at) for kind, _, at in run.watch(90)] == [(Cause.STALL, 79)]
+
+
+def append(path, text):
+    with open(path, "a") as file:
+        file.write(text)
