@@ -257,10 +257,10 @@ class Recorder:
 def _hangs(snapshot: Snapshot) -> Iterator[tuple[str, float, str, str, str]]:
     """Yield a row for each job that says that it has stalled."""
     for job in snapshot.jobs.values():
-        if job.request and job.request.kind is Cause.STALL:
+        if job.request and job.request.kind is Cause.STALL and job.state == "RUNNING":
             rack_of = {n: snapshot.rack_of[n].name for n in job.nodes & snapshot.rack_of.keys()}
             racks, node = " ".join(sorted(set(rack_of.values()))), job.request.node
-            key = f"{job.handle} {job.started} {node}"
+            key = f"{job.handle} {job.request.run} {node}"
             yield key, snapshot.now, job.user, racks, rack_of.get(node, "")
 
 
