@@ -46,7 +46,8 @@ def report(release: str, runs: int, crashes_only: bool) -> None:
     """Each fault comes at a seeded step between two shared checkpoints, the same for both jobs."""
     with cluster(Spec(3, release, site="production", slurmd_timeout=IMPATIENT_TIMEOUT)) as lab:
         lab.configure(
-            "guardrails: {drains_per_hour: 100000, drains_per_rack: 18, percent_drained: 100}"
+            "guardrails: {drains_per_hour: 100000, drains_per_rack: 18, percent_drained: 100}\n"
+            "spares: {hold: none}"  # or they could be the few nodes that the job may use
         )
         kept_training.install(lab)
         lab.wait_for_roll_call()

@@ -9,6 +9,7 @@ import os
 import re
 import socket
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -17,7 +18,6 @@ from slurm_nvl.agent.leftovers import Leftovers
 from slurm_nvl.cli import common
 from slurm_nvl.files.logs import printable
 from slurm_nvl.files.places import CHECKS_FOLDER, KEPT
-from slurm_nvl.health.saved import signals_in_files
 from slurm_nvl.model.errors import UsageError
 from slurm_nvl.model.rules import HEALTHY, RETIRING
 from slurm_nvl.model.settings import Config
@@ -48,6 +48,16 @@ def health() -> None:
 @_node
 @click.option("--kernel-log", type=common.FILE, help="Judge this log, and probe nothing.")
 @click.option("--smi-xml", type=common.FILE, help="Judge this 'nvidia-smi -q -x', likewise.")
+@click.option("--nvlink", type=common.FILE, help="Judge this 'nvidia-smi nvlink -s', likewise.")
+@click.option("--imex", type=common.FILE, help="Judge this 'nvidia-imex-ctl -N', likewise.")
+@click.option("--dcgm", type=common.FILE, help="Judge this 'dcgmi health -c', likewise.")
+@click.option(
+    "--infiniband",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    multiple=True,
+    help="Judge this copy of /sys/class/infiniband, likewise. A later one shows flaps.",
+)
 @click.option("--partition", help="Whose rack shape the files are held to. [default: rack]")
 @click.option("--report", is_flag=True, help="Send the verdict to the daemon, through Slurm.")
 @click.option("--drain", is_flag=True, help="Report, and drain the node if due and allowed.")
@@ -56,21 +66,23 @@ def health() -> None:
 @common.config_option
 def check(
     node: str,
-    kernel_log: Path | None,
-    smi_xml: Path | None,
     partition: str | None,
     report: bool,
     drain: bool,
     as_json: bool,
     log_format: str | None,
+    **files: Any,
 ) -> int:
     """Probe this node: healthy (exit status 0), suspect, retiring or failed."""
     config = common.config()
     common.start_logging(log_format, config)
     checker = Checker(node, config, connect(config))
-    if kernel_log or smi_xml:
+    if any(files.values()):
+        from slurm_nvl.health.saved import Saved, signals_in_files  # a node's check needs none
+
         shape = config.shape_of(partition) if partition else config.rack
-        signals = signals_in_files(kernel_log, smi_xml, shape.gpus_per_node if shape else None)
+        gpus = shape.gpus_per_node if shape else None
+        signals = signals_in_files(Saved(**files), config.health, gpus)
         if report or drain:
             checked = checker.report_findings(signals)
         else:

@@ -44,10 +44,12 @@ def restart(job: str, without: str) -> None:
         _require_requeue(found, config)
     if config.daemon.observe_only or slurm.reservations().pause is not None:
         raise NvlError("slurm-nvl takes no action at present: use 'scontrol requeue'")
+    is_the_owner = found.user == pwd.getpwuid(os.getuid()).pw_name
+    cause = Cause.OWNER if is_the_owner else Cause.ADMINISTRATOR
     try:
-        slurm.request(found, JobRequest(found.started, Cause.OWNER, int(time.time()), without))
+        slurm.request(found, JobRequest(found.started, cause, int(time.time()), without))
     except SlurmError as error:
-        if found.user != pwd.getpwuid(os.getuid()).pw_name:
+        if not is_the_owner:
             raise NvlError(f"job {job} is {found.user}'s, and only its owner may ask") from error
         raise
     doing = f"have a standby take the rank of {without}" if swaps else "requeue it"

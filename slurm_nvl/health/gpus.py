@@ -13,7 +13,9 @@ from slurm_nvl.model.rules import DRAIN_AND_RESET, NO_ACTION, RESET, Signal
 
 _NOT_GIVEN = {"", "n/a", "not supported", "[n/a]", "[not supported]"}
 _NOT_READ = re.compile("unknown error|insufficient permissions|function not found", re.I)
-_LOST = re.compile("GPU is lost|fallen off the bus", re.I)
+_LOST = re.compile(
+    r"GPU is lost|fallen off the bus|determine\s+the\s+device\s+handle.*Unknown\s+Error", re.I
+)
 _RACK_BOARD = re.compile(r"\bGB[23]00\b")
 _JUDGED = ("ecc_errors", "remapped_rows", "gpu_recovery_action", "fabric")
 _WELL = {
@@ -41,10 +43,15 @@ _FLAGS = {
 class Gpus:
     signals: list[Signal] = field(default_factory=list)
     domain: str | None = None
-    in_rack: bool = False  # boards that are built for a rack's fabric
+    in_rack: bool = False  # by their name, or as their driver reports a domain
+    grace_blackwell: bool = False
 
 
-def read_gpus(text: str, expected: int | None) -> Gpus:
+def is_grace_blackwell(names: str) -> bool:
+    return bool(_RACK_BOARD.search(names))
+
+
+def read_gpus(text: str, expected: int | None, had_a_domain: bool = False) -> Gpus:
     """Parse the XML. `expected` is the GPU count; with None, no GPU or fabric is expected."""
     try:
         # From the root on, which leaves out the document type and any entities that it declares.
@@ -52,8 +59,11 @@ def read_gpus(text: str, expected: int | None) -> Gpus:
         gpus = ElementTree.fromstring(f"{body}</nvidia_smi_log>").findall("gpu")
     except (ValueError, ElementTree.ParseError):
         return Gpus([_without_xml(text, expected)])
-    in_rack = any(_RACK_BOARD.search(gpu.findtext("product_name", "")) for gpu in gpus)
-    found = Gpus(in_rack=in_rack and expected is not None)
+    is_known = any(is_grace_blackwell(gpu.findtext("product_name", "")) for gpu in gpus)
+    in_rack = is_known or had_a_domain or any(map(_domain, gpus))
+    found = Gpus(in_rack=in_rack and expected is not None, grace_blackwell=is_known)
+    if _LOST.search(text.replace(body, "")):
+        found.signals.append(Signal("gpu-lost", "a GPU is lost"))
     if len(gpus) < (expected or 0):
         found.signals.append(Signal("gpu-missing", f"{len(gpus)} of {expected} GPUs are present"))
     if "inforom is corrupted" in text.replace(body, "").lower():
@@ -71,7 +81,7 @@ def read_gpus(text: str, expected: int | None) -> Gpus:
                 Signal("unreadable-gpus", f"some of the state of {name} is missing")
             )
         found.signals += [*_memory(gpu, name), *_recovery(gpu, name, values), *_heat(gpu, name)]
-        domain = domain_of(_value(gpu, "fabric/clusterUuid"), _value(gpu, "fabric/cliqueId"))
+        domain = _domain(gpu)
         faults = list(_fabric(gpu, name, found.in_rack))
         if found.in_rack and not (domain or faults):
             faults = [Signal("fabric-absent", f"fabric has no domain for {name}")]
@@ -82,6 +92,10 @@ def read_gpus(text: str, expected: int | None) -> Gpus:
         found.signals.append(Signal("fabric-split", "fabric has the GPUs in different domains"))
     found.domain = domains.pop() if len(domains) == 1 else None
     return found
+
+
+def _domain(gpu: ElementTree.Element) -> str | None:
+    return domain_of(_value(gpu, "fabric/clusterUuid"), _value(gpu, "fabric/cliqueId"))
 
 
 def _without_xml(text: str, expected: int | None) -> Signal:

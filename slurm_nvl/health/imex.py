@@ -26,14 +26,22 @@ class _Domain:
             or bool(_NO_ANSWER.search(text) and not self.state)
         )
         heading, _, rows = text.rpartition("Nodes From\\To")[2].partition("\n")
-        row = re.search(rf"^{self.own} (.*)", rows, re.M) if self.own else None
-        cells = row[1].replace("*", "").split() if row else []
-        self.connections = dict(zip(heading.split(), cells, strict=False))  # of this node
+        numbers = heading.split()
+        self._cells = {  # by the node that a connection is from, and the one that it is to
+            (source, target): cell
+            for source, cells in re.findall(r"^(\d+) (.*)", rows, re.M)
+            for target, cell in zip(numbers, cells.replace("*", "").split(), strict=False)
+        }
+
+    def _is_connected(self, number: str) -> bool:
+        both_ways = ((self.own, number), (number, self.own))
+        return all(self._cells.get(way, _CONNECTED) == _CONNECTED for way in both_ways)
 
     def cut_off(self) -> bool:
         """Whether this node is on the smaller side of a split. Both ends see a bad connection."""
-        ready = [n for n in self.connections if n != self.own and self.statuses.get(n) == "READY"]
-        reached = sum(self.connections[number] == _CONNECTED for number in ready)
+        others = [target for source, target in self._cells if source == self.own != target]
+        ready = [number for number in others if self.statuses.get(number) == "READY"]
+        reached = sum(map(self._is_connected, ready))
         return 2 * (reached + 1) <= len(ready) + 1
 
 

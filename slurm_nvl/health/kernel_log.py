@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from slurm_nvl.files.text import file_errors
+from slurm_nvl.health import kernel_messages
 from slurm_nvl.health.xid import about_a_process, signal_in, withdrawn_by
 from slurm_nvl.model.errors import FileError
 from slurm_nvl.model.rules import Signal
@@ -19,6 +20,7 @@ _CHUNK = 2**18
 _LONGEST_LINE = 2**13
 _TAIL = 64
 _NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1a]+")
+_STARTS = (b"NVRM:", b"Linux version", *kernel_messages.STARTS)
 _BOOT = re.compile(r"(?:^|[];:]\s*)Linux version \d+\.\d+")
 
 
@@ -75,8 +77,8 @@ class KernelLog:
             if int(head[2]) > last:
                 self.position = head[2].decode()
                 # A priority of 8 or more means that a program wrote the record, not the kernel.
-                # Only the driver's and the boot's lines are read: others may quote a user's text.
-                ours = record.partition(b";")[2].startswith((b"NVRM:", b"Linux version"))
+                # Only lines that we have rules for are read: others may quote a user's text.
+                ours = record.partition(b";")[2].startswith(_STARTS)
                 yield record if ours and int(head[1]) < 8 else b""
 
     def _whole(self) -> Iterator[bytes]:
@@ -121,6 +123,10 @@ def _scan(data: bytes, end: int, reading: Reading) -> None:
             for name in withdrawn_by([signal.name]):
                 reading.signals.pop(name, None)
             reading.signals.setdefault(signal.name, signal)
+    for word in kernel_messages.WORDS:
+        for line, _ in _lines_with(word, data, start, end):
+            if signal := kernel_messages.signal_in(line):
+                reading.signals.setdefault(signal.name, signal)
 
 
 def _lines_with(word: bytes, data: bytes, start: int, end: int) -> Iterator[tuple[str, int]]:

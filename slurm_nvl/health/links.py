@@ -1,17 +1,21 @@
-"""What the tools for NVLink and InfiniBand print, as signals."""
+"""What ``nvidia-smi nvlink`` prints, as signals."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 
+from slurm_nvl.health.gpus import is_grace_blackwell
 from slurm_nvl.model.rules import Signal
 
-_RACK_LINKS = 18
+_RACK_LINKS = 18  # of a GB200 or GB300
+_SLOW = 0.9  # of the speed of the node's fastest link
 _RISES_REMEMBERED = 2 * 86_400  # seconds
 _FEW_LINKS = 2  # if more links recover at once, the cause is a switch or a peer, not this node
 
 _GPU = re.compile(r"^[^\S\n]*GPU\s+(\d+):", re.M)
+_LINK = re.compile(r"Link \d+: (\S+(?: GB/s)?)")
+_DOWN = re.compile(r"<?inactive>?|[0.]+ GB/s", re.I)
 _RECOVERIES = re.compile(r"Link (\d+): (?:Total link recovery events|Recovery Errors): *(\d{1,20})")
 
 
@@ -21,24 +25,35 @@ def _by_gpu(text: str) -> dict[str, str]:
     return dict(zip(parts[1::2], sections, strict=True))
 
 
-def nvlink_state(text: str, starting: bool = False) -> Iterator[Signal]:
-    """Read ``nvidia-smi nvlink -s``, for GB200 and GB300 only: other boards have idle links.
+def nvlink_state(text: str, starting: bool, grace_blackwell: bool) -> Iterator[Signal]:
+    """Read ``nvidia-smi nvlink -s``. On a board that we do not know, the best GPU is the measure.
 
     While the fabric is `starting`, as after a boot, a GPU may have no link up yet.
     """
-    gpus = _by_gpu(text)
+    links = {gpu: _LINK.findall(lines) for gpu, lines in _by_gpu(text).items()}
+    speeds = {gpu: list(filter(None, map(_speed, own))) for gpu, own in links.items()}
     # It may go to standard error, and is then not under the GPU that it is about.
     said_of_some_gpu = "all links are inactive" in " ".join(text.lower().split())
-    if not gpus:
+    if not links:
         yield Signal("unreadable-nvlink", "nvidia-smi lists no NVLinks")
-    for gpu, lines in gpus.items():
-        links = re.findall(r"Link \d+: (\S+(?: GB/s)?)", lines)
-        up = sum(bool(re.fullmatch(r"[\d.]*[1-9][\d.]* GB/s", link)) for link in links)
-        down = sum(bool(re.fullmatch(r"<?inactive>?|[0.]+ GB/s", link, re.I)) for link in links)
-        if not starting and (down == _RACK_LINKS or (said_of_some_gpu and not links)):
+    expected = _RACK_LINKS if grace_blackwell else max([1, *map(len, speeds.values())])
+    fastest = max((speed for own in speeds.values() for speed in own), default=0)
+    for gpu, up in speeds.items():
+        down = sum(bool(_DOWN.fullmatch(link)) for link in links[gpu])
+        has_none = (down >= expected and not up) or (said_of_some_gpu and not links[gpu])
+        if has_none and not starting:
             yield Signal("fabric-no-links", f"fabric has no NVLink up for GPU {gpu}")
-        elif up < _RACK_LINKS:
-            yield Signal("nvlink-down", f"GPU {gpu} has {up} of {_RACK_LINKS} NVLinks up")
+        elif len(up) < expected:
+            yield Signal("nvlink-down", f"GPU {gpu} has {len(up)} of {expected} NVLinks up")
+        elif min(up) < _SLOW * fastest:
+            yield Signal(
+                "nvlink-slow", f"GPU {gpu} has an NVLink at {min(up):g} of {fastest:g} GB/s"
+            )
+
+
+def _speed(link: str) -> float:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) GB/s", link)
+    return float(found[1]) if found else 0
 
 
 def nvlink_recoveries(text: str, links: dict[str, list[int]], now: int) -> Iterator[Signal]:
@@ -64,12 +79,7 @@ def nvlink_recoveries(text: str, links: dict[str, list[int]], now: int) -> Itera
             yield Signal("nvlink-recovering", f"{link} keeps recovering")
 
 
-def infiniband(text: str, expected: int, were_active: list[str]) -> Iterator[Signal]:
-    """Read the ports' states, as ``grep -H`` prints them. A port that was never up is unused."""
-    found = re.findall(r"/([^/\n]+)/ports/(\d+)/state:\d+: (\w+)", text)
-    active = [f"{card}:{port}" for card, port, state in found if state == "ACTIVE"]
-    if len(active) < expected:
-        yield Signal("ib-missing", f"{len(active)} of {expected} InfiniBand ports are active")
-    elif down := [port for port in were_active if port not in active]:
-        yield Signal("ib-down", f"InfiniBand port {down[0]} is no longer active")
-    were_active += [port for port in active if port not in were_active]
+def saved_nvlinks(text: str, starting: bool) -> Iterator[Signal]:
+    """Read what ``nvidia-smi nvlink -s`` has printed. One reading of ``-e`` shows no fault."""
+    if re.search("GB/s|inactive", text, re.I) or not _RECOVERIES.search(" ".join(text.split())):
+        yield from nvlink_state(text, starting, is_grace_blackwell(text))

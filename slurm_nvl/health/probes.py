@@ -6,11 +6,11 @@ import shlex
 import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from slurm_nvl.files.programs import Result, run_all
-from slurm_nvl.health import dcgm, imex, links
+from slurm_nvl.health import dcgm, imex, links, ports
 from slurm_nvl.health.gpus import read_gpus
 from slurm_nvl.model.rules import Signal
 from slurm_nvl.model.settings import HealthSettings
@@ -22,12 +22,11 @@ _SCRIPT = "script-"
 
 
 @dataclass
-class Baseline:
+class Baseline(ports.PortHistory):
     """What the probes have seen since the last boot or repair."""
 
     domain: str | None = None
     nvlinks: dict[str, list[int]] = field(default_factory=dict)
-    active_ports: list[str] = field(default_factory=list)
 
 
 def run_probes(node: str, settings: HealthSettings) -> dict[str, Result]:
@@ -39,8 +38,8 @@ def run_probes(node: str, settings: HealthSettings) -> dict[str, Result]:
     for name, command in (("imex", ["nvidia-imex-ctl", "-N"]), ("dcgm", ["dcgmi", "health", "-c"])):
         if shutil.which(command[0]):
             commands[name] = command
-    if ports := sorted(map(str, INFINIBAND.glob("*/ports/*/state"))):
-        commands["ib"] = ["grep", "-H", ".", *ports]  # a sick card can block whoever reads these
+    if files := list(map(str, ports.files_in(INFINIBAND))):
+        commands["ib"] = ["grep", "-sH", ".", *files]  # a sick card can block whoever reads these
     commands |= {_SCRIPT + name: shlex.split(line) for name, line in settings.scripts.items()}
     commands = {name: each for name, each in commands.items() if name not in settings.skip}
     return dict(run_all(commands, settings.probe_timeout, variables={"SLURMD_NODENAME": node}))
@@ -58,7 +57,7 @@ def signals_in(
 
     `spans_nodes` is whether a job on this node has other nodes too, if that is known.
     """
-    printed = {}
+    printed, now = {}, int(time.time())
     for name, result in sorted(results.items()):
         if result.status is None:
             yield Signal(f"hung-{name}", f"probe {name} hung for {settings.probe_timeout:g} s")
@@ -69,24 +68,23 @@ def signals_in(
     if "gpus" in printed and (gpu_count or results["gpus"].status != 127):
         if results["gpus"].status == _FELL_OFF_THE_BUS:
             yield Signal("gpu-lost", "a GPU has fallen off the bus")
-        gpus = read_gpus(printed["gpus"], gpu_count)
+        gpus = read_gpus(printed["gpus"], gpu_count, had_a_domain=bool(baseline.domain))
         yield from gpus.signals
         baseline.domain = baseline.domain or gpus.domain
         if gpus.domain not in (None, baseline.domain):
             yield Signal("fabric-changed", "fabric has moved this node to another domain")
         if gpus.in_rack and "nvlink" in printed:
             starting = any(signal.name == "fabric-not-ready" for signal in gpus.signals)
-            yield from links.nvlink_state(printed["nvlink"], starting)
+            yield from links.nvlink_state(printed["nvlink"], starting, gpus.grace_blackwell)
         if gpus.in_rack and "nvlink-errors" in printed:
-            now = int(time.time())
             yield from links.nvlink_recoveries(printed["nvlink-errors"], baseline.nvlinks, now)
     if "imex" in printed:
         yield from imex.read_imex(printed["imex"], busy, spans_nodes)
     if "dcgm" in printed:
         yield from dcgm.read_dcgm(printed["dcgm"])
     if "ib" in printed or ("ib" not in results and "ib" not in settings.skip):
-        expected = settings.ib_ports if gpu_count else 0
-        yield from links.infiniband(printed.get("ib", ""), expected, baseline.active_ports)
+        needs = settings if gpu_count else replace(settings, ib_ports=0, ports=())
+        yield from ports.port_signals(ports.read_ports(printed.get("ib", "")), needs, baseline, now)
 
 
 def imex_is_stopped(results: dict[str, Result]) -> bool:

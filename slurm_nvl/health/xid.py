@@ -37,6 +37,9 @@ _MESSAGES = {
     rf"{_OF_A_GPU}RmInitAdapter failed|NVRM: The NVIDIA probe routine failed": Signal(
         "gpu-not-started", "the driver could not start a GPU"
     ),
+    rf"{_OF_A_GPU}knvlink\w+: Getting peer\S* postRxDetLinkMask failed": Signal(
+        "nvlink-discovery", "the driver cannot discover a GPU's NVLinks"
+    ),
     rf"{_OF_A_GPU}GPU does not have the necessary power cables": Signal(
         "gpu-unpowered", "a GPU lacks a power cable"
     ),

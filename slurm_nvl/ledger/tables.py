@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+from slurm_nvl.ledger.costs import ESTIMATED
 from slurm_nvl.ledger.report import Record
 from slurm_nvl.model.hostlist import brief
 from slurm_nvl.model.spans import span
@@ -30,20 +31,27 @@ def hours(value: float) -> str:
 
 
 def summary(record: Record) -> Iterator[str]:
-    lost, allocated, guess = (
-        record["lost_node_hours"],
-        record["allocated_node_hours"],
-        record["estimates"],
-    )
+    allocated, guess = record["allocated_node_hours"], record["estimates"]
+    classes = record["lost_by_class"]
+    lost = {name: each["node_hours"] for name, each in classes.items()}
+    spares = lost.pop("idle_spares", 0)
+    estimated = sum(lost.pop(name) for name in ESTIMATED if name in lost)
     yield (
         f"From {when(record['since'])} to {when(record['until'])}: {len(record['incidents']):,} "
-        f"incidents, and {hours(lost)} node-hours lost"
+        f"incidents, in which jobs were out for {hours(sum(lost.values()))} node-hours"
         + (
-            f" beside {hours(allocated)} allocated to {record['job_count']:,} jobs."
+            f", beside {hours(allocated)} allocated to {record['job_count']:,} jobs"
             if allocated
-            else "."
+            else ""
         )
+        + (f". Spares were idle for {hours(spares)}." if spares else ".")
     )
+    if estimated:
+        yield (
+            f"Estimated, not measured: {hours(estimated)} node-hours more for starting up, work "
+            "redone and holds. That rests on --restart-time and --checkpoint-interval, whose "
+            "defaults suit long training jobs."
+        )
     if guess["with_stock_slurm"]:
         yield (
             f"After node faults, jobs spent {hours(guess['until_running_again'])} node-hours "
@@ -68,7 +76,7 @@ def _tables(record: Record, most: int) -> Iterator[tuple[str, str, Rows]]:
     def seconds(value: float | None) -> str:
         return "-" if value is None else f"{value:.1f} s" if value < 100 else span(value)
 
-    lost = record["lost_by_class"].items()
+    lost = sorted(record["lost_by_class"].items(), key=lambda item: item[0] in ESTIMATED)
     rows = [[name.replace("_", " "), hours(c["node_hours"]), c["basis"]] for name, c in lost]
     yield "Time lost", "class,node-hours,basis", rows
     rows = [
@@ -89,14 +97,14 @@ def _tables(record: Record, most: int) -> Iterator[tuple[str, str, Rows]]:
             j["user"],
             str(j["nodes"]),
             span(j["elapsed"]),
-            span(j["lost"] + j["between_runs"]),
-            f"{j['effective']:.1%}",
+            span(max(0, j["lost"] + j["between_runs"] - _estimated(j))),
+            span(_estimated(j)),
         ]
         for j in record["jobs"][:most]
     ]
     yield (
-        "The jobs that lost most (in part estimated)",
-        "job,user,nodes,elapsed,lost,effective",
+        "The jobs that lost most",
+        "job,user,nodes,elapsed,out,more (estimated)",
         rows,
     )
     rows = [
@@ -111,6 +119,10 @@ def _tables(record: Record, most: int) -> Iterator[tuple[str, str, Rows]]:
         for i in record["incidents"][-most:]
     ]
     yield "The latest incidents", "began,job,nodes,cause,outcome,took", rows
+
+
+def _estimated(job: Record) -> float:
+    return float(sum(job["lost_by_class"].get(name, 0) for name in ESTIMATED))
 
 
 def _evidence(lemon: Record) -> str:

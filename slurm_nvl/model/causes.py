@@ -22,6 +22,8 @@ class Cause(Enum):
     FRAGMENTATION = "fragmentation"  # it is moved for a waiting job, or it is that job
     STALL = "stall"  # its watchdog has seen no progress
     OWNER = "owner"  # 'slurm-nvl restart'
+    ADMINISTRATOR = "administrator"  # the same, by another user
+    EVACUATION = "evacuation"  # 'slurm-nvl rack close --evacuate'
 
 
 class Traits(NamedTuple):
@@ -48,6 +50,10 @@ def traits_of(cause: Cause) -> Traits:
             return Traits(Code.STALLED, Code.STALLED_ON, requested=True, checkpoints=False)
         case Cause.OWNER:
             return Traits(Code.ASKED, Code.ASKED_WITHOUT, requested=True)
+        case Cause.ADMINISTRATOR:
+            return Traits(Code.ORDERED, Code.ORDERED_WITHOUT, requested=True)
+        case Cause.EVACUATION:
+            return Traits(Code.EVACUATED, Code.EVACUATED, keeps_quota=True, reported=False)
         case _:
             return unreachable(cause)
 

@@ -16,6 +16,7 @@ class Closure:
     nodes: frozenset[str]
     why: str
     by_daemon: bool = False  # for a fault of the rack. The daemon reopens only these
+    evacuates: bool = False  # its jobs are to be moved out
 
     @property
     def name(self) -> str:
@@ -24,7 +25,8 @@ class Closure:
     @property
     def comment(self) -> str:
         by = "daemon" if self.by_daemon else "hand"
-        return urlencode({"by": by, "why": self.why[:_LONGEST_REASON]}, errors="replace")
+        record = {"by": by, "why": self.why[:_LONGEST_REASON]}
+        return urlencode(record | ({"evacuates": "1"} if self.evacuates else {}), errors="replace")
 
 
 def read_closure(name: str, nodes: frozenset[str], comment: str) -> Closure | None:
@@ -33,4 +35,5 @@ def read_closure(name: str, nodes: frozenset[str], comment: str) -> Closure | No
     if not name.startswith(PREFIX) or "by" not in record:
         return None
     rack = name.removeprefix(PREFIX)
-    return Closure(rack, nodes, record.get("why", ""), record["by"] == "daemon")
+    by_daemon, evacuates = record["by"] == "daemon", "evacuates" in record
+    return Closure(rack, nodes, record.get("why", ""), by_daemon, evacuates)

@@ -15,7 +15,7 @@ from slurm_nvl.model.hostlist import expand, fold
 
 PREFIX = "nvl-fence-"
 
-_KEYS = ("origin", "since", "cause", "serves", "signalled", "opened", "ran", "limit")
+_KEYS = ("origin", "since", "cause", "serves", "signalled", "opened", "ran", "limit", "evacuates")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,12 @@ class Fence:
     ran: int = 0
     limit: int = 0
     asked: Cause | None = None  # if a JobRequest led to it. `failed` is then the node it named
+    evacuates: bool = False  # the job leaves a rack that is being emptied
+
+    @property
+    def has_a_cause(self) -> bool:
+        """Whether the job is to restart, which an Epilog's fence does not yet say."""
+        return bool(self.failed or self.asked or self.evacuates)
 
     @property
     def name(self) -> str:
@@ -58,6 +64,8 @@ class Fence:
             record["opened"] = self.opened
         if self.asked:
             record["asked"] = self.asked.value
+        if self.evacuates:
+            record["evacuates"] = 1
         return urlencode([*record.items(), *self.unknown], safe="[],")
 
 
@@ -89,6 +97,7 @@ def read_fence(
             ran=int(record.get("ran", 0)),
             limit=int(record.get("limit", 0)),
             asked=asked,
+            evacuates="evacuates" in record,
         )
     except (KeyError, ValueError, HostlistError):
         return None

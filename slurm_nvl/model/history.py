@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from slurm_nvl.model.guard import Guard
-from slurm_nvl.model.reports import fault_in, report_in, was_only_cut_off
+from slurm_nvl.model.reports import drain_asked_for, report_in, was_only_cut_off
+from slurm_nvl.model.rules import may_be_shared
 from slurm_nvl.model.settings import ReturnSettings
 from slurm_nvl.model.snapshot import Job, Snapshot
 from slurm_nvl.model.spans import HOUR
@@ -101,7 +102,7 @@ class History:
             if node.reason and not (node.in_service or node.drained_by_us)
             if (fault := report_in(node.comment) or self.failed_while_out.get(node.name))
         }
-        shared = (n.name for n in nodes if n.comment and (f := fault_in(n.comment)) and f.shared)
+        shared = (n.name for n in nodes if n.comment and may_be_shared(drain_asked_for(n.comment)))
         self.complaining = {name: self.complaining.get(name, now) for name in shared}
 
     def _forget_the_old(self, now: int, settings: ReturnSettings) -> None:

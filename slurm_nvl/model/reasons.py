@@ -64,12 +64,19 @@ class ReasonCode(Enum):
     STALLED_ON = "stalled-on"
     ASKED = "asked"
     ASKED_WITHOUT = "asked-without"
+    ORDERED = "ordered"
+    ORDERED_WITHOUT = "ordered-without"
     NODE_NAMED = "node-named"
     QUIET = "quiet"
     STORAGE_WAIT = "storage-wait"
     RESTARTS_FUTILE = "restarts-futile"
     NOT_WATCHED = "not-watched"
     REQUEST_OVER = "request-over"
+
+    EVACUATED = "evacuated"
+    NO_ROOM = "no-room"
+    NAMES_NODES = "names-nodes"
+    NOT_MANAGED = "not-managed"
 
     ROOM_WANTED = "room-wanted"
     MAKING_ROOM = "making-room"
@@ -115,6 +122,12 @@ _SENTENCES = {
     ReasonCode.STALLED_ON: "it stalled on {}",
     ReasonCode.ASKED: "its owner asked for a restart",
     ReasonCode.ASKED_WITHOUT: "its owner asked to go on without {}",
+    ReasonCode.ORDERED: "an administrator asked for a restart",
+    ReasonCode.ORDERED_WITHOUT: "an administrator asked it to go on without {}",
+    ReasonCode.EVACUATED: "its rack is being emptied",
+    ReasonCode.NO_ROOM: "no other rack has room for it at present",
+    ReasonCode.NAMES_NODES: "it asked for those nodes by name",
+    ReasonCode.NOT_MANAGED: "slurm-nvl does not manage its partition",
     ReasonCode.QUIET: "it has been quiet for much longer than is usual for it, and may have hung",
     ReasonCode.STORAGE_WAIT: "it shows no progress, and is left to wait for storage",
     ReasonCode.RESTARTS_FUTILE: "it has stalled, and is left so, as restarts bring no progress",

@@ -51,8 +51,13 @@ def is_on_record(node: Node) -> bool:
     return node.drained_by_us or bool(node.comment and _REPORT.search(node.comment))
 
 
+def drain_asked_for(comment: str) -> str:
+    """Return the cause for which the node reports that it has failed or is to retire, or ""."""
+    return report_in(comment) or report_in(comment, RETIRING) or ""
+
+
 def asks_for_a_drain(comment: str) -> bool:
-    return bool(report_in(comment) or report_in(comment, RETIRING))
+    return bool(drain_asked_for(comment))
 
 
 def is_suspect(comment: str) -> bool:

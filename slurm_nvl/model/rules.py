@@ -17,9 +17,10 @@ from slurm_nvl.model.outcomes import (
     verdict_for,
 )
 
-# Two stored formats. The tag starts the cause in a node's report if the whole rack may have the
-# fault, and the other is the whole cause of a suspect that only speaks for its rack.
+# Stored formats. The tag starts the cause in a node's report if the whole rack may have the
+# fault, and the last is the whole cause of a suspect that only speaks for its rack.
 SHARED_TAG = "fabric "
+_SHARED_STORAGE = "storage "  # likewise, as the disk may be a storage server's
 IMEX_NEEDS_RECOVERY = SHARED_TAG + "needs its IMEX domain recovered"
 
 
@@ -77,11 +78,13 @@ PROBE_RULES = (
     Rule("fabric-split", SUSPECT, "the node's GPUs are in different domains"),
     Rule("fabric-changed", SUSPECT, "the node's domain has changed since the boot"),
     Rule("nvlink-down", SUSPECT, "some links are down, or all while the fabric is not ready"),
+    Rule("nvlink-slow", SUSPECT, "a link is slower than the node's fastest"),
+    Rule("nvlink-discovery", SUSPECT, "the log says `postRxDetLinkMask failed`"),
     Rule("nvlink-recovering", SUSPECT, "one link's counter has risen twice, last within two days"),
     Rule("imex-degraded", HEALTHY, "IMEX lacks some other node"),
     Rule("imex-stopped", HEALTHY, "on an idle node, or under one-node jobs"),
     Rule("imex-stopped-in-job", SUSPECT, "under a job that spans nodes"),
-    Rule("imex-cut-off", SUSPECT, "this node reaches at most half of those that are READY"),
+    Rule("imex-cut-off", SUSPECT, "it is connected, both ways, to at most half of the READY nodes"),
     Rule("dcgm-gpu-lost", FAILED, "as `gpu-lost`"),
     Rule("dcgm-memory-uncorrectable", FAILED, "as `memory-uncorrectable`"),
     Rule("dcgm-memory-contained", RETIRING, "as `memory-contained`"),
@@ -94,8 +97,17 @@ PROBE_RULES = (
     Rule("dcgm-off", HEALTHY, "it is not running, or has had no `dcgmi health -s a`"),
     Rule("dcgm-warning", SUSPECT, "any other incident that DCGM calls a warning"),
     Rule("dcgm-failure", SUSPECT, "any other that it calls a failure, which may be a peer's"),
-    Rule("ib-missing", FAILED, "fewer active InfiniBand ports than `health.ib_ports`"),
+    Rule("ib-missing", FAILED, "one of `health.ports` is not active, or fewer than `ib_ports` are"),
     Rule("ib-down", SUSPECT, "a port that was active is not"),
+    Rule("ib-flapping", SUSPECT, "a port has gone down three times within a day"),
+    Rule("ib-slow", SUSPECT, "a port is under its earlier rate, or that of a needed port like it"),
+    Rule("nic-failed", RETIRING, "mlx5 logs a fatal error, or that its firmware does not answer"),
+    Rule("nic-cable", SUSPECT, "mlx5 logs an error of a cable or its module"),
+    Rule("disk-dead", RETIRING, "the kernel has given up on an NVMe drive"),
+    Rule("raid-failed", RETIRING, "a RAID 0 has lost a drive"),
+    Rule("raid-degraded", SUSPECT, "another RAID has"),
+    Rule("disk-read-only", RETIRING, "ext4, XFS or Btrfs has stopped writing, after an error"),
+    Rule("cpu-soft-lockup", SUSPECT, "a CPU was stuck in the kernel, which a job can bring about"),
     Rule("spool-unusable", FAILED, "`SlurmdSpoolDir` is gone or read-only, so no task can start"),
     Rule("hung-imex", SUSPECT, "that probe waits for the other nodes"),
     Rule("hung-*", FAILED, "a probe has passed `health.probe_timeout`"),
@@ -112,6 +124,7 @@ RULES = {
 }
 _PATTERNS = {pattern: outcome for pattern, outcome in RULES.items() if "*" in pattern}
 _OF_THE_RACK = (RECOVER_IMEX.in_log, RECOVER_IMEX.in_xml, RECOVER_IMEX.in_dcgm)
+_SHARED = ("xid-74-fatal", "ib-missing", "disk-read-only", *_OF_THE_RACK)
 
 
 class Signal(NamedTuple):
@@ -123,14 +136,14 @@ class Signal(NamedTuple):
     @property
     def shared(self) -> bool:
         """Whether the rack may share it. It then blames a node only if no rack-mate has one."""
-        return self.name.startswith("fabric-") or self.name in ("xid-74-fatal", *_OF_THE_RACK)
+        return self.name.startswith("fabric-") or self.name in _SHARED
 
     @property
     def cause(self) -> str:
-        """Its text for a report. A shared signal's starts with SHARED_TAG, however worded."""
+        """Its text for a report. A shared signal's starts with a tag, however worded."""
         if self.name in _OF_THE_RACK:
             return IMEX_NEEDS_RECOVERY
-        return SHARED_TAG + self.text.removeprefix(SHARED_TAG) if self.shared else self.text
+        return SHARED_TAG + self.text if self.shared and not may_be_shared(self.text) else self.text
 
     def outcome(self, site_rules: Mapping[str, str]) -> str:
         ours = RULES.get(self.name) or self._first_match(_PATTERNS) or SUSPECT
@@ -170,4 +183,4 @@ def reconciled(signals: list[Signal]) -> list[Signal]:
 
 def may_be_shared(cause: str) -> bool:
     """Whether a report's cause says that the whole rack may have the fault."""
-    return cause.startswith(SHARED_TAG)
+    return cause.startswith((SHARED_TAG, _SHARED_STORAGE))

@@ -120,6 +120,7 @@ class HealthSettings:
     scripts: Mapping[str, str] = field(default_factory=dict, metadata={"command": True})
     skip: tuple[str, ...] = field(default=(), metadata={"one_of": PROBES})
     ib_ports: int = _number(0, 0, 1024)
+    ports: tuple[str, ...] = ()
     probe_timeout: float = _number(20.0, 0.1, 3600)
     interval: float = _number(300.0, 0, 86_400)
     kernel_log: str = field(default="/dev/kmsg", metadata={"path": True})

@@ -24,7 +24,7 @@ from slurm_nvl.model.actions import (
     Tell,
     Warn,
 )
-from slurm_nvl.model.causes import reason_for
+from slurm_nvl.model.causes import Cause, reason_for
 from slurm_nvl.model.fence import PREFIX, Fence
 from slurm_nvl.model.hostlist import fold
 from slurm_nvl.model.incident import Incident, Phase
@@ -81,7 +81,7 @@ def _keep_fences(incident: Incident, snapshot: Snapshot, config: Config) -> list
 def _stop(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
     """Keep the fences, and add the steps of our own requeue, in case Slurm or the job made it."""
     steps = _keep_fences(incident, snapshot, config)
-    if incident.failed or incident.is_move or incident.is_requested:
+    if incident.failed or incident.cause not in (Cause.NODE_FAULT, Cause.JOB_FAILURE):
         steps += _deadline_steps(incident, snapshot, config) + postponements(incident, snapshot)
     return steps
 
@@ -243,6 +243,8 @@ def _bad_news(incident: Incident, is_first: bool) -> str:
     fault = Reason(ReasonCode.NODE_FAILED, fold(incident.failed))
     if incident.is_requested:
         fault = reason_for(incident.cause, fold(incident.failed))
+    elif incident.cause is Cause.EVACUATION and incident.reason.code in _GIVEN_UP:
+        fault = reason_for(incident.cause)
     elif not incident.failed:
         return ""
     if incident.reason.code in _NOT_RESTARTED:
@@ -297,6 +299,8 @@ def _closing_note(job: Job, snapshot: Snapshot) -> str:
             note += ", though no node was free to replace that one"
     elif fence.failed and job.nodes.isdisjoint(fence.failed):
         note = f"restarted because {Reason(ReasonCode.NODE_FAILED, fold(fence.failed))}"
+    elif fence.evacuates and job.nodes != fence.origin:
+        note = "moved, because its rack was being emptied"
     else:
         return job.marks.note
     if job.marks.limit:

@@ -1,13 +1,13 @@
 """When the quota guard (model/guard.py) stands, and over which nodes.
 
-It delays every user's jobs. So it stands only where a node has really failed, and for no more
-than `recovery.quota_hold` in any hour.
+It delays every user's jobs. So it stands only where a node has really failed or an administrator
+empties a rack, and for no more than `recovery.quota_hold` in any hour.
 """
 
 from __future__ import annotations
 
 from slurm_nvl.model.actions import Action, DropGuard, Plan, SetGuard
-from slurm_nvl.model.causes import traits_of
+from slurm_nvl.model.causes import Cause, traits_of
 from slurm_nvl.model.guard import Guard
 from slurm_nvl.model.history import History
 from slurm_nvl.model.incident import Incident, Phase
@@ -34,7 +34,8 @@ def plan_guard(
     partitions: set[str] = set()
     ends = now + int(config.recovery.quota_hold) - history.guarded_within_the_hour(now)
     for incident in incidents if now < ends else ():
-        if _at_risk(incident) and any(shows_trouble(node, snapshot) for node in incident.failed):
+        is_real = any(shows_trouble(node, snapshot) for node in incident.failed)
+        if _at_risk(incident) and (is_real or incident.cause is Cause.EVACUATION):
             rivals = _rivals(incident, snapshot)
             # Behind a guard, rivals wait for nodes and no longer show which limit they had met.
             if rivals or (old and incident.job_id in old.jobs):

@@ -134,6 +134,12 @@ class _Rule:
     def _too_small(self, nodes: int, segment: int) -> bool:
         return not self.declared and nodes > self.limits.rack and segment < min(_SMALL, self.limit)
 
+    def _could_take_whole_racks(self, nodes: int, segment: int) -> bool:
+        """Whether the job's size is that of several racks, and not of whole slices too."""
+        rack = self.limits.rack
+        fits = nodes > rack and not nodes % rack and not rack % (self.declared or 1)
+        return fits and segment < self.limit and self.limits.allow_full_rack and not self.full_rack
+
     def _nearest(self, nodes: int, least: int = 2) -> list[str]:
         """Return -N options for the nearest sizes whose segments have `least` nodes or more."""
 
@@ -215,10 +221,13 @@ class _Rule:
             size for size in sizes if not size % segment and not segment % self._unit(size)
         )
         small = ""
-        if self._too_small(nodes, segment):
+        if self._too_small(nodes, segment) and not self._could_take_whole_racks(nodes, segment):
             better = " or ".join(nearest(nodes, max(2, self.limit // 2)))
             small = f"{nodes} nodes allow segments of only {segment}, so larger groups may "
             small += f"straddle racks: consider {better}"
+        elif self._could_take_whole_racks(nodes, segment):
+            small = f"{nodes} nodes get segments of {segment}, which leave each rack its spares: "
+            small += f"for {nodes // limits.rack} whole racks, add --nvl-full-rack"
         return Decision(
             kept,
             segment,

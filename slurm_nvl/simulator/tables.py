@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import csv
 import io
+import itertools
 import math
 import re
 from collections import Counter
@@ -25,6 +26,7 @@ MAX_BYTES = 256 * 2**20
 UNSET = ("", "unknown", "none", "n/a", "null", "(null)")
 
 _RULER = re.compile(r"^ *-{2,}(?: +-+)+ *$", re.M)
+_MOST_BREAKS = 100  # lines of one row
 _NO_LENGTH = (*UNSET, "unlimited", "infinite", "partition_limit", "invalid")
 _LATEST = 10**10  # seconds since the epoch, in the year 2286
 _EARLIEST = 10**8  # in 1973; smaller numbers count from a log's own start
@@ -53,12 +55,35 @@ def _parsable(text: str, header: str) -> Iterator[list[str]]:
     names = header.lower().split("|")
     free = [n for n, name in enumerate(names) if name.strip() in ("jobname", "reason", "comment")]
     free = free or [n for n, name in enumerate(names) if name.strip() == "admincomment"]
-    for line in text.split("\n"):
+    ends_free = names[-1].strip() in ("jobname", "reason", "comment", "admincomment")
+    for line in _whole_rows(text.split("\n"), header.count("|"), ends_free):
         cells = line.split("|")
         if len(free) == 1 and (extra := len(cells) - len(names)) > 0:
             parts = slice(free[0], free[0] + extra + 1)
             cells[parts] = ["|".join(cells[parts])]
         yield cells
+
+
+def _whole_rows(lines: list[str], bars: int, ends_free: bool) -> list[str]:
+    """Join the lines of each row that has a line break in a field. Empty ones take their place.
+
+    If the last column is free text, a line with no bar is the rest of that.
+    """
+    for first in [n for n, line in enumerate(lines) if 0 < line.count("|") < bars]:
+        found = itertools.accumulate(
+            line.count("|") for line in lines[first : first + _MOST_BREAKS]
+        )
+        for last, count in enumerate(found, first + 1):
+            if count == bars and lines[first]:
+                lines[first:last] = [" ".join(lines[first:last]), *[""] * (last - first - 1)]
+                break
+    row = -1
+    for number, line in enumerate(lines if ends_free else ()):
+        if "|" in line:
+            row = number
+        elif line.strip() and row > 0:
+            lines[row], lines[number] = f"{lines[row]} {line}", ""
+    return lines
 
 
 def _as_csv(rows: Iterator[list[str]]) -> str:

@@ -21,6 +21,7 @@ from slurm_nvl.policy.swaps.phases import RUNS_ON
 from slurm_nvl.views.fault_costs import FaultCosts
 from slurm_nvl.views.overview import retiring_nodes
 
+_ON_SPARES = "a job gets only with --nvl-borrow or --nvl-full-rack"
 _REASONS = {
     "Dependency": "It waits for another job to end",
     "JobHeldUser": "Its owner has put it on hold, which 'scontrol release' ends",
@@ -125,7 +126,9 @@ def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Ite
         yield f"{doing}, and it will start on {brief(fence.nodes)}."
     elif fence:
         cause = f"{brief(fence.failed)} failed" if fence.failed else "It ended with an error"
-        if fence.asked:
+        if fence.evacuates and not fence.failed:
+            cause = "Its rack is being emptied"
+        elif fence.asked:
             cause = f"It is requeued because {reason_for(fence.asked, brief(fence.failed))}"
         yield f"{cause}, and {brief(fence.nodes)} are kept for its restart."
     if job.priority == FIRST:
@@ -144,7 +147,9 @@ def _wait(job: Job, snapshot: Snapshot, config: Config, history: History) -> Ite
         yield "It may start on idle spares." if offered else "It waits for its reservation's nodes."
     elif snapshot.hidden:
         unseen = " and ".join(snapshot.hidden)
-        yield f"It waits for nodes. Slurm hides {unseen} from users, so no more can be said."
+        yield "It waits for nodes."
+        yield from _kept_from_it(job, snapshot)
+        yield f"Slurm hides {unseen} from users, so no more can be said."
     else:
         yield from _wait_for_nodes(job, snapshot, config, history)
 
@@ -159,11 +164,7 @@ def _wait_for_nodes(
     )
     if ahead:
         yield f"{ahead:,} waiting job{'s are' if ahead > 1 else ' is'} ahead of it."
-    for closure in snapshot.reservations.closed.values():
-        if not snapshot.partitions_of(closure.nodes & snapshot.nodes.keys()).isdisjoint(
-            job.partitions
-        ):
-            yield f"Rack {closure.rack} is closed ({closure.why})."
+    yield from _kept_from_it(job, snapshot)
     if eligible.wait is None:
         yield "Too few of the nodes that it may use are in service, and neither spare nor reserved."
     elif eligible.free_segments >= eligible.segments:
@@ -184,6 +185,23 @@ def _wait_for_nodes(
             yield f"No job is moved for it: {why}."
     if eligible.wait and math.isfinite(eligible.wait):
         yield f"Time limits make room within {span(eligible.wait)}."
+
+
+def _kept_from_it(job: Job, snapshot: Snapshot) -> Iterator[str]:
+    """Name closed racks and idle spares. Where reservations are hidden, the nodes' states tell."""
+    booked, idle = snapshot.reservations, []
+    for rack in snapshot.racks:
+        nodes = [node for name in rack.nodes if job.suits(node := snapshot.nodes[name])]
+        if nodes and (closure := booked.closed.get(rack.name)):
+            yield f"Rack {rack.name} is closed ({closure.why})."
+        elif nodes and all("maintenance" in node.states for node in nodes):
+            yield f"Rack {rack.name} is closed, or reserved for maintenance."
+        else:
+            idle += [node for node in nodes if node.in_service and not node.busy]
+    if spares := [node.name for node in idle if node.name in booked.spare_nodes]:
+        yield f"{brief(spares)} are idle, but held as spares, which {_ON_SPARES}."
+    elif snapshot.hidden and (reserved := [node.name for node in idle if node.reserved]):
+        yield f"{brief(reserved)} are idle, but reserved, perhaps as spares, which {_ON_SPARES}."
 
 
 def _restarts(job: Job, snapshot: Snapshot, config: Config) -> Iterator[str]:

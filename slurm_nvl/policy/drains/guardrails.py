@@ -10,12 +10,13 @@ while their jobs run, and never trip the breaker.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from slurm_nvl.model.history import History
 from slurm_nvl.model.hostlist import brief
 from slurm_nvl.model.reports import Fault, accused_at, report_in
-from slurm_nvl.model.rules import IMEX_NEEDS_RECOVERY, SUSPECT
+from slurm_nvl.model.rules import IMEX_NEEDS_RECOVERY, SUSPECT, may_be_shared
 from slurm_nvl.model.settings import GuardrailSettings
 from slurm_nvl.model.snapshot import Node
 
@@ -59,11 +60,14 @@ class Guardrails:
             self._rack_incident(rack, imex, "the IMEX domain is the rack's")
         elif len(suspects) > cap:
             self._rack_incident(rack, suspects, "so many suspects point at the rack")
-        # One node's fault of the fabric is left to settle, to see whether its rack-mates follow.
+        return new.keys() - self._unsettled(shared)
+
+    def _unsettled(self, shared: Iterable[Node]) -> set[Node]:
+        """Return those whose fault is still left to settle, to see whether rack-mates follow."""
         since = self.history.complaining
         young = {n for n in shared if self.now - since.get(n.name, 0) < self.settings.settle}
         self.settling = self.settling or bool(young)
-        return new.keys() - young
+        return young
 
     def admit_retiring(
         self, rack: str, nodes: list[Node], new: dict[Node, str], failing: int
@@ -72,6 +76,11 @@ class Guardrails:
         drained = [node for node in nodes if node.drained_by_us and "down" not in node.states]
         self._retiring += sum(node.retiring for node in drained)
         out, cap = len(drained) + failing, self.settings.drains_per_rack
+        shared = {node: cause for node, cause in new.items() if may_be_shared(cause)}
+        if len(shared) > 1:
+            self._rack_incident(rack, shared, "a fault that they share is not their own")
+        held_back = shared.keys() if len(shared) > 1 else self._unsettled(shared)
+        new = {node: cause for node, cause in new.items() if node not in held_back}
         if not new or out + len(new) <= cap:
             return new
         if rack not in self.incidents:

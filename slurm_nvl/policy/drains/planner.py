@@ -77,7 +77,7 @@ class _Drains:
         # For each node of a run that is being recovered: for how long, in seconds.
         self.recovering_for = {n: snapshot.now - f.since for f in fences for n in f.origin}
         # Of those, the nodes of runs whose end nothing explains so far.
-        self.under_suspicion = {n for f in fences if not (f.failed or f.asked) for n in f.origin}
+        self.under_suspicion = {n for f in fences if not f.has_a_cause for n in f.origin}
 
     def plan_rack(self, rack: Rack) -> None:
         nodes = [self.snapshot.nodes[name] for name in rack.nodes]

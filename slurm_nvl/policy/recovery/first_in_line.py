@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from slurm_nvl.model.actions import Mark, Plan, RestorePriority
+from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.incident import Incident
 from slurm_nvl.model.reasons import ReasonCode
 from slurm_nvl.model.settings import Config
@@ -29,7 +30,8 @@ def goes_first(job: Job, incident: Incident, snapshot: Snapshot, config: Config)
         return False
     waits = job.queued and job.priority > 0 and job.required.isdisjoint(incident.failed)
     for_a_fault = any(shows_trouble(node, snapshot) for node in incident.failed)
-    return waits and for_a_fault and not is_borrower(job, config)
+    is_owed = for_a_fault or incident.cause is Cause.EVACUATION
+    return waits and is_owed and not is_borrower(job, config)
 
 
 def plan_ends_of_waits(snapshot: Snapshot, plan: Plan) -> None:

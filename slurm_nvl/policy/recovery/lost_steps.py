@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from slurm_nvl.model.actions import Action, Assign, Drain, DropFence, Plan, Requeue, SetFence
-from slurm_nvl.model.causes import reason_for
+from slurm_nvl.model.causes import Cause, reason_for
 from slurm_nvl.model.fence import PREFIX, Fence, read_fence
 from slurm_nvl.model.history import History, UnsavedDrain, UnsavedFence
 from slurm_nvl.model.hostlist import expand, fold
@@ -40,7 +40,7 @@ def record(done: Action, plan: Plan, snapshot: Snapshot, history: History) -> bo
     if isinstance(done, Requeue) and (unsaved := history.unsaved.get(done.job.id)):
         history.unsaved[done.job.id] = replace(unsaved, requeued=done.job.started)
         return True
-    if not (isinstance(done, SetFence) and (done.fence.failed or done.fence.asked)):
+    if not (isinstance(done, SetFence) and done.fence.has_a_cause):
         return False
     fence = done.fence
     blamed = (snapshot.nodes[name] for name in fence.failed if name in snapshot.nodes)
@@ -71,7 +71,7 @@ def take_lost_steps(
         fence_is_lost = _fence_is_lost(ours, snapshot) and not unsaved.retried
         if lost := fence_is_lost or _requeue_is_lost(job, unsaved):
             steps += _made_again(job, ours, unsaved, snapshot, config)
-        if ours.asked and job.state == "COMPLETING" and job.started == unsaved.requeued:
+        if _cause(ours) and job.state == "COMPLETING" and job.started == unsaved.requeued:
             # Only its next state will show whether Slurm knows of the requeue.
             history.unsaved[job_id] = replace(unsaved, retried=unsaved.retried or lost)
         elif lost or snapshot.now >= unsaved.at + _SAVED_WITHIN:
@@ -126,7 +126,7 @@ def _may_redo(taken_at: int, snapshot: Snapshot, config: Config) -> bool:
 def _fence_is_lost(ours: Fence, snapshot: Snapshot) -> bool:
     """Whether our fence is gone, or is replaced by the same run's Epilog's, which has no cause."""
     found = snapshot.reservations.fences.get(ours.job)
-    return found is None or (found.origin == ours.origin and not (found.failed or found.asked))
+    return found is None or (found.origin == ours.origin and not found.has_a_cause)
 
 
 def _requeue_is_lost(job: Job, unsaved: UnsavedFence) -> bool:
@@ -150,6 +150,11 @@ def _made_again(
     steps.append(SetFence(replace(fence, until=now + lease), new=new, code=code))
     # A drain leads to the requeue by itself. A request went with the job's state.
     has_a_successor = job.state == "FAILED" and released_by(job, snapshot)
-    if fence.asked and _requeue_is_lost(job, unsaved) and not has_a_successor:
-        steps.append(Requeue(job, str(reason_for(fence.asked, fold(fence.failed))), code=code))
+    if (cause := _cause(fence)) and _requeue_is_lost(job, unsaved) and not has_a_successor:
+        steps.append(Requeue(job, str(reason_for(cause, fold(fence.failed))), code=code))
     return steps
+
+
+def _cause(fence: Fence) -> Cause | None:
+    """Return the cause of a restart that no node's fault would bring about again."""
+    return fence.asked or (Cause.EVACUATION if fence.evacuates and not fence.failed else None)

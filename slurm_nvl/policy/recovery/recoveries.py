@@ -17,7 +17,7 @@ from slurm_nvl.model.settings import Config
 from slurm_nvl.model.snapshot import QUEUED, SHORT, Job, Snapshot
 from slurm_nvl.policy.job_end import Exit, JobEnd, Move, Stage, Verdict, decide
 from slurm_nvl.policy.loops import is_counted
-from slurm_nvl.policy.recovery import refusals
+from slurm_nvl.policy.recovery import evacuations, refusals
 from slurm_nvl.policy.recovery.placement import Pool, kept_to_the_end
 from slurm_nvl.policy.recovery.relaunches import needs_a_relaunch
 from slurm_nvl.policy.recovery.successors import released_by
@@ -38,15 +38,18 @@ def find_recoveries(
     """Return the recoveries, in the order in which their steps are to be taken."""
     fences = snapshot.reservations.fences
     orphans = [_orphan(fence) for fence in fences.values() if fence.job not in snapshot.jobs]
-    groups = _affected_jobs(snapshot, config, failed)
+    evacuees = evacuations.evacuees(snapshot, config)
+    groups = _affected_jobs(snapshot, config, failed, evacuees)
     if not groups:
         return orphans
     pool = Pool(snapshot, config, failed)
-    # The most deserving job has the first choice of replacements.
-    found = [
-        _Recovery(jobs, snapshot, config, failed, pool, history).incident()
-        for jobs in sorted(groups, key=lambda jobs: jobs[0].rank)
+    leaving = {job.id for job in evacuees}
+    recoveries = [
+        _Recovery(jobs, snapshot, config, failed, pool, history, leaving) for jobs in groups
     ]
+    # The most deserving job has the first choice of replacements, and an evacuation the last.
+    recoveries.sort(key=lambda each: (each.is_optional, each.lead.rank))
+    found = list(filter(None, (each.incident() for each in recoveries)))
 
     def gives_nodes_up(incident: Incident) -> bool:
         kept = {node for fence in incident.fences for node in fence.nodes}
@@ -68,7 +71,9 @@ def _orphan(fence: Fence) -> Incident:
     )
 
 
-def _affected_jobs(snapshot: Snapshot, config: Config, failed: set[str]) -> list[list[Job]]:
+def _affected_jobs(
+    snapshot: Snapshot, config: Config, failed: set[str], evacuees: list[Job]
+) -> list[list[Job]]:
     """Return the jobs to recover, grouping a heterogeneous job's parts, which restart together."""
     jobs, fences = snapshot.jobs.values(), snapshot.reservations.fences
     hit = [job for node in failed for job in snapshot.occupants.get(node, ())]
@@ -84,6 +89,7 @@ def _affected_jobs(snapshot: Snapshot, config: Config, failed: set[str]) -> list
     for job in running_with_standbys(snapshot, config):
         if Swap(job, snapshot, config, failed).needs_a_requeue:
             hit.append(job)
+    hit += evacuees
     hit += [job for job in jobs if job.id in fences or _still_changed(job, snapshot)]
     groups: dict[str, list[Job]] = {job.het_leader or job.id: [] for job in hit}
     for job in jobs if groups else ():
@@ -120,6 +126,7 @@ class _Recovery:
         failed: set[str],
         pool: Pool,
         history: History,
+        evacuees: set[str],
     ) -> None:
         self.jobs, self.lead, self.pool = jobs, jobs[0], pool
         self.snapshot, self.config, self.now = snapshot, config, int(snapshot.now)
@@ -141,7 +148,11 @@ class _Recovery:
         self.relaunched = (self.let_in and is_counted(self.lead)) or any(
             needs_a_relaunch(job, snapshot, config) for job in jobs
         )
-        self.is_due = bool(self.blamed or self.asked or self.relaunched)
+        committed = any(evacuations.is_committed(job, self.fences.get(job.id)) for job in jobs)
+        is_needed = bool(self.blamed or self.asked or self.relaunched or committed)
+        # An evacuation that has not disturbed the job yet, and so can still be left undone.
+        self.is_optional = not is_needed and any(job.id in evacuees for job in jobs)
+        self.evacuates, self.is_due = committed or self.is_optional, is_needed or self.is_optional
         self.start_was_lost = self.lead.id in history.lost_starts
         self.refused = refusals.of_this_run(self.lead, history, config)
 
@@ -158,7 +169,9 @@ class _Recovery:
         self.grace_ends = self.since + settings.fault_grace
         self.gives_up_at = self.since + settings.give_up_after
 
-    def incident(self) -> Incident:
+    def incident(self) -> Incident | None:
+        if self.is_optional:
+            return self._beginning_to_evacuate()
         if self.state == "CONFIGURING":
             return self._fenced(Phase.LAUNCHING, math.inf)
         if outcome := self._outcome():
@@ -184,6 +197,22 @@ class _Recovery:
         if reason := self._asks_too_much():
             return self._closing(reason, skip_delay=True)
         return self._restarting()
+
+    def _beginning_to_evacuate(self) -> Incident | None:
+        """Fence the job's new nodes, and disturb it only once Slurm shows them held and free."""
+        self.since = self.now
+        refused = self.refused.fence_given_up or self._obstacle()
+        fences, short = ((), True) if refused else self._place()
+        if short or not fences:
+            why = Reason(ReasonCode.CALLED_OFF if refused else ReasonCode.NO_ROOM)
+            return self._closing(why) if self.fences else None
+        new = {node for fence in fences for node in fence.nodes - fence.origin}
+        old = {job: (fence.nodes, fence.evacuates) for job, fence in self.fences.items()}
+        is_held = old == {fence.job: (fence.nodes, True) for fence in fences}
+        if not is_held or any(self.snapshot.nodes[node].passed_over for node in new):
+            deadline = self.now + self.config.recovery.give_up_after
+            return self._in(Phase.PREPARING, deadline, fences=fences)
+        return self._in(*self._before_requeue(fences), fences=fences)
 
     def _awaits_a_guest(self) -> bool:
         """Whether its fence has a replacement on which another job is soon to end."""
@@ -318,6 +347,8 @@ class _Recovery:
             as_restarted = replace(job, time_limit=limit)
             fenced = old.nodes if old else frozenset()
             placed = self._nodes_for(as_restarted, origin, fenced)
+            if placed is None and self.is_optional:
+                return (), True
             short = short or placed is None
             if placed is None and not self.asked:
                 patient = replace(as_restarted, excluded=job.excluded | self.blamed)
@@ -331,9 +362,14 @@ class _Recovery:
     def _nodes_for(
         self, job: Job, origin: frozenset[str], fenced: frozenset[str]
     ) -> frozenset[str] | None:
-        """Choose the job's nodes. A request evicts no one, and reuses its named node if need be."""
+        """Choose the job's nodes. A request evicts no one, and reuses its named node if need be.
+
+        Nor does an evacuation evict, as its job can run on.
+        """
         barred = job.excluded
-        if self.asked and not self.config.stalls.evict_borrowers:
+        if self.is_optional:
+            barred |= self.snapshot.occupants.keys() - origin
+        elif self.asked and not self.config.stalls.evict_borrowers:
             taken = self.snapshot.occupants.items()
             barred |= {n for n, jobs in taken if not is_test(jobs[0], self.config)} - origin
         placed = self.pool.place(replace(job, excluded=barred | self.blamed), origin, fenced)
@@ -352,6 +388,7 @@ class _Recovery:
             since=self.since,
             failed=self.blamed,
             asked=self.asked,
+            evacuates=self.evacuates,
             opened=self.opened if self.opened < self.since else 0,
             signalled=old.signalled if old.origin == origin else 0,
         )
@@ -424,7 +461,8 @@ class _Recovery:
             return True
         names = (name for job in self.jobs for name in self.reserved.home_of(job).split(","))
         homes = map(self.reserved.foreign.get, names)
-        return is_borrower(self.lead, self.config) or any(h and h.maintenance for h in homes)
+        borrows = is_borrower(self.lead, self.config) and not self.evacuates
+        return borrows or any(h and h.maintenance for h in homes)
 
     def _fenced(self, phase: Phase, deadline: float) -> Incident:
         return self._in(phase, deadline, fences=tuple(self.fences.values()))
@@ -464,6 +502,8 @@ class _Recovery:
             cause, reason = Cause.NODE_FAULT, Reason(ReasonCode.NODE_FAILED, fold(self.blamed))
         elif self.relaunched:
             reason = Reason(ReasonCode.LAUNCH_FAILED)
+        elif self.evacuates or any(fence.evacuates for fence in self.fences.values()):
+            cause, reason = Cause.EVACUATION, reason_for(Cause.EVACUATION)
         elif done := [fence.asked for fence in self.fences.values() if fence.asked]:
             cause = done[0]
         elif any(fence.failed for fence in self.fences.values()):

@@ -140,6 +140,12 @@ local function choose(case, nodes, most, names_nodes)
   local small = too_small(case, nodes, segment) and string.format(
     "%d nodes allow segments of only %d, so larger groups may straddle racks: consider %s",
     nodes, segment, nearest(case, nodes, math.max(2, math.floor(case.limit / 2)))) or nil
+  local whole_racks = nodes > limits.rack and nodes % limits.rack == 0
+    and limits.rack % (case.declared or 1) == 0
+  if whole_racks and segment < case.limit and limits.allow_full_rack and not case.full_rack then
+    small = string.format("%d nodes get segments of %d, which leave each rack its spares: for %d "
+      .. "whole racks, add --nvl-full-rack", nodes, segment, math.floor(nodes / limits.rack))
+  end
   return { segment = segment, least = nodes, most = last,
     notice = with_range_notice(small, last, most, segment) }
 end

@@ -63,7 +63,7 @@ def test_a_rack_that_is_closed_by_hand_starts_no_job_until_it_is_opened(site):
     site.admin(*team.split(), f"Nodes={rack}n[17-18]", "Flags=OVERLAP")
     reason = "tray 7 & $(reboot)"
     said = site.run("slurm-nvl", "rack", "close", rack, "--reason", reason, root=True)
-    assert said == f"Rack {rack} is closed. Jobs that still run there: 1.\n"
+    assert said.startswith(f"Rack {rack} is closed. Jobs that still run there: 1.\nJob ")
     assert f"{rack}: by root: {reason}" in site.run("slurm-nvl", "status", root=True)
     for command in (["rack", "open", rack], ["resume"]):  # by a user, from whom it is hidden
         assert "hides reservations from this user" in site.attempt("slurm-nvl", *command).stderr

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -423,7 +424,8 @@ def test_imex_is_needed_only_in_a_job():
 
 
 def test_other_boards_may_have_inactive_links_and_no_fabric_manager_is_asked_for(monkeypatch):
-    other = Result(0, xml().replace("GB200", "H100 PCIe"))
+    no_domain = "00000000-0000-0000-0000-000000000000"
+    other = Result(0, re.sub("0+1-[-0]+1", no_domain, xml().replace("GB200", "H100 PCIe")))
     assert probed({"gpus": other, "nvlink": Result(0, per_link("<inactive>"))}) == "healthy"
     monkeypatch.setenv("PATH", "/nowhere")
     assert set(probes.run_probes("n", HealthSettings())) - {"ib"} == set(WELL)

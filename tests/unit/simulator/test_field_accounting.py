@@ -203,3 +203,12 @@ def test_jobs_with_two_meanings_are_refused(jobs, text, said):
 
 def test_the_simulator_splits_a_job_that_would_take_a_racks_spares():
     assert shaped(POLICIES["slices"], Shape(), 18, 1)[1] == 9
+
+
+@pytest.mark.parametrize("columns", ["JobName|{}", "{}|JobName", "JobID|JobName|{}"])
+def test_a_line_break_inside_a_field_is_read(tmp_path, columns):
+    header = columns.format("Submit|Elapsed|NNodes")
+    row = columns.format("2026-03-31T14:00:00|01:00:00|{size}").replace("JobID", "{size}")
+    rows = [row.replace("JobName", name).format(size=n) for n, name in ((2, "a\nb\nc"), (4, "d"))]
+    (tmp_path / "jobs").write_text("\n".join([header, *rows, ""]))
+    assert [job.nodes for job in read_jobs(tmp_path / "jobs", Config()).jobs] == [2, 4]
