@@ -78,11 +78,11 @@ def _whole_rows(lines: list[str], bars: int, ends_free: bool) -> list[str]:
                 lines[first:last] = [" ".join(lines[first:last]), *[""] * (last - first - 1)]
                 break
     row = -1
-    for number, line in enumerate(lines if ends_free else ()):
+    for index, line in enumerate(lines if ends_free else ()):
         if "|" in line:
-            row = number
+            row = index
         elif line.strip() and row > 0:
-            lines[row], lines[number] = f"{lines[row]} {line}", ""
+            lines[row], lines[index] = f"{lines[row]} {line}", ""
     return lines
 
 

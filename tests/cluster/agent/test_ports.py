@@ -24,7 +24,8 @@ def lab(boot):
             on_node(site, node, FOUR_PORTS)
         site.write("/tmp/alerts", "", "666")
         site.configure(
-            f"health: {{interval: {INTERVAL}, ib_ports: 4}}\nguardrails: {{settle: {INTERVAL + 3}}}\n"
+            f"health: {{interval: {INTERVAL}, ib_ports: 4}}\n"
+            f"guardrails: {{settle: {INTERVAL + 3}}}\n"
             "alerts: {command: 'tee -a /tmp/alerts', gather: 8, gap: 1}"
         )
         counted = "grep -ls mlx5_1:1 /var/lib/slurm-nvl-node/*/state.json | wc -l"
