@@ -88,7 +88,9 @@ class Costs:
                 self._add_plain(run)
         for job, own in kept.items():
             own.sort(key=lambda run: run.start)
-            # A controller that died may have forgotten a run, which then never ends in accounting.
+            # A controller that died may have forgotten a resize, whose row then lies inside the run's.
+            own[:] = [r for r in own if r.end or not any(o.start < r.start < o.end for o in own)]
+            # Or it may have forgotten a whole run, which then never ends in accounting.
             own[:-1] = [run._replace(end=run.end or then.start) for run, then in pairwise(own)]
             self._add_job(own, list(from_runs(own)) if incidents is None else by_job.pop(job, []))
         self.add_without_accounting(each for left in by_job.values() for each in left)

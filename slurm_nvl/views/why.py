@@ -200,8 +200,9 @@ def _kept_from_it(job: Job, snapshot: Snapshot) -> Iterator[str]:
             idle += [node for node in nodes if node.in_service and not node.busy]
     if spares := [node.name for node in idle if node.name in booked.spare_nodes]:
         yield f"{brief(spares)} are idle, but held as spares, which {_ON_SPARES}."
-    elif snapshot.hidden and (reserved := [node.name for node in idle if node.reserved]):
-        yield f"{brief(reserved)} are idle, but reserved, perhaps as spares, which {_ON_SPARES}."
+    elif snapshot.hidden and idle:
+        names = brief(node.name for node in idle)
+        yield f"{names} are idle, but some may be held as spares, which {_ON_SPARES}."
 
 
 def _restarts(job: Job, snapshot: Snapshot, config: Config) -> Iterator[str]:

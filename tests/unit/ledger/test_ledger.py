@@ -18,6 +18,7 @@ from slurm_nvl.ledger.costs import Assumed, Costs
 from slurm_nvl.ledger.page import page
 from slurm_nvl.ledger.past_incidents import add_restores, from_journal
 from slurm_nvl.ledger.report import Report
+from slurm_nvl.ledger.tables import summary
 from slurm_nvl.model.causes import Cause
 from slurm_nvl.model.protocol import JobRequest, Notice
 from slurm_nvl.model.settings import Config, DaemonSettings
@@ -102,6 +103,22 @@ def test_a_job_that_starts_from_its_kept_folder_redoes_only_the_work_since_that_
     record = report_of(site, [run(job.started, failed, "REQUEUED"), run(again, again + 100)])
     assert record["lost_by_class"]["work_redone"]["node_hours"] * 3600 == pytest.approx(4 * 40, 0.1)
     assert (len(record["incidents"]), site.job(job.id).own_comment) == (1, None)
+
+
+def test_the_row_of_a_forgotten_resize_adds_no_time(site):
+    began = int(site.time()) - 1000
+    runs = [run(began + 5, 0, "RUNNING"), run(began, began + 19)]
+    assert report_of(site, runs)["jobs"][0]["elapsed"] == 19
+
+
+def test_the_text_gives_what_was_measured_first_and_the_estimates_apart(site):
+    job = site.start(4)
+    site.cluster.sleep(100)
+    site.report(min(job.nodes))
+    site.run_for(20)
+    measured, estimated, *_ = summary(report_of(site))
+    assert "1 incidents, in which jobs were out for 0.00 node-hours" in measured
+    assert estimated.startswith("Estimated, not measured: 0.")
 
 
 def test_each_kind_of_incident_has_its_outcome_with_no_accounting(site):
