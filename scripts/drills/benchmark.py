@@ -34,6 +34,7 @@ from drills import (
     swap_time,
     training,
     twin,
+    upgrade_time,
 )
 from drills.simulator import fair, kept, policies, speed, standbys
 from slurm_nvl.cli.common import FILE
@@ -52,6 +53,7 @@ _PARTS = {
     "watchdog": hangs.watchdog,
     "rhythm": rhythm.main,
     "roll": roll_cost.main,
+    "upgrade": upgrade_time.main,
     "eviction": eviction.main,
     "harm": harm.main,
     "guests": guests.main,

@@ -3,20 +3,11 @@
 import re
 import subprocess
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 
+from harness import rolling_upgrade
 from harness.cluster import by_rack, wait
-from harness.kept import KeptJob
-
-RUNBOOK = Path(__file__).parents[3] / "docs/admin/runbook.md"
-# As a reboot does, it empties the nodes' memory.
-UPGRADE = """#!/bin/sh
-[ -z "$(squeue -h -w "$1n[01-18]")" ] || exit 1
-for pid in $(pgrep -f "^tini -- slurmd -D -N $1n"); do rm -rf /proc/$pid/root/dev/shm/*; done
-echo "$1" >>/tmp/upgraded
-"""
 
 
 @pytest.fixture
@@ -27,16 +18,8 @@ def four_racks(boot):
 @pytest.mark.both_releases
 def test_the_runbook_rolls_an_upgrade_under_a_job_that_loses_no_step(four_racks):
     site = four_racks
-    options = ("--signal=USR1", "--time=60", "--qos=normal")
-    job = KeptJob(site, *options, nodes=32, step_time=0.3, save_every=10**6)
-    first = job.start(0, limit=180)
-    wait("a few steps", lambda: job.last_step(first) > 3)
-    # The job is given time to get to work again, as a real upgrade takes.
-    works = f"\nn=$(wc -l <{job.folder}/steps); "
-    works += f"until [ $(wc -l <{job.folder}/steps) -gt $((n + 1)) ]; do sleep 0.5; done\n"
-    site.write("/usr/local/bin/upgrade-rack", UPGRADE + works, "755")
-    (lines,) = re.findall(r"^```bash\n(.*?--evacuate.*?)^```", RUNBOOK.read_text(), re.S | re.M)
-    said = site.run("timeout", "400", "bash", "-ec", lines, root=True)
+    job = rolling_upgrade.start_the_job(site)
+    said = rolling_upgrade.roll(site, job)
 
     assert site.read("/tmp/upgraded").split() == ["r01", "r02", "r03", "r04"]
     starts = [job.start(index) for index in range(job.start_count())]
@@ -45,9 +28,6 @@ def test_the_runbook_rolls_an_upgrade_under_a_job_that_loses_no_step(four_racks)
         assert after.from_kept and after.step == job.last_step(before), site.output(job.id)
         assert list(by_rack(after.nodes).values()) == [16, 16]
         assert len(set(before.nodes) & set(after.nodes)) == 16
-    rows = [line.split() for line in site.read(f"{job.folder}/steps").splitlines()]
-    stops = [float(b[2]) - float(a[2]) for a, b in pairwise(rows) if a[0] != b[0]]
-    print("it stopped for", [round(seconds, 1) for seconds in stops], "seconds")
     assert site.field(job.id, "TimeLimit") == "1:00:00"
     assert "its rack was being emptied" in site.why(job.id)
     job.finish()
