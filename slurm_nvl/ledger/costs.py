@@ -88,7 +88,7 @@ class Costs:
                 self._add_plain(run)
         for job, own in kept.items():
             own.sort(key=lambda run: run.start)
-            # A controller that died may have forgotten a resize, whose row then lies inside the run's.
+            # A controller that died may have forgotten a resize, whose row lies inside the run's.
             own[:] = [r for r in own if r.end or not any(o.start < r.start < o.end for o in own)]
             # Or it may have forgotten a whole run, which then never ends in accounting.
             own[:-1] = [run._replace(end=run.end or then.start) for run, then in pairwise(own)]
