@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slurm_nvl.files.text import file_errors
+from slurm_nvl.files.text import file_errors, undecorated
 from slurm_nvl.health import kernel_messages
 from slurm_nvl.health.xid import about_a_process, signal_in, withdrawn_by
 from slurm_nvl.model.errors import FileError
@@ -20,6 +20,7 @@ _CHUNK = 2**18
 _LONGEST_LINE = 2**13
 _TAIL = 64
 _NOT_TEXT = re.compile(rb"[\x00-\x08\x0e-\x1a]+")
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()  # as in a log that was pasted from a page
 _STARTS = (b"NVRM:", b"Linux version", *kernel_messages.STARTS)
 _BOOT = re.compile(r"(?:^|[];:]\s*)Linux version \d+\.\d+")
 
@@ -43,6 +44,8 @@ class KernelLog:
         with file_errors(self.path, "read"):
             for chunk in self._chunks(to_the_end):
                 data = rest + chunk
+                if _NO_BREAK_SPACE[:1] in data:  # one byte is far quicker to look for than two
+                    data = data.replace(_NO_BREAK_SPACE, b" ")
                 end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
                 _scan(data, end, reading)
                 rest = data[end:][-_LONGEST_LINE:]
@@ -113,8 +116,8 @@ class KernelLog:
 
 def _scan(data: bytes, end: int, reading: Reading) -> None:
     start = 0
-    for line, after in _lines_with(b"Linux", data, 0, end):
-        boot = _BOOT.search(line.replace("\N{NO-BREAK SPACE}", " "))
+    for line, after in _lines_with(b"Linux version", data, 0, end):
+        boot = _BOOT.search(line)
         if boot and not about_a_process(line[: boot.start() + 1]):
             reading.signals.clear()
             reading.rebooted, start = True, after
@@ -136,4 +139,4 @@ def _lines_with(word: bytes, data: bytes, start: int, end: int) -> Iterator[tupl
         first = max(first, data.rfind(b"\r", first, at) + 1)
         start = end if (stop := data.find(b"\n", at, end)) < 0 else stop
         start = start if (stop := data.find(b"\r", at, start)) < 0 else stop
-        yield data[first:start].decode(errors="replace"), start
+        yield undecorated(data[first:start].decode("utf-8-sig", "replace")), start

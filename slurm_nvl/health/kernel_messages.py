@@ -54,7 +54,6 @@ _MESSAGES = {
 
 
 def signal_in(line: str) -> Signal | None:
-    line = line.replace("\N{NO-BREAK SPACE}", " ").removeprefix("\N{BYTE ORDER MARK}")
     for message, (name, text) in _MESSAGES.items():
         if found := re.match(_PREFIX + message, line):
             return Signal(name, text.format(found["device"]))

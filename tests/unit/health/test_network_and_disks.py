@@ -132,6 +132,14 @@ def test_the_kernels_messages_in_every_form_of_log(tmp_path, message, name, outc
         assert ([each.name for each in signals], worst_outcome(signals, {})[0]) == ([name], outcome)
 
 
+@pytest.mark.parametrize(("message", "name"), [row[:2] for row in MESSAGES])
+def test_a_log_that_was_saved_in_colour_or_pasted_from_a_page(tmp_path, message, name):
+    coloured = f"\x1b[32m[ 2.4] \x1b[0m\x1b[31m{message}\x1b[0m\n"
+    pasted = f"[ 2.4] {message}\n".replace(" ", "\N{NO-BREAK SPACE}")
+    for text in (coloured, pasted):
+        assert [each.name for each in in_a_log(tmp_path, text)] == [name]
+
+
 @pytest.mark.parametrize("message", [message for message, _, _ in MESSAGES])
 def test_no_name_of_a_program_or_file_fakes_one(tmp_path, message):
     fakes = [
