@@ -64,7 +64,7 @@ def _ours(spec: Spec, stock_started: threading.Event) -> Outcome:
 
 def _second_act(lab: Cluster) -> None:
     lockstep.install(lab)
-    flags = ("-N4", "--nvl-stall=5s", "--nvl-progress=^step")
+    flags = ("-N4", "--nvl-stall=5s", "--nvl-progress=^step [0-9]+")
     job = lab.submit(*flags, script=lockstep.PLAIN, using="nvl-sbatch")
     victim = sorted(lockstep.under_way(lab, job).nodes)[2]
     lab.lab.fail(victim, "stall")
