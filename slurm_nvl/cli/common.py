@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -70,6 +71,13 @@ def config() -> Config:
 def say(message: str) -> None:
     """Print to standard error, without any control code but line breaks."""
     click.echo("\n".join(map(logs.printable, message.split("\n"))), err=True)
+
+
+def wrap(text: str, width: int = 80, indent: str = "") -> list[str]:
+    """Break text into lines at spaces only, so that a flag, a path or a node list stays whole."""
+    return textwrap.wrap(
+        text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def start_logging(form: str | None, settings: Config) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import os
-import textwrap
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -45,10 +44,7 @@ _CURVE_SYMBOLS = "#o+x*"
 
 def _say(lines: Iterable[str], bullet: str = "") -> None:
     for line in lines:
-        indent = " " * len(bullet)
-        click.echo(
-            textwrap.fill(bullet + line, 80, subsequent_indent=indent, break_on_hyphens=False)
-        )
+        click.echo("\n".join(common.wrap(bullet + line, indent=" " * len(bullet))))
 
 
 def _curves(model: Capacity) -> list[str]:

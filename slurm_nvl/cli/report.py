@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import textwrap
 from pathlib import Path
 
 import click
@@ -61,4 +60,5 @@ def report(
 
 
 def _say(*lines: str) -> None:
-    click.echo("\n".join(textwrap.fill(printable(line), 80) for line in lines))
+    for line in lines:
+        click.echo("\n".join(common.wrap(printable(line))))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import sys
-import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -128,6 +127,6 @@ def doctor(slurm_dir: Path, as_json: bool, no_nodes: bool = False) -> None:
     for check in () if as_json else checks:
         status = click.style(f"{check.status:8}", fg=_COLOURS[check.status])
         click.echo(f"{status}{check.name:20}{printable(check.found)}")
-        for line in textwrap.wrap(printable(check.fix), 72, break_on_hyphens=False):
+        for line in common.wrap(printable(check.fix), 72):
             click.echo(f"{'':8}{line}")
     sys.exit(any(check.status == FAILURE for check in checks))

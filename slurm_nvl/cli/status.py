@@ -7,7 +7,6 @@ import dataclasses
 import json
 import math
 import shutil
-import textwrap
 import time
 
 import click
@@ -97,7 +96,7 @@ def _page(snapshot: Snapshot, config: Config) -> list[str]:
         f"job {job}: {costs[job].cause}; after a fault {costs[job].words}" for job in largest_first
     ]
     return [
-        *(line for text in head for line in textwrap.wrap(text, width)),
+        *(line for text in head for line in common.wrap(text, width)),
         *("", *_grid(overview, width), picture.legend(USES)),
         *_section("Under way", doing, width),
         *_section("Standbys", kept, width),

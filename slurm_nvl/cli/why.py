@@ -8,7 +8,6 @@ import json
 import os
 import pwd
 import re
-import textwrap
 
 import click
 
@@ -92,4 +91,5 @@ def why(job: str, as_json: bool) -> None:
         more = {"safe_copy_saved": kept and safe_copy_saved(kept), "explanation": said}
         click.echo(json.dumps(record | details | more, indent=2))
     else:
-        click.echo("\n".join(textwrap.fill(printable(line), 80) for line in said))
+        for line in said:
+            click.echo("\n".join(common.wrap(printable(line))))

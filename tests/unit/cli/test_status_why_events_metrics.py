@@ -17,6 +17,7 @@ from harness.memory import Site
 from harness.scattered import scattered
 from pages import PATH, ROOT, run_here
 from released import STORED_V1
+from slurm_nvl.cli.common import wrap
 from slurm_nvl.cli.main import cli
 from slurm_nvl.daemon.journal import Journal
 from slurm_nvl.daemon.metrics import Exporter
@@ -228,3 +229,9 @@ def test_counts_outlast_a_run_and_promtool_accepts_it_all(tmp_path):
     (tmp_path / "q.yml").write_text(json.dumps({"groups": [{"name": "q", "rules": recorded}]}))
     run_here("promtool check metrics <nvl.prom; promtool check rules q.yml", tmp_path)
     run_here(f"promtool test rules {ROOT}/tests/alerts.yml", tmp_path)
+
+
+@pytest.mark.parametrize("word", ["--nvl-borrow", "r01n[01-16]", "/long-name" * 9])
+def test_no_line_break_falls_inside_a_word_that_a_user_would_copy(word):
+    for before in range(60, 80):
+        assert wrap(f"{'x' * before} {word}")[-1].endswith(word)
