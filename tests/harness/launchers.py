@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 
 from harness import pytorch
@@ -83,6 +84,7 @@ def result_of(cluster: Cluster, launcher: str, srun: str, faults: bool, limit: f
         assert set(failed).isdisjoint(nodes)
         failed.append(nodes[rank])
         cluster.lab.fail(nodes[rank])
-    wait("its end", lambda: cluster.job(job).state in ("COMPLETED", "FAILED"), limit)
+    with contextlib.suppress(TimeoutError):  # the next line fails, and shows the job's output
+        wait("its end", lambda: cluster.job(job).state in ("COMPLETED", "FAILED"), limit)
     assert (cluster.job(job).state, cluster.job(job).restarts) == ("COMPLETED", 0), said()
     return cluster.run("cat", f"{folder}/result")

@@ -48,7 +48,7 @@ ROWS = [
     ("-N4 -n1", "", 1, None),
     ("-n96 --ntasks-per-node=4 -x r01n01", "", 24, 8),
 ]
-NOTICED = ["-N17", "-N18", "-N22", "-N19", "-N37", "-N36 --segment=18", "-N16-20"]
+NOTICED = ["-N17", "-N18", "-N22", "-N19", "-N36", "-N37", "-N72", "-N36 --segment=18", "-N16-20"]
 
 
 def through(entry_point, cluster, options, hints):
