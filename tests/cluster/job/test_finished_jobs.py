@@ -8,7 +8,7 @@ from harness.cluster import wait
 from slurm_nvl.lab.layout import kernel_log
 
 XID = "NVRM: Xid (PCI:0018:01:00): 79, GPU has fallen off the bus."
-READS_THE_OUTPUT = "ls -l /proc/$(pgrep -f '[j]ob.watchdog')/fd | grep slurm-.*out"
+BETWEEN_LOOKS = "grep nanosleep /proc/$(pgrep -f '[j]ob.watchdog')/wchan"
 UNTIL_TOLD = "until [ -e {0} ]; do sleep 0.1; done"
 
 
@@ -196,7 +196,7 @@ def test_a_job_with_no_flag_can_remove_its_log_folder(small_site):
     site = small_site
     site.configure("stalls: {learn_after: 1}\nhealth: {interval: 299}")
     site.run("mkdir", "logs")
-    work = "until [ -e end ]; do echo step; sleep 0.2; done"
+    work = "until [ -e end ]; do echo step $((n += 1)); sleep 0.2; done"
     job = site.submit("-ologs/out", script=f"#!/bin/sh\n{work}\nrm logs/out\nrmdir logs\n")
     wait("its rhythm", lambda: "shows progress every" in site.why(job), limit=120)
     site.run("touch", "end")
@@ -210,7 +210,7 @@ def test_a_young_job_with_no_flag_says_that_its_step_has_failed(small_site):
         "-N2", "--comment=mine", script=f"#!/bin/sh\n{step}\n{UNTIL_TOLD.format('go')}\n"
     )
     wait("its watchdog", lambda: site.attempt("pgrep", "-f", "[j]ob.watchdog").stdout, 30)
-    wait("its files", lambda: site.attempt("sh", "-c", READS_THE_OUTPUT, root=True).stdout)
+    wait("its first look", lambda: site.attempt("sh", "-c", BETWEEN_LOOKS, root=True).stdout)
     site.run("touch", "end")
     wait("the tag", lambda: site.field(job, "Comment").startswith("nvl-failing="), limit=10)
     site.run("touch", "go")
