@@ -15,13 +15,14 @@ from harness.kept_training import NONE, PLAIN, STEPS, Training, restart_in
 from slurm_nvl.lab.layout import Spec
 
 _RACK = "the loss of a rack"
+_COLLECTIVE_TIMEOUT = 3  # seconds
 # Two nodes in each of two racks. It may use three of each rack, so its segments cannot share one.
 _SHAPE = ("-N4", "--segment=2", "--exclude=r[01-03]n[04-18]", "--nvl-stall=1h")
 
 
 def _recover(lab: Cluster, module: str, fault: str, step: int) -> tuple[float, int, str]:
     """Return the seconds to the next step, the steps lost, and the final loss."""
-    job = Training(lab, module, *_SHAPE)
+    job = Training(lab, module, *_SHAPE, timeout=_COLLECTIVE_TIMEOUT)
     job.until(1)
     own = sorted(lab.job(job.id).nodes)[2:]
     victims = own[:1]

@@ -77,18 +77,11 @@ class KeptJob:
         return max((int(row[1]) for row in rows if row[0] == start.run), default=start.step)
 
     def record(self) -> dict[str, Any]:
-        return dict(
-            json.loads(self.cluster.read(f"{USER_HOME}/.slurm-nvl-{self.id}.keep.json") or "{}")
-        )
+        return _record(self.cluster, self.id)
 
     def wait_for_a_copy(self, start: Start, limit: float = 60) -> None:
         """Wait until a save of this run is on two nodes."""
-
-        def is_copied() -> bool:
-            generations = self.record().get("generations", [])
-            return any(each["safe"] and each["saved"] > start.at for each in generations)
-
-        wait(f"a safe copy of job {self.id}", is_copied, limit)
+        wait_for_a_copy(self.cluster, self.id, start.at, limit)
 
     def flag(self, name: str, on: bool = True) -> None:
         self.cluster.run(*(["touch"] if on else ["rm", "-f"]), f"{self.folder}/{name}")
@@ -114,6 +107,20 @@ class KeptJob:
             runs.setdefault(row["run"], {})[row["rank"]] = row
         whole = (run for run in runs.values() if len(run) == self.size)
         return [[run[rank] for rank in sorted(run)] for run in whole]
+
+
+def _record(cluster: Cluster, job: str) -> dict[str, Any]:
+    return dict(json.loads(cluster.read(f"{USER_HOME}/.slurm-nvl-{job}.keep.json") or "{}"))
+
+
+def wait_for_a_copy(cluster: Cluster, job: str, since: float, limit: float = 60) -> None:
+    """Wait until a save that the job has made since then is on two nodes."""
+
+    def is_copied() -> bool:
+        generations = _record(cluster, job).get("generations", [])
+        return any(each["safe"] and each["saved"] > since for each in generations)
+
+    wait(f"a safe copy of job {job}", is_copied, limit)
 
 
 def on_node(cluster: Cluster, node: str, script: str, user: str = "root") -> str:

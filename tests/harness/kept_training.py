@@ -30,11 +30,15 @@ def install(cluster: Cluster) -> None:
 
 
 class Training:
-    def __init__(self, cluster: Cluster, module: str, *options: str) -> None:
+    def __init__(
+        self, cluster: Cluster, module: str, *options: str, timeout: int = 60, waits_after: int = 0
+    ) -> None:
+        """`timeout` is the collectives'. The first run goes no further than step `waits_after`."""
         self._cluster, self._name = cluster, next(_names)
         cluster.run("mkdir", self._name)
         flags = ["-J", self._name, *options, *["--nvl-keep=/dev/shm"] * (module != NONE)]
-        self.id = cluster.submit(*flags, script=_SCRIPT.format(module), using="nvl-sbatch")
+        script = _SCRIPT.format(f"{module} {timeout} {waits_after}")
+        self.id = cluster.submit(*flags, script=script, using="nvl-sbatch")
 
     def until(self, number: int) -> list[LoggedStep]:
         """Wait for this step, and return all so far."""

@@ -1,6 +1,7 @@
 """Synthetic data-parallel training that saves locally often, and to shared storage seldom.
 
-Usage: train_kept.py FOLDER RECIPE. RECIPE is a module from docs/users/kept-folders.md, or "none".
+Usage: train_kept.py FOLDER RECIPE TIMEOUT LAST. RECIPE is a module from docs/users/kept-folders.md,
+or "none". TIMEOUT is the collectives', in seconds. The first run waits for ever after step LAST.
 Each rank's state has its place in its own data, so another rank's file would change the loss.
 """
 
@@ -16,10 +17,9 @@ BEGAN = time.time()
 import torch  # noqa: E402
 
 STEPS, LOCAL_EVERY, SHARED_EVERY, STEP_TIME = 75, 5, 30, 0.2
-COLLECTIVE_TIMEOUT = timedelta(seconds=3)
 
 
-def main(folder: str, recipe: str) -> None:
+def main(folder: str, recipe: str, timeout: str, last: str) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     torch.distributed.init_process_group("gloo")
@@ -37,7 +37,7 @@ def main(folder: str, recipe: str) -> None:
         optimizer.load_state_dict(state[1])
         data.set_state(state[2])
     torch.distributed.barrier()  # the short time-out begins once all are through their imports
-    group = torch.distributed.new_group(timeout=COLLECTIVE_TIMEOUT)
+    group = torch.distributed.new_group(timeout=timedelta(seconds=int(timeout)))
     for step in range(done + 1, STEPS + 1):
         batch = torch.randn(16, 32, generator=data)
         loss = (network(batch) - batch.sum(1, keepdim=True).sin()).square().mean()
@@ -58,6 +58,8 @@ def main(folder: str, recipe: str) -> None:
             torch.distributed.barrier(group)
             open(f"{folder}/whole-{step}", "w").close()
         time.sleep(STEP_TIME)
+        while step == int(last) and "SLURM_RESTART_COUNT" not in os.environ:
+            time.sleep(1)
     torch.distributed.destroy_process_group()
 
 
