@@ -63,7 +63,8 @@ def test_a_standby_gets_its_ranks_folder_and_a_save_that_one_rank_missed_is_not_
     small_site, srun
 ):
     site = small_site
-    job = KeptJob(site, "--nvl-standby=2", "--signal=USR1", nodes=4, srun=srun)
+    flags = ("--nvl-standby=2", "--signal=USR1")
+    job = KeptJob(site, *flags, nodes=4, srun=srun, heed_every=SAVE_EVERY)
     first = job.start(0)
     wait("three saves", lambda: job.last_step(first) > 3 * SAVE_EVERY)
     job.flag("hang-2")
@@ -83,7 +84,7 @@ def test_a_standby_gets_its_ranks_folder_and_a_save_that_one_rank_missed_is_not_
 
     job.wait_for_a_copy(second)
     job.restart("--without", second.nodes[1])
-    restarted(job, second, 2, most_lost=0)  # it has saved at its signal
+    restarted(job, second, 2, most_lost=0)  # it saved at its signal, just after a usual save
     assert site.job(job.id).restarts == 0
     job.finish()
     wait_until_clean(site, job)

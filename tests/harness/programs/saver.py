@@ -25,6 +25,7 @@ SETTINGS = {
     "step_time": 0.1,
     "save_every": 10,
     "share_every": 10**6,
+    "heed_every": 1,  # steps between looks for the checkpoint signal
     "bytes": 2**17,
     "patience": 600,
 }
@@ -118,7 +119,8 @@ class Rank:
         if self.load() and (self.shared / "poison").exists():
             time.sleep(600)
         while True:
-            told = signal.SIGUSR1 in signal.sigpending()
+            heeds = self.step % self.settings["heed_every"] == 0
+            told = heeds and signal.SIGUSR1 in signal.sigpending()
             word = self.meet("save" if told else "finish" if finish.exists() else "")
             if word == "save":
                 return self.save()
