@@ -98,6 +98,7 @@ class Still(NamedTuple):
     added: dict[str, int]  # finished files, by the shape of their names
     removed: bool  # a file has been deleted or replaced
     saves_gone: int  # that have come, and been replaced by the next
+    save_name: str  # the same on all nodes for one save, if its files are numbered; else empty
     saved: float  # when the last change was seen
     size: int  # of all finished files, in bytes
 

@@ -165,8 +165,9 @@ class _Keeper:
         if changes.is_still(now) and self._said is not messages.Still:
             self._reported = finished
             self._holder.note_a_save(changes.added_bytes())
-            facts = changes.added(), changes.has_removed(), changes.saves_gone(), changes.changed_at
-            self._say(messages.Still(self._node, self._base, *facts, size_of(finished)))
+            facts = changes.added(), changes.has_removed(), changes.saves_gone()
+            save = changes.save_name(), changes.changed_at, size_of(finished)
+            self._say(messages.Still(self._node, self._base, *facts, *save))
         if problem := self._holder.give_way(between_saves=self._said is messages.Still):
             _report(Done(self._node, 0, problem))
 

@@ -46,6 +46,12 @@ def shape_of(path: str) -> str:
     return f"{zlib.crc32(_VARYING.sub('#', path).encode(errors='replace')):x}"
 
 
+def _numbers_in(path: str) -> set[tuple[str, int, str]]:
+    """Return the path's numbers, each with the path's shape and its place in that."""
+    shape = shape_of(path)
+    return {(shape, place, number) for place, number in enumerate(_VARYING.findall(path))}
+
+
 def size_of(listing: Listing) -> int:
     return sum(entry.size for entry in listing.values())
 
@@ -119,6 +125,21 @@ class Changes:
             shape_of(path) for each, path in self._appeared.items() if each not in present
         )
         return max((math.ceil(gone[shape] / n) for shape, n in self.added().items()), default=0)
+
+    def save_name(self) -> str:
+        """Return a short word for the numbers, such as a step's, that the new files' names bring.
+
+        It is empty unless each has one that the base lacks in that place, as a rank's is no news.
+        """
+        shapes = set(map(shape_of, self._base))
+        old = {each for path in self._base for each in _numbers_in(path)}
+        numbers = set()
+        for path in self._new_paths():
+            new = {number for shape, _, number in _numbers_in(path) - old if shape in shapes}
+            if not new:
+                return ""
+            numbers |= new
+        return f"{zlib.crc32(' '.join(sorted(numbers)).encode()):x}"
 
     def _new_paths(self) -> list[str]:
         new = (path for path, entry in self.finished.items() if entry != self._base.get(path))

@@ -17,6 +17,11 @@ from slurm_nvl.policy.keep.saves import Save, judge, learn
 TICK, INTERVAL = 0.25, 60
 
 
+def report_of(changes):
+    facts = changes.added(), changes.has_removed(), changes.saves_gone(), changes.save_name()
+    return Still("", 0, *facts, changes.changed_at, 0)
+
+
 def kept_states(folders_at, ranks, until):
     """Follow the folders as the keepers do, and yield each time and state that would be kept."""
     changes, history = [Changes({}, 0) for _ in range(ranks)], SaveHistory()
@@ -25,10 +30,7 @@ def kept_states(folders_at, ranks, until):
         for each, folder in zip(changes, folders, strict=True):
             each.see(folder, {}, now)
         if all(each.is_still(now) for each in changes):
-            reports = [
-                Still("", 0, c.added(), c.has_removed(), c.saves_gone(), c.changed_at, 0)
-                for c in changes
-            ]
+            reports = list(map(report_of, changes))
             if (save := judge(reports, history, now)) in (Save.WHOLE, Save.MISSED):
                 history = learn(reports, history, save)
                 for each in changes:
@@ -87,6 +89,34 @@ def test_a_save_is_kept_within_five_seconds():
 def test_a_save_right_after_another_is_kept_if_every_rank_has_made_both(second_rank, kept):
     job = Saver([[60, 120, 122], second_rank], [1, 1])
     assert job.whole_in(list(kept_states(job, 2, 200))[-1][1]) == {kept}
+
+
+@pytest.mark.parametrize(
+    ("names", "steps", "second_rank_ends_at", "kept"),
+    [
+        (["step-{step}.pt"], (110, 110), 1, True),
+        (["step-{step}.pt"], (110, 111), 1, True),
+        (["{step}/rank-{rank}.pt"], (110, 111), 1, True),
+        (["{step}/rank-{rank}.pt"], (110, 111), 0, False),
+        # These names cannot tell a save that was not seen from one that was not made.
+        (["rank-{rank}.pt"], (110, 111), 0, False),
+        (["step-{step}.pt", "last.pt"], (110, 110), 0, False),
+    ],
+)
+def test_a_save_is_known_by_its_names_if_only_one_node_has_seen_the_one_just_before(
+    names, steps, second_rank_ends_at, kept
+):
+    def folder(rank, step, version):
+        entry = Entry(stat.S_IFREG, version, 1, version)
+        return {name.format(step=step, rank=rank): entry for name in names}
+
+    reports = []
+    for rank, seen in ((111, (0, 1)), (7, (second_rank_ends_at,))):
+        changes = Changes(folder(rank, 100, 9), 0)
+        for save in seen:
+            changes.see(folder(rank, steps[save], save), {}, 60)
+        reports.append(report_of(changes))
+    assert (judge(reports, SaveHistory(), 61) is Save.WHOLE) == kept
 
 
 def test_a_job_in_which_only_one_rank_saves_is_kept_too():
