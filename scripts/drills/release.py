@@ -5,22 +5,33 @@ from __future__ import annotations
 import math
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from datetime import datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
 from drills import options
+from harness.cluster import Cluster
 from harness.releases import LAST_RELEASE, cluster_of, unpack
 from harness.story import Story
-from slurm_nvl.lab.layout import Spec
+from slurm_nvl.lab.layout import Spec, kernel_log
 
 _SUBMISSIONS = 500
 _FAULTS_IN_A_LAB = 8
+
+
+class _Recovery(NamedTuple):
+    """Seconds from the Xid."""
+
+    admitted: float  # until the job is let into its fence, after which only Slurm's tick is left
+    running: float
 
 
 def _python(code: Path, *arguments: str) -> str:
@@ -42,7 +53,15 @@ def _wrapper(old: Path, new: Path) -> str:
     return _ratio("nvl-sbatch", times[old], times[new], 1000, "ms")
 
 
-def _recoveries(code: Path, release: str, run: int) -> list[float]:
+def _seconds_until_admitted(lab: Cluster, victim: str) -> float:
+    fault = float(lab.run("stat", "--format=%.3Y", str(kernel_log(victim))))
+    log = lab.read("/var/log/slurm/slurmctld.log")
+    stamps = re.findall(r"^\[(\S+)] .*setting reservation to nvl-fence", log, re.M)
+    times = (datetime.fromisoformat(stamp).timestamp() for stamp in stamps)
+    return min(at for at in times if at > fault) - fault
+
+
+def _recoveries(code: Path, release: str, run: int) -> list[_Recovery]:
     """Several in one lab, each at a random point of the one-second tick on which jobs start."""
     chance, found = random.Random(run), []
     with cluster_of(code, Spec(3, release)) as lab:
@@ -51,7 +70,7 @@ def _recoveries(code: Path, release: str, run: int) -> list[float]:
         for restarts in range(1, _FAULTS_IN_A_LAB + 1):
             time.sleep(chance.random())
             outcome = story.fail(chance.randrange(32))
-            found.append(outcome.seconds)
+            found.append(_Recovery(_seconds_until_admitted(lab, outcome.victim), outcome.seconds))
             story.nodes = lab.wait_for_tasks(story.job, restarts).nodes
             lab.wait_no_fence()
             lab.lab.repair(outcome.victim)
@@ -77,8 +96,10 @@ def main(releases: tuple[str, ...], runs: int) -> None:
         old, new = unpack(LAST_RELEASE, Path(first)), unpack("HEAD", Path(second))
         click.echo(_wrapper(old, new))
         for release in releases:
-            was, now = list[float](), list[float]()
+            was, now = list[_Recovery](), list[_Recovery]()
             for run in range(runs):
                 was += _recoveries(old, release, run)
                 now += _recoveries(new, release, run)
-            click.echo(_ratio(f"a recovery on Slurm {release}", was, now, 1, "s"))
+            for part, until in enumerate(_Recovery._fields):
+                times = [each[part] for each in was], [each[part] for each in now]
+                click.echo(_ratio(f"a recovery on Slurm {release}, until {until}", *times, 1, "s"))
