@@ -26,7 +26,7 @@ def wait_until_clean(site, job):
 def test_folders_follow_their_ranks_through_requeues_and_go_at_the_end(site):
     script = SCRIPT.replace("\n", "\n#NVL --nvl-keep=/dev/shm/new\n", 1)
     options = {"under": "", "script": script, "using": "sbatch", "patience": 3}
-    job = KeptJob(site, "--segment=10", nodes=20, **options)
+    job = KeptJob(site, "--segment=10", nodes=20, paced=True, **options)
     first = job.start(0)
     assert not first.from_kept and first.path.startswith("/dev/shm/new/")
     job.wait_for_a_copy(first)
@@ -53,7 +53,7 @@ def test_folders_follow_their_ranks_through_requeues_and_go_at_the_end(site):
     wait("a save to be half done", lambda: site.read(f"{job.folder}/saving"))
     job.flag("slow-3", on=False)
     site.lab.fail(second.nodes[3], "crash")
-    restarted(job, second, 2)
+    restarted(job, second, 2, SAVE_EVERY)
     job.finish()
     wait_until_clean(site, job)
 
@@ -64,7 +64,7 @@ def test_a_standby_gets_its_ranks_folder_and_a_save_that_one_rank_missed_is_not_
 ):
     site = small_site
     flags = ("--nvl-standby=2", "--signal=USR1")
-    job = KeptJob(site, *flags, nodes=4, srun=srun, heed_every=SAVE_EVERY)
+    job = KeptJob(site, *flags, nodes=4, srun=srun, paced=True, heed_every=SAVE_EVERY)
     first = job.start(0)
     wait("three saves", lambda: job.last_step(first) > 3 * SAVE_EVERY)
     job.flag("hang-2")

@@ -44,7 +44,10 @@ def test_jobs_that_cannot_move_are_named_and_a_killed_wait_or_daemon_leaves_noth
     assert "node-hours" in plan and f"nvl-closed-{rack}" not in site.reservations()
 
     site.lab.service("daemon", "kill")
-    assert site.attempt("timeout", "3", *close, "--wait", root=True).returncode == 124
+    interrupted = f"""{" ".join(close)} --wait &
+        until scontrol show reservation nvl-closed-{rack}; do sleep 0.1; done
+        kill $!; wait $!"""
+    assert site.attempt("timeout", "60", "sh", "-c", interrupted, root=True).returncode == 143
     site.lab.service("daemon", "start")
     wait("the move to begin", lambda: site.fences() or site.job(movable).restarts)
     site.lab.service("daemon", "kill")

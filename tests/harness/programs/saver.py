@@ -26,6 +26,7 @@ SETTINGS = {
     "save_every": 10,
     "share_every": 10**6,
     "heed_every": 1,  # steps between looks for the checkpoint signal
+    "paced": False,  # a usual save waits until the one before has a safe copy
     "bytes": 2**17,
     "patience": 600,
 }
@@ -92,6 +93,14 @@ class Rank:
         for path in earlier - {draft.replace(self.kept / f"step-{self.step:08}.pt")}:
             path.unlink()
 
+    def await_a_copy(self, since: float) -> None:
+        record = Path(os.environ["SLURM_NVL_KEEP_RECORD"])
+        while not any(
+            each["safe"] and each["saved"] > since
+            for each in json.loads(record.read_text())["generations"]
+        ):
+            time.sleep(0.1)
+
     def share(self) -> None:
         """The last rank's file comes last, and so shows that the others are there."""
         for turn in (self.rank < self.ranks - 1, self.rank == self.ranks - 1):
@@ -115,7 +124,7 @@ class Rank:
 
     def work(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
-        self.meetings, finish = 0, self.shared / "finish"
+        self.meetings, finish, saved_at = 0, self.shared / "finish", 0.0
         if self.load() and (self.shared / "poison").exists():
             time.sleep(600)
         while True:
@@ -133,6 +142,9 @@ class Rank:
                 print("step", self.step, flush=True)
                 append(self.shared / "steps", f"{self.run} {self.step} {time.time()}")
             if self.step % self.settings["save_every"] == 0:
+                if saved_at and self.settings["paced"]:
+                    self.await_a_copy(saved_at)
+                saved_at = time.time()
                 self.save()
             if self.step % self.settings["share_every"] == 0:
                 self.share()
