@@ -64,6 +64,8 @@ def _install(code: Path, lab: Cluster) -> None:
     spares = SHAPE.spares if size == SHAPE.nodes else 1
     script = f"""
         cp -r {CODE_DIR}/slurm_nvl/lab /opt/earlier/slurm_nvl
+        cd /opt/earlier/slurm_nvl  # where, before 0.2.0, the watcher has another name
+        [ -d agent ] || sed -i 's/agent.watcher import/health.watch import/' lab/watchers.py
         sed -i 's|{CODE_DIR}|/opt/earlier|' /usr/local/lib/python3*/dist-packages/slurm-nvl.pth
         sed -i '1a import sys; sys.path.insert(0, "/opt/earlier")' /usr/local/bin/*nvl*
         cd /etc/slurm
