@@ -9,7 +9,7 @@ import pytest
 
 import harness.cluster
 from harness.cluster import IMPATIENT_TIMEOUT, cluster as lab_of, wait
-from harness.releases import cluster_of, unpack
+from harness.releases import FIRST_RELEASE, LAST_RELEASE, cluster_of, unpack
 from slurm_nvl.lab.layout import Spec
 
 harness.cluster.POLL = 0.15  # nothing is timed here, and looking costs as much as the work
@@ -34,7 +34,9 @@ def boot(request, release, tmp_path):
     def booted(racks, **kind):
         spec = Spec(racks, release, poll_interval=1, **kind)
         with cluster_of(unpack(commit, tmp_path), spec) if commit else lab_of(spec) as lab:
-            if request.node.get_closest_marker("all_spares"):
+            # The earlier releases hold all spares, and have no setting for that.
+            has_the_setting = commit not in (FIRST_RELEASE, LAST_RELEASE)
+            if has_the_setting and request.node.get_closest_marker("all_spares"):
                 lab.hold_all_spares()
             yield lab
             print(lab.logs())  # pytest shows this if the test has failed
