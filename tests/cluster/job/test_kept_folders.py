@@ -152,10 +152,14 @@ def test_no_other_user_gets_at_the_files_and_a_full_disk_stops_only_the_copies(s
     record = f"/home/researcher/.slurm-nvl-{job.id}.keep.json"
     assert site.run("stat", "--format=%a", record).strip() == "600"
 
+    # A keeper can give way only at its next look, so the disk shrinks between two saves.
+    job.flag("pause-1")
+    wait("the job to pause", lambda: site.read(f"{job.folder}/paused"))
     # Room for the job's old and new file, and no more. Linux refuses a size under what is in use.
     on_node(site, "r01n02", "until mount -o remount,size=5M /scratch; do sleep 0.1; done")
     wait("the owner to be told", lambda: "no room for copies" in site.output(job.id))
     told_at = job.last_step(first)
+    job.flag("pause-1", on=False)
     wait("more saves", lambda: job.last_step(first) > told_at + 3 * SAVE_EVERY)
     assert "no room for copies" in site.why(job.id)
     job.finish()

@@ -10,6 +10,7 @@ soon as it has a new one, and starts from its own newest without asking the othe
     finish        the job finishes
     slow-RANK     the rank stops in the middle of its next save, and writes `saving`
     hang-RANK     the rank hangs before its next save, while the others make theirs
+    pause-RANK    the rank waits before its next step, and writes `paused`
     poison        a rank that has started from a kept file hangs before its first step
 """
 
@@ -135,6 +136,9 @@ class Rank:
                 return self.save()
             if word == "finish":
                 return put(self.shared / f"result-{self.rank}", f"{self.step} {self.state}")
+            while (self.shared / f"pause-{self.rank}").exists():
+                put(self.shared / "paused", str(self.step))
+                time.sleep(0.1)
             time.sleep(self.settings["step_time"])
             self.step += 1
             self.state = advance(self.state, self.rank, self.step)
