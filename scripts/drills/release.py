@@ -21,7 +21,7 @@ from drills import options
 from harness.cluster import Cluster
 from harness.releases import LAST_RELEASE, cluster_of, unpack
 from harness.story import Story
-from slurm_nvl.lab.layout import Spec, kernel_log
+from slurm_nvl.lab.layout import Spec
 
 _SUBMISSIONS = 500
 _FAULTS_IN_A_LAB = 8
@@ -54,7 +54,7 @@ def _wrapper(old: Path, new: Path) -> str:
 
 
 def _seconds_until_admitted(lab: Cluster, victim: str) -> float:
-    fault = float(lab.run("stat", "--format=%.3Y", str(kernel_log(victim))))
+    fault = lab.xid_logged_at(victim)
     log = lab.read("/var/log/slurm/slurmctld.log")
     stamps = re.findall(r"^\[(\S+)] .*setting reservation to nvl-fence", log, re.M)
     times = (datetime.fromisoformat(stamp).timestamp() for stamp in stamps)

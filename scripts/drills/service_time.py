@@ -11,7 +11,7 @@ from drills import options
 from harness.cluster import Cluster, cluster, wait
 from harness.programs.worker import COLD_START
 from harness.service import WORKERS, Service
-from slurm_nvl.lab.layout import Spec, kernel_log
+from slurm_nvl.lab.layout import Spec
 
 
 def _outage(lab: Cluster, standbys: bool, fault: str) -> tuple[float, int]:
@@ -22,7 +22,7 @@ def _outage(lab: Cluster, standbys: bool, fault: str) -> tuple[float, int]:
     began, victim = time.time(), service.nodes[hit]
     lab.lab.fail(victim, fault)
     if fault == "xid":
-        began = float(lab.run("stat", "--format=%.3Y", str(kernel_log(victim))))
+        began = lab.xid_logged_at(victim)
     time.sleep(COLD_START + 1)  # looking would take the processor from the swap
     back = service.next_answer(hit, began).at
     others = [worker for worker in WORKERS if worker != hit]

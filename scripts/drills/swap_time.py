@@ -14,7 +14,7 @@ from drills import options
 from harness.cluster import Cluster, cluster, wait
 from harness.standby import SCRIPT, UNCHANGED, StandbyJob
 from harness.story import Story
-from slurm_nvl.lab.layout import Spec, kernel_log
+from slurm_nvl.lab.layout import Spec
 from slurm_nvl.model.errors import LabError
 
 _SCRIPTS_TAKE = 30  # seconds, each
@@ -56,7 +56,7 @@ def _swaps(lab: Cluster, nodes: int, runs: int, way: str) -> list[float]:
         lab.lab.fail(victim)
         time.sleep(2)  # looking would take the processor from the swap
         job.ranks(run)
-        logged = float(lab.run("stat", "--format=%.3Y", str(kernel_log(victim))))
+        logged = lab.xid_logged_at(victim)
         times.append(max(at for _, at in job.starts()[run].values()) - logged)
         job.wait_until_without(victim)
     if lab.job(job.id).restarts or {lab.job(each).state for each in waiting} != {"PENDING"}:

@@ -22,7 +22,7 @@ import yaml
 from ClusterShell.NodeSet import NodeSet
 
 from slurm_nvl.lab.lab import Lab
-from slurm_nvl.lab.layout import USER, WATCHER_READY_FILE, Spec
+from slurm_nvl.lab.layout import USER, WATCHER_READY_FILE, Spec, kernel_log
 from slurm_nvl.model.errors import LabError
 
 TRAINING = """#!/bin/bash
@@ -271,6 +271,10 @@ class Cluster:
     def reason(self, node: str) -> str:
         in_each_partition = self.run("sinfo", "-hN", "-n", node, "-o", "%E")
         return in_each_partition.splitlines()[0]
+
+    def xid_logged_at(self, node: str) -> float:
+        """Return when the node's kernel log last changed."""
+        return float(self.run("stat", "--format=%.3Y", str(kernel_log(node))))
 
     def reported(self, node: str) -> bool:
         return "nvl failed" in self.run("scontrol", "show", "node", node)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from harness.cluster import TRAINING, Cluster, by_rack, wait
-from slurm_nvl.lab.layout import kernel_log
 
 ORDERS = ("probe", "slurm", "job")  # who notices the fault first
 
@@ -87,7 +86,7 @@ class Story:
             self.job, self._restarts, limit=300 if self.stock else 120
         ).nodes
         end = time.time()
-        if not self.stock and order != "slurm":  # the moment at which the Xid was logged
-            start = float(cluster.run("stat", "--format=%.3Y", str(kernel_log(victim))))
+        if not self.stock and order != "slurm":
+            start = cluster.xid_logged_at(victim)
         rival_ran = bool(self.rival) and cluster.job(self.rival).state != "PENDING"
         return Outcome(end - start, self.nodes, after, victim, rival_ran)

@@ -26,7 +26,7 @@ from slurm_nvl.job.keep.store import Damaged, Store
 from slurm_nvl.job.keep.tenancy import Exposed, Registration, Tenancy
 from slurm_nvl.model import keep_protocol as messages
 from slurm_nvl.model.keep_protocol import CHANGED, Done, Message, decode, encode
-from slurm_nvl.policy.keep.changes import Changes, Listing, size_of
+from slurm_nvl.policy.keep.changes import Changes, Listing
 
 _SHORTEST_GAP, _LONGEST_GAP = 0.05, 0.5  # seconds between looks
 _SHARE_OF_A_CORE = 0.02  # at most, for the looks at a folder of many files
@@ -165,9 +165,7 @@ class _Keeper:
         if changes.is_still(now) and self._said is not messages.Still:
             self._reported = finished
             self._holder.note_a_save(changes.added_bytes())
-            facts = changes.added(), changes.has_removed(), changes.saves_gone()
-            save = changes.save_name(), changes.changed_at, size_of(finished)
-            self._say(messages.Still(self._node, self._base, *facts, *save))
+            self._say(changes.report(self._node, self._base))
         if problem := self._holder.give_way(between_saves=self._said is messages.Still):
             _report(Done(self._node, 0, problem))
 

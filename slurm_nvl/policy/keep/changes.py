@@ -13,6 +13,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from slurm_nvl.model.keep_protocol import Still
+
 _TEMPORARY = re.compile(
     r"(?<![a-z])tmp(?![a-z])|^tmp\w{8}\b|\.dirty\b|\.(temp|part|partial|incomplete|new)$", re.I
 )
@@ -108,6 +110,19 @@ class Changes:
     def count_from(self, base: Listing) -> None:
         self._base = base
         self._appeared = {_version(self.finished[path]): path for path in self._new_paths()}
+
+    def report(self, node: str, base: int) -> Still:
+        """Return these changes as a keeper's message. `base` is the number of the last Cut."""
+        return Still(
+            node,
+            base,
+            added=self.added(),
+            removed=self.has_removed(),
+            saves_gone=self.saves_gone(),
+            save_name=self.save_name(),
+            saved=self.changed_at,
+            size=size_of(self.finished),
+        )
 
     def added(self) -> dict[str, int]:
         return dict(sorted(Counter(map(shape_of, self._new_paths())).items())[:_MOST_SHAPES])

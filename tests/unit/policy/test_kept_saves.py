@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from slurm_nvl.model.keep_protocol import Still
 from slurm_nvl.model.keep_record import Generation, KeepRecord, SaveHistory
 from slurm_nvl.policy.keep.changes import Changes, Entry, is_temporary
 from slurm_nvl.policy.keep.partners import partners_of
@@ -15,11 +14,6 @@ from slurm_nvl.policy.keep.restores import obstacle
 from slurm_nvl.policy.keep.saves import Save, judge, learn
 
 TICK, INTERVAL = 0.25, 60
-
-
-def report_of(changes):
-    facts = changes.added(), changes.has_removed(), changes.saves_gone(), changes.save_name()
-    return Still("", 0, *facts, changes.changed_at, 0)
 
 
 def kept_states(folders_at, ranks, until):
@@ -30,7 +24,7 @@ def kept_states(folders_at, ranks, until):
         for each, folder in zip(changes, folders, strict=True):
             each.see(folder, {}, now)
         if all(each.is_still(now) for each in changes):
-            reports = list(map(report_of, changes))
+            reports = [each.report("", 0) for each in changes]
             if (save := judge(reports, history, now)) in (Save.WHOLE, Save.MISSED):
                 history = learn(reports, history, save)
                 for each in changes:
@@ -115,7 +109,7 @@ def test_a_save_is_known_by_its_names_if_only_one_node_has_seen_the_one_just_bef
         changes = Changes(folder(rank, 100, 9), 0)
         for save in seen:
             changes.see(folder(rank, steps[save], save), {}, 60)
-        reports.append(report_of(changes))
+        reports.append(changes.report("", 0))
     assert (judge(reports, SaveHistory(), 61) is Save.WHOLE) == kept
 
 
