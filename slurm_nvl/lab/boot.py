@@ -194,6 +194,8 @@ def _start_accounting(spec: layout.Spec) -> None:
     say("Starting mariadb and slurmdbd")
     for path in ("/var/lib/mysql", "/var/lib/mariadb", "/run/mysqld"):
         _folder(path, "mysql")
+    # It has no network, and would spend most of its start on making a key.
+    write_text(Path("/etc/mysql/conf.d/lab.cnf"), "[client-server]\nskip-ssl\n")
     install = ["mariadb-install-db", "--user=mysql", "--skip-test-db", *services.SMALL_DATABASE]
     subprocess.run(install, check=True, capture_output=True)
     _start(["mariadb"], lambda: "alive" in _output("mariadb-admin", "ping"))

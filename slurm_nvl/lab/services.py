@@ -50,7 +50,8 @@ def _node_command(node: str) -> list[str]:
     """Return a node's command. It has its own process table, so a crash takes its steps too."""
     namespaces = ["unshare", "--pid", "--kill-child", "--mount-proc", "--uts"]
     script = 'hostname "$0" && mount --no-mtab --bind "$1" "$2" && '
-    slurmd = 'exec tini -- slurmd -D -N "$0"'
+    # hwloc's plugins look for devices that no lab node has, at each start of slurmd and of a step.
+    slurmd = 'HWLOC_PLUGINS_PATH=/nonexistent exec tini -- slurmd -D -N "$0"'
     spec = _spec()
     if spec.production:
         namespaces.append("--net")

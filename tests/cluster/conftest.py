@@ -9,6 +9,7 @@ import pytest
 
 import harness.cluster
 from harness.cluster import IMPATIENT_TIMEOUT, cluster as lab_of, wait
+from harness.cpu_share import own_share
 from harness.releases import FIRST_RELEASE, LAST_RELEASE, cluster_of, unpack
 from slurm_nvl.lab.layout import Spec
 
@@ -19,6 +20,12 @@ def pytest_generate_tests(metafunc):
     by_the_test = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
     if "release" in metafunc.fixturenames and "release" not in by_the_test:
         metafunc.parametrize("release", metafunc.config.releases, indirect=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_share_of_the_cpu():
+    with own_share():
+        yield
 
 
 @pytest.fixture
