@@ -32,12 +32,13 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Sets `config.releases`, the releases of Slurm that this run has."""
+    """Sets `config.releases`, the releases of Slurm that this run has, and `config.is_thorough`."""
     config.addinivalue_line("markers", "debian_slurm: is skipped under --slurm-from")
     config.addinivalue_line("markers", "virtual_machine: starts first, and is skipped likewise")
     config.addinivalue_line("markers", "thorough: runs only with --every-release or --slurm-from")
     prefix = config.getoption("--slurm-from")
     config.releases = [_release_in(prefix)] if prefix else list(SUITES)
+    config.is_thorough = bool(prefix) or config.getoption("--every-release")
 
 
 def _release_in(prefix):
@@ -78,7 +79,7 @@ def _name_without_release(item):
 
 def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: not item.get_closest_marker("virtual_machine"))
-    if config.getoption("--every-release") or config.getoption("--slurm-from"):
+    if config.is_thorough:
         return
     cases = {}
     for item in items:

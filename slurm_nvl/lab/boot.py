@@ -125,9 +125,8 @@ def _set_site_up(spec: layout.Spec) -> list[str]:
     rows = [f"{node},{rack.name}\n" for rack in spec.inventory.racks for node in rack.nodes]
     write_text(inventory, "".join(["node,rack\n", *rows]))
     config = shipped("nvl.yaml")
-    if spec.rack_size != layout.SHAPE.nodes:
-        config = re.sub(r"nodes: \d+", f"nodes: {spec.rack_size}", config, count=1)
-        config = re.sub(r"spares: \d+", "spares: 1", config, count=1)
+    config = re.sub(r"nodes: \d+", f"nodes: {spec.shape.nodes}", config, count=1)
+    config = re.sub(r"spares: \d+", f"spares: {spec.shape.spares}", config, count=1)
     if spec.in_vm:  # whose nodes have ssh and a /dev/kmsg each
         config += f"\ntopology:\n  inventory: {inventory}\n"
     else:
@@ -217,7 +216,7 @@ def _boot(spec: layout.Spec) -> None:
     _start(["munged"], lambda: bool(_output("munge", "-n")))
     if spec.has_slurmdbd:
         _start_accounting(spec)
-    for line in production.sacctmgr_commands() if spec.production else ():
+    for line in production.sacctmgr_commands(spec) if spec.production else ():
         administer("sacctmgr", "--immediate", *line.split())
     _start(["slurmctld"], lambda: "is UP" in _output("scontrol", "ping"))
     nodes = [*spec.nodes, *spec.cpu_nodes]

@@ -61,6 +61,12 @@ class Spec:
         return self.runtime == "vm"
 
     @property
+    def shape(self) -> Shape:
+        """A rack keeps as many spares as a real one, unless they would be over a quarter of it."""
+        spares = SHAPE.spares if self.rack_size >= 4 * SHAPE.spares else 1
+        return Shape(nodes=self.rack_size, spares=spares)
+
+    @property
     def code_dir(self) -> Path:
         return VM_CODE_DIR if self.in_vm else CODE_DIR
 

@@ -10,8 +10,8 @@ ACCOUNTS = {layout.USER: "research", "alice": "research", "bob": "vision", "caro
 # Every user may use each of these. "normal" is the default.
 QOS = {
     "scavenger": "Priority=0",
-    "capped": "Priority=10 GrpTRES=node=16",
-    "per-user": "Priority=10 MaxTRESPerUser=node=16",
+    "capped": "Priority=10 GrpTRES=node={slice}",
+    "per-user": "Priority=10 MaxTRESPerUser=node={slice}",
     "urgent": "Priority=100 Preempt=normal,scavenger",
 }
 SITE_LOG = "/var/log/slurm/site"  # each of the site's scripts adds a line to its file there
@@ -79,10 +79,11 @@ def _script_name(key: str) -> str:
     return f"site-{key.lower()}.sh"
 
 
-def sacctmgr_commands() -> list[str]:
+def sacctmgr_commands(spec: layout.Spec) -> list[str]:
+    limits = {name: text.format(slice=spec.shape.slice) for name, text in QOS.items()}
     return [
         "add cluster lab",
-        *(f"add qos {name} {settings}" for name, settings in QOS.items()),
+        *(f"add qos {name} {settings}" for name, settings in limits.items()),
         "modify qos normal set Priority=10 Preempt=scavenger",
         f"modify cluster lab set QOS=normal,{','.join(QOS)} DefaultQOS=normal",
         f"add account {','.join(sorted(set(ACCOUNTS.values())))}",

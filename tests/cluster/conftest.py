@@ -1,6 +1,9 @@
 """Every test here gets a real cluster, once for each Slurm release.
 
 One that breaks a node or changes a setting has its own. Those that only run jobs share one.
+
+Most of a test's cost is its nodes, so racks have 8 of them: a slice of 6, and 2 spares. They have
+all 18 for a test that is marked `full_racks`, and under --every-release, --slurm-from or --commit.
 """
 
 import contextlib
@@ -14,6 +17,7 @@ from harness.releases import FIRST_RELEASE, LAST_RELEASE, cluster_of, unpack
 from slurm_nvl.lab.layout import Spec
 
 harness.cluster.POLL = 0.15  # nothing is timed here, and looking costs as much as the work
+SMALL_RACK = 8
 
 
 def pytest_generate_tests(metafunc):
@@ -37,8 +41,10 @@ def release(request):
 def boot(request, release, tmp_path):
     """With --commit the lab runs an earlier package, to show that a new test fails there."""
     commit = request.config.getoption("--commit")
+    is_full = commit or request.config.is_thorough or request.node.get_closest_marker("full_racks")
 
     def booted(racks, **kind):
+        kind.setdefault("rack_size", Spec.rack_size if is_full else SMALL_RACK)
         spec = Spec(racks, release, poll_interval=1, **kind)
         with cluster_of(unpack(commit, tmp_path), spec) if commit else lab_of(spec) as lab:
             # The earlier releases hold all spares, and have no setting for that.

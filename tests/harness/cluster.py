@@ -38,6 +38,9 @@ POLL = 0.05  # seconds, and so the grain of every time that a drill measures
 # SlurmdTimeout for tests in which Slurm is to lose a node. With a frozen node, Slurm's rounds of
 # pings come up to 14 s apart. If that is two thirds of this, it may set healthy nodes down too.
 IMPATIENT_TIMEOUT = 27
+# For tests in which a job dies before its fault. By default a young job is held for only 5 s, which
+# a busy machine may take to enter the lab, log the fault and report it.
+LONG_HOLD = "recovery: {fault_grace: 60}"
 
 _DAEMON_LOG = "/var/log/slurm/daemon.out"
 _HEARTBEAT = "/var/lib/slurm-nvl/heartbeat"
@@ -76,8 +79,16 @@ class JobView:
 class Cluster:
     def __init__(self, lab: Lab, version: str, stop: threading.Event | None = None) -> None:
         self.lab, self.version, self._stop = lab, version, stop
-        self.stock = lab.spec.stock
+        self.stock, self.slice = lab.spec.stock, lab.spec.shape.slice
         self._roll_calls = 0  # the first ones of earlier daemons
+
+    def slices(self, count: int = 1) -> str:
+        """The option that asks for so many slices: -N16 for one, on a rack of 18 nodes."""
+        return f"-N{count * self.slice}"
+
+    def rack(self, name: str) -> list[str]:
+        """Its nodes in order. The last two are the first choice of spares."""
+        return [node for node in self.lab.spec.nodes if node.startswith(name)]
 
     def run(self, *command: str, root: bool = False, stdin: str = "", user: str = USER) -> str:
         if self._stop and self._stop.is_set():

@@ -12,7 +12,7 @@ from unittest import mock
 
 import slurm_nvl
 from harness.cluster import Cluster, cluster, wait
-from slurm_nvl.lab.layout import CODE_DIR, SHAPE, WATCHER_READY_FILE, Spec
+from slurm_nvl.lab.layout import CODE_DIR, WATCHER_READY_FILE, Spec
 from slurm_nvl.lab.production import GPU_PARTITIONS
 from slurm_nvl.model.errors import LabError
 
@@ -60,8 +60,7 @@ def _install(code: Path, lab: Cluster) -> None:
     watchers, which is therefore copied into the earlier package.
     """
     copy_package(code, "/opt/earlier", lab)
-    size = lab.lab.spec.rack_size
-    spares = SHAPE.spares if size == SHAPE.nodes else 1
+    shape = lab.lab.spec.shape
     script = f"""
         cp -r {CODE_DIR}/slurm_nvl/lab /opt/earlier/slurm_nvl
         cd /opt/earlier/slurm_nvl  # where, before 0.2.0, the watcher has another name
@@ -70,7 +69,7 @@ def _install(code: Path, lab: Cluster) -> None:
         sed -i '1a import sys; sys.path.insert(0, "/opt/earlier")' /usr/local/bin/*nvl*
         cd /etc/slurm
         echo 'partitions: [{", ".join(GPU_PARTITIONS)}]' >nvl.yaml
-        echo 'rack: {{nodes: {size}, spares: {spares}}}' >>nvl.yaml
+        echo 'rack: {{nodes: {shape.nodes}, spares: {shape.spares}}}' >>nvl.yaml
         echo 'health: {{kernel_log: "/var/log/kernel/{{node}}"}}' >>nvl.yaml
         (echo node,rack; sinfo -hN -p batch -o %N | sed -E 's/(...).*/&,\\1/') >inventory.csv
         slurm-nvl init --inventory inventory.csv --edit-slurm-conf"""

@@ -23,7 +23,7 @@ until [ $(wc -l <{steps}) -gt $((before + 1)) ]; do sleep 0.5; done
 def start_the_job(cluster: Cluster) -> KeptJob:
     """It saves only at its checkpoint signal."""
     options = ("--signal=USR1", "--time=60", "--qos=normal")
-    job = KeptJob(cluster, *options, nodes=32, step_time=0.3, save_every=10**6)
+    job = KeptJob(cluster, *options, nodes=2 * cluster.slice, step_time=0.3, save_every=10**6)
     first = job.start(0, limit=180)
     wait("a few steps", lambda: job.last_step(first) > 3)
     return job

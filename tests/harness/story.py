@@ -35,9 +35,9 @@ class Story:
     ) -> None:
         """The job has two slices, or one in a lab of one rack, unless it is given `nodes`."""
         self.cluster, self.stock = cluster, cluster.stock
-        self._options = [f"-N{nodes or 16 * min(cluster.lab.spec.racks, 2)}"]
+        self._options = [f"-N{nodes or cluster.slice * min(cluster.lab.spec.racks, 2)}"]
         if self.stock:
-            self._options.append("--segment=16")
+            self._options.append(f"--segment={cluster.slice}")
         self.job = cluster.start("-J", "training", *self._options, *options, script=script)
         self.nodes = cluster.job(self.job).nodes
         self.rival, self._restarts = "", 0
@@ -45,7 +45,8 @@ class Story:
     @classmethod
     def small(cls, cluster: Cluster) -> Story:
         """With four nodes, the last that one rack or three have free. It is cheap to restart."""
-        for nodes in (32, 12) if cluster.lab.spec.racks > 1 else (12,):
+        other_racks = (cluster.lab.spec.racks - 1) * cluster.slice
+        for nodes in filter(None, (other_racks, cluster.slice - 4)):
             cluster.wait_running(cluster.submit(f"-N{nodes}", script=_IDLE_JOB))
         return cls(cluster, nodes=4)
 

@@ -47,8 +47,8 @@ def test_no_epilog_of_ours_runs_on_the_controller(small):
 
 def test_a_preempted_jobs_nodes_are_not_fenced(small_site):
     site = small_site
-    victim = site.start("-N16", "--partition=preemptible", "--qos=scavenger", user="bob")
-    site.wait_running(site.submit("-N16", "--qos=urgent"))
+    victim = site.start(site.slices(), "--partition=preemptible", "--qos=scavenger", user="bob")
+    site.wait_running(site.submit(site.slices(), "--qos=urgent"))
     assert (fences_made(site), site.job(victim).restarts) == (0, 1)
 
 
@@ -59,7 +59,7 @@ def test_a_job_that_shares_no_rack_runs_and_restarts_in_place(site, asked_by):
     if asked_by == "partition":
         site.admin("update", "PartitionName=batch", "ExclusiveTopo=YES")
         options = []
-    job = site.submit("-N16", *options)
+    job = site.submit(site.slices(), *options)
     before = site.wait_for_tasks(job, limit=45).nodes
     wait("the other racks' spares", lambda: len(site.spares()) == 4)
     site.lab.fail(min(before))
@@ -70,6 +70,7 @@ def test_a_job_that_shares_no_rack_runs_and_restarts_in_place(site, asked_by):
 
 
 @pytest.mark.all_spares
+@pytest.mark.full_racks
 def test_a_reservation_of_a_few_cores_takes_neither_spares_nor_fence(small_site):
     site, cores = small_site, "create ReservationName=cores StartTime=now Duration=1-0 Users=root"
     site.lab.service("daemon", "stop")
@@ -77,5 +78,5 @@ def test_a_reservation_of_a_few_cores_takes_neither_spares_nor_fence(small_site)
     site.admin(*cores.split(), "Nodes=r01n[01-18]", "TRESPerNode=cpu=1")
     site.lab.service("daemon", "start")
     assert wait("the spares", site.spares, limit=20) == names("r01n[17-18]")
-    assert Story(site, "-c1", nodes=16).fail().kept_racks
+    assert Story(site, "-c1", nodes=site.slice).fail().kept_racks
     assert fences_made(site) == 1

@@ -48,6 +48,7 @@ def daemon_said(cluster, text):
     return wait(text, lambda: text in cluster.read("/var/log/slurm/daemon.out"))
 
 
+@pytest.mark.full_racks
 def test_echoes_drain_one_node_and_a_fault_on_every_node_stops_at_the_cap(cluster):
     story = Story(cluster)
     story.add_rival()
@@ -103,6 +104,7 @@ def test_a_retiring_node_lets_its_job_finish_and_a_job_that_dies_there_is_recove
     assert "let its jobs finish" in site.run("slurm-nvl", "events", "--node", first, root=True)
 
 
+@pytest.mark.full_racks
 def test_throttled_nodes_raise_no_incident_and_imex_may_be_off_under_a_one_node_job(small):
     small.write("/usr/local/bin/dcgmi", DCGMI, "755")
     small.configure("health: {interval: 4}")
@@ -123,6 +125,7 @@ def test_throttled_nodes_raise_no_incident_and_imex_may_be_off_under_a_one_node_
     assert "suspect: IMEX is not running" in check(small, spanning).stdout
 
 
+@pytest.mark.full_racks
 def test_nodes_that_drain_themselves_keep_to_the_caps(small):
     small.lab.service("daemon", "stop")
     nodes = small.lab.spec.nodes[:8]
@@ -190,7 +193,7 @@ def test_an_administrators_drain_during_a_hung_probe_is_untouched(small):
 
 
 def test_pause_observing_and_other_peoples_drains(small):
-    job = small.start("-N8", "--time=UNLIMITED")
+    job = small.start("-N4", "--time=UNLIMITED")
     first, second, *_ = sorted(small.job(job).nodes)
     assert small.attempt("slurm-nvl", "pause").returncode == 1  # as an ordinary user
     small.run("slurm-nvl", "pause", "--reason", "upgrade", root=True)

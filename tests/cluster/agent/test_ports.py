@@ -29,7 +29,8 @@ def lab(boot):
             "alerts: {command: 'tee -a /tmp/alerts', gather: 8, gap: 1}"
         )
         counted = "grep -ls mlx5_1:1 /var/lib/slurm-nvl-node/*/state.json | wc -l"
-        wait("a first check", lambda s=site, c=counted: s.run("sh", "-c", c, root=True) == "36\n")
+        counted = f"[ $({counted}) = {len(site.lab.spec.nodes)} ] && echo all; true"
+        wait("a first check", lambda s=site, c=counted: s.run("sh", "-c", c, root=True))
         yield site
 
 

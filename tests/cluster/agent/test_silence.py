@@ -43,7 +43,7 @@ def assert_undisturbed(lab, ticks):
 def test_a_dead_node_is_left_at_once_if_its_step_has_failed_too(small_site):
     lab = small_site
     lab.configure("recovery: {silence: 250, fault_grace: 200}")
-    story = Story(lab, "--comment=my own", nodes=8)
+    story = Story(lab, "--comment=my own", nodes=6)
     lab.wait_for_roll_call()
     lab.wait_for_age(story.job, 3)
     victim = sorted(story.nodes)[4]

@@ -51,7 +51,7 @@ def test_kill_at_every_journalled_step(small):
 
 def test_kill_around_an_eviction(cluster):
     story = Story(cluster)
-    cluster.start("-N16")
+    cluster.start(cluster.slices())
     array = cluster.submit("--nvl-borrow", "-N1", "--array=1-6", using="nvl-sbatch")
     for task in range(1, 7):
         cluster.wait_for_tasks(f"{array}_{task}")
@@ -72,7 +72,7 @@ def test_fence_of_a_daemon_that_never_returns_expires_harmlessly(cluster, state)
     without_daemon(cluster, "recovery: {fence_lease: 8}")
     story = Story(cluster, "--time=60")
     if state == "PENDING":  # nowhere to go
-        cluster.start("-N16")
+        cluster.start(cluster.slices())
         cluster.admin("update", f"NodeName={','.join(cluster.spares())}", "State=DRAIN", "Reason=x")
     report_fault(cluster, min(story.nodes))
     while not cluster.job(story.job).reservation:

@@ -62,7 +62,7 @@ def is_saved(lab, word, file):
 
 def saved_story(lab):
     """A job and its rival, with a copy of Slurm's state from before any fault."""
-    story = Story(lab, nodes=16)
+    story = Story(lab)
     story.add_rival()
     wait("Slurm to save that", lambda: is_saved(lab, "rival", "job_state"))
     copy_state(lab, STATE, EARLIER)

@@ -3,7 +3,7 @@
 import json
 import re
 
-from harness.cluster import by_rack
+from harness.cluster import LONG_HOLD, by_rack
 
 SHELL = "$(touch /tmp/owned)`touch /tmp/owned`'; touch /tmp/owned; \"]]os.execute('>/tmp/owned')"
 FORGED = (
@@ -21,11 +21,12 @@ def hostile(text):
 
 
 def test_hostile_jobs_are_recovered_and_shown_like_any_other(cluster):
+    cluster.configure(LONG_HOLD)
     for name in ("sitecustomize", "slurm_nvl"):
         cluster.write(f"/tmp/{name}.py", "open('/tmp/owned', 'w')")
     variables = "PYTHONPATH=/tmp SLURM_NVL_CONFIG=/tmp/x BASH_ENV=/tmp/x SLURM_JOB_NODELIST=r01n01"
     cluster.write("/tmp/submit", f'#!/bin/sh\n{variables} exec sbatch "$@"\n', "755")
-    jobs = [cluster.start("-N8", *hostile(text), using="/tmp/submit") for text in TEXTS]
+    jobs = [cluster.start("-N4", *hostile(text), using="/tmp/submit") for text in TEXTS]
     held = [cluster.submit("-H", *hostile(text), f"--extra={text}") for text in TEXTS]
     for odd in ("r01n01*2", "r01n[1-3]x", "r01n01 r01n02", "{r01}", "block{r01}", "ALL", "\x1b"):
         for option in ("--nodelist", "--exclude", "--constraint"):
@@ -45,7 +46,9 @@ def test_hostile_jobs_are_recovered_and_shown_like_any_other(cluster):
     cluster.wait_no_fence()
     assert len(cluster.drained()) == 3
 
-    cluster.admin("update", "NodeName=r01n18", "State=DRAIN", f"Reason={CODES[:-1]}")
+    cluster.admin(
+        "update", f"NodeName={cluster.rack('r01')[-1]}", "State=DRAIN", f"Reason={CODES[:-1]}"
+    )
     commands = [["status"], ["events"], ["defrag"], ["metrics"], ["daemon", "--dry-run"]]
     commands += [["why", job] for job in (*jobs, *held)]
     shown = [cluster.attempt("slurm-nvl", *command, root=True) for command in commands]

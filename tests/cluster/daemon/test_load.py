@@ -5,7 +5,7 @@ import time
 import pytest
 
 from harness.calls import calls, reset_calls
-from harness.cluster import wait
+from harness.cluster import LONG_HOLD, wait
 from harness.story import Story
 
 
@@ -24,7 +24,7 @@ def test_a_wake_up_starts_a_recovery_that_no_poll_would(small_site):
 
 @pytest.mark.parametrize("order", ["probe", "job"])
 def test_with_wake_ups_switched_off_a_job_is_recovered_all_the_same(small_site, order):
-    small_site.configure("daemon: {wake_port: 0}")
+    small_site.configure(f"daemon: {{wake_port: 0}}\n{LONG_HOLD}")
     assert ":6829" not in small_site.run("ss", "-Hlun")
     assert Story(small_site, nodes=4).fail(1, order).kept_racks
 
@@ -38,12 +38,13 @@ def test_a_watcher_asks_slurm_only_while_something_is_on_record_about_its_node(s
     def check_each_node(times):
         lab.write("/tmp/checks", "")
         wait("checks", lambda: all(map(lab.read("/tmp/checks").count, lab.lab.spec.nodes)))
-        wait("more checks", lambda: len(lab.read("/tmp/checks").split()) >= times * 18)
+        enough = times * len(lab.lab.spec.nodes)
+        wait("more checks", lambda: len(lab.read("/tmp/checks").split()) >= enough)
 
     check_each_node(3)
     reset_calls(lab)
     check_each_node(5)
-    assert calls(lab).total() <= 4  # for the nodes whose turn it was, and not 180
+    assert calls(lab).total() <= 4  # for the nodes whose turn it was, and not two for each check
     lab.admin("update", "NodeName=r01n05", "State=DRAIN", "Reason=nvl: lost by Slurm")
     lab.cron().check_returncode()
     wait("clean checks", lambda: "[nvl clean: 3]" in lab.admin("show", "node", "r01n05"), limit=20)
@@ -52,14 +53,14 @@ def test_a_watcher_asks_slurm_only_while_something_is_on_record_about_its_node(s
 def test_a_job_that_fails_by_itself_has_no_one_fetch_every_node(small_site):
     lab = small_site
     lab.lab.service("daemon", "stop")  # whose own calls would be counted
-    job = lab.start("-N16")
+    job = lab.start(lab.slices())
     lab.wait_for_age(job, 3)
     reset_calls(lab)
     lab.crash_application(job)
     lab.wait_state(job, "FAILED")
     made = calls(lab)
     assert (made["REQUEST_NODE_INFO"], made["REQUEST_JOB_INFO"]) == (0, 0), made
-    assert 16 <= made["REQUEST_NODE_INFO_SINGLE"] <= 2 * 16, made
+    assert lab.slice <= made["REQUEST_NODE_INFO_SINGLE"] <= 2 * lab.slice, made
 
 
 @pytest.mark.parametrize("found_by", ["watcher", pytest.param("NHC", marks=pytest.mark.thorough)])
@@ -67,8 +68,8 @@ def test_a_large_job_is_held_for_crons_next_run_if_one_node_is_in_trouble(small_
     lab = small_site
     lab.configure("recovery: {fault_grace: 6}")
     lab.lab.service("daemon", "stop")
-    story = Story(lab, nodes=16)
-    victim = sorted(story.nodes)[11]
+    story = Story(lab)
+    victim = sorted(story.nodes)[-2]
     if found_by == "NHC":
         lab.admin("update", f"NodeName={victim}", "State=DRAIN", "Reason=NHC: a drill")
     lab.die_first(story.job)

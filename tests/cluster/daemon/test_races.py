@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.cluster import by_rack, wait
+from harness.cluster import LONG_HOLD, by_rack, wait
 from harness.story import ORDERS, Story
 
 
@@ -10,10 +10,12 @@ from harness.story import ORDERS, Story
 @pytest.mark.parametrize("order", ORDERS)
 def test_job_keeps_its_racks_against_a_rival(impatient_site, order, form):
     site = impatient_site
+    if order == "job":
+        site.configure(LONG_HOLD)
     if form == "cron":
         site.lab.service("daemon", "stop")
     story = Story(site)
-    assert list(by_rack(story.nodes).values()) == [16, 16]
+    assert list(by_rack(story.nodes).values()) == [site.slice] * 2
     story.add_rival()
 
     outcome = story.fail(order=order, cron=form == "cron")
@@ -76,7 +78,7 @@ def test_under_cron_the_controllers_hook_starts_the_recovery_of_a_job_that_slurm
 ):
     small_site.add_to_slurm_conf("EpilogSlurmctld=/etc/slurm/nvl-epilog-controller.sh")
     small_site.lab.service("daemon", "stop")
-    story = Story(small_site, nodes=16)
+    story = Story(small_site)
     small_site.admin("update", f"NodeName={max(story.nodes)}", "State=DOWN", "Reason=smoke")
     assert story.nodes - small_site.wait_running(story.job, restarts=1).nodes == {max(story.nodes)}
 
@@ -106,7 +108,7 @@ def with_slow_epilog_calls(cluster, seconds):
 def test_a_busy_controller_delays_the_epilogs_fence_and_no_rival_gets_in_first(small):
     small.lab.service("daemon", "stop")
     with_slow_epilog_calls(small, 4)
-    small.start("-N12")
+    small.start(f"-N{len(small.lab.spec.nodes) - 6}")
     story = Story(small, nodes=6)
     rival = small.submit("-N1")
     small.admin("update", f"NodeName={max(story.nodes)}", "State=DOWN", "Reason=smoke")

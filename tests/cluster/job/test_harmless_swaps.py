@@ -51,6 +51,7 @@ def test_a_node_that_is_left_in_service_goes_to_no_job_before_its_epilog(small_s
 
 
 @pytest.mark.both_releases
+@pytest.mark.full_racks
 def test_a_dead_node_that_a_job_cannot_lose_means_as_early_a_requeue_as_any(small_site, release):
     lab = small_site
     guardrails = "guardrails: {drains_per_rack: 9, percent_drained: 50}"

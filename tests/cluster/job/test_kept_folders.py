@@ -26,7 +26,8 @@ def wait_until_clean(site, job):
 def test_folders_follow_their_ranks_through_requeues_and_go_at_the_end(site):
     script = SCRIPT.replace("\n", "\n#NVL --nvl-keep=/dev/shm/new\n", 1)
     options = {"under": "", "script": script, "using": "sbatch", "patience": 3}
-    job = KeptJob(site, "--segment=10", nodes=20, paced=True, **options)
+    segment = len(site.rack("r01")) // 2 + 1  # so two do not fit in one rack
+    job = KeptJob(site, f"--segment={segment}", nodes=2 * segment, paced=True, **options)
     first = job.start(0)
     assert not first.from_kept and first.path.startswith("/dev/shm/new/")
     job.wait_for_a_copy(first)

@@ -106,6 +106,7 @@ def test_nvl_srun_knows_a_plugins_switch_from_its_options(small_site, tmp_path):
     assert "put -- before the command" in lab.output(job.id)
 
 
+@pytest.mark.full_racks
 def test_generators_go_on_while_their_trainer_is_swapped(site):
     program = "#!/bin/sh\necho $1 $SLURMD_NODENAME >>starts\nexec sleep infinity\n"
     site.write("/usr/local/bin/python", program, "755")

@@ -12,11 +12,13 @@ GENEROUS = "guardrails: {drains_per_rack: 9, percent_drained: 100}"
 
 
 @pytest.mark.parametrize("release", ["26.05"])  # where a job can lose a node
+@pytest.mark.full_racks
 def test_three_workers_drop_no_request_while_the_fourth_is_replaced_after_a_crash(small_site):
     replace_a_worker(small_site, "crash")
 
 
 @pytest.mark.both_releases
+@pytest.mark.full_racks
 def test_nor_do_they_after_an_xid(small_site):
     replace_a_worker(small_site, "xid")
 

@@ -18,13 +18,14 @@ def swapped(ranks, changes):
 
 
 def test_a_standby_takes_the_rank_and_the_next_fault_there_moves_the_segment(site, release):
-    job = StandbyJob(site, nodes=32)
-    assert sorted(by_rack(job.held).values()) == [17, 17]
+    job = StandbyJob(site, nodes=2 * site.slice)
+    assert sorted(by_rack(job.held).values()) == [site.slice + 1] * 2
     successor = site.submit(f"--dependency=afterany:{job.id}", "-N1")
     prologs = lambda: site.read(f"{SITE_LOG}/Prolog-researcher").split()  # noqa: E731
     wait("the standbys' Prologs", lambda: set(job.standbys) <= set(prologs()))
-    borrower = site.submit("--nvl-borrow", "-N1", "--array=1-20", using="nvl-sbatch")
-    wait("every spare to be lent", lambda: len(site.tasks()) == 20)
+    free = len(site.lab.spec.nodes) - len(job.held)
+    borrower = site.submit("--nvl-borrow", "-N1", f"--array=1-{free}", using="nvl-sbatch")
+    wait("every spare to be lent", lambda: len(site.tasks()) == free)
     site.run("scancel", borrower)
 
     site.lab.fail(victim := job.first[4])
@@ -46,8 +47,11 @@ def test_a_standby_takes_the_rank_and_the_next_fault_there_moves_the_segment(sit
 
     site.lab.fail(job.first[5])
     again = set(job.ranks("1.0"))
-    assert again > set(job.first[16:]) and again.isdisjoint(job.first[:16])
-    assert (len(site.job(job.id).nodes), site.job(successor).reason) == (34, "Dependency")
+    assert again > set(job.first[site.slice :]) and again.isdisjoint(job.first[: site.slice])
+    assert (len(site.job(job.id).nodes), site.job(successor).reason) == (
+        len(job.held),
+        "Dependency",
+    )
     job.finish()
 
 
@@ -106,6 +110,7 @@ nvl-srun sh -c 'echo once; exit 7'
     assert "nvl-" not in lab.field(job, "Comment")
 
 
+@pytest.mark.full_racks
 def test_a_standby_the_scripts_node_and_a_lost_gpu_and_then_the_job_completes(small_site):
     lab = small_site
     job = StandbyJob(lab, "--segment=4", nodes=8, standby=2)
@@ -149,6 +154,7 @@ def impatient_rack(boot):
 
 
 @pytest.mark.both_releases
+@pytest.mark.full_racks
 def test_dead_nodes_with_no_roll_call(impatient_rack, release):
     lab, resizes = impatient_rack, release != "24.11"
     worker, frozen, host = (StandbyJob(lab, nodes=2) for _ in range(3))

@@ -221,12 +221,12 @@ def test_a_script_that_must_not_be_requeued_is_not_run_again(small_site):
 def test_a_crash_is_a_swap_where_slurm_can_lose_the_node(small_site, release):
     lab = small_site
     lab.configure("{recovery: {silence: 8}, " + GENEROUS + "}")
-    job = StandbyJob(lab, "--gpus-per-node=4", nodes=8, script=UNCHANGED)
+    job = StandbyJob(lab, "--gpus-per-node=4", nodes=5, script=UNCHANGED)
     lab.wait_for_roll_call()
     lab.lab.fail(job.first[3], "crash")
     assert job.first[3] not in job.ranks("1.0", limit=30)
     wait("the node to go", lambda: job.first[3] not in lab.job(job.id).nodes)
-    assert (lab.job(job.id).restarts, len(job.working())) == (release == "24.11", 8)
+    assert (lab.job(job.id).restarts, len(job.working())) == (release == "24.11", 5)
 
 
 @pytest.mark.both_releases

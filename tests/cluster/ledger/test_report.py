@@ -18,7 +18,7 @@ def report(lab, *options, **who):
 def test_an_administrator_gets_every_incident_and_a_user_their_own(small_site):
     lab = small_site
     others, swapped = lab.start("-N1", user="alice"), StandbyJob(lab, nodes=2)
-    story = Story(lab, nodes=4)
+    story = Story(lab, nodes=3)
     lab.wait_for_age(story.job, 2)
     victim = story.fail(1).victim
     lab.lab.fail(swapped.first[1])
@@ -50,7 +50,7 @@ def test_with_no_slurmdbd_the_journal_serves_and_a_lemon_is_a_spare_and_a_standb
         wait("the drain", small.drained)
         small.lab.repair("r01n01")
         wait("its return", lambda: "r01n01" in small.spares())
-    story = Story(small, nodes=16)
+    story = Story(small)
     story.fail()
     small.wait_no_fence()
     record = report(small, root=True)
@@ -60,7 +60,7 @@ def test_with_no_slurmdbd_the_journal_serves_and_a_lemon_is_a_spare_and_a_standb
     assert "as root on the controller" in small.attempt("slurm-nvl", "report").stderr
 
     script = "#!/bin/bash\nnvl-srun printenv SLURMD_NODENAME\n"
-    job = small.submit("-N16", "--nvl-standby=1", script=script, using="nvl-sbatch")
+    job = small.submit(small.slices(), "--nvl-standby=1", script=script, using="nvl-sbatch")
     wait("its mark", lambda: "shun=r01n01" in small.job(job).comment)
     small.wait_for_age(
         story.job, int(small.run("date", "+%s")) - int(small.field(story.job, "StartTime")) + 2
@@ -85,7 +85,7 @@ def test_a_node_that_fails_its_test_stays_out_until_it_passes(small_site):
     lab.write(f"/tmp/bad-{node}", "")
     lab.lab.fail(node)
     wait("the drain", lab.drained)
-    holder = lab.start("-N16")
+    holder = lab.start(lab.slices())
     rival = lab.submit("-N1")
 
     def mend():
@@ -103,7 +103,7 @@ def test_a_node_that_fails_its_test_stays_out_until_it_passes(small_site):
 
 def test_a_recovery_evicts_a_test(small_site):
     lab = small_site
-    story = Story(lab, nodes=16)
+    story = Story(lab)
     lab.write("/tmp/slow", "")
     with_a_test(lab, "nodes: 2")
     test = wait("a test", lambda: [j for j, v in lab.jobs().items() if v.nodes == lab.spares()])[0]

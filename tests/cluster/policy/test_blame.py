@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from harness.cluster import by_rack, names, wait
+from harness.cluster import LONG_HOLD, by_rack, names, wait
 from harness.story import Story
 from slurm_nvl.lab.layout import kernel_log
+from slurm_nvl.model.hostlist import fold
 
 ALERTS = "alerts: {command: 'tee -a /tmp/alerts', gather: 0, gap: 0}"
 STATE_DIR = "/var/lib/slurm-nvl"
@@ -25,7 +26,7 @@ def test_a_crashed_node_logs_no_fault_of_its_switch(stock):
 
 @pytest.mark.all_spares
 def test_a_rack_whose_switch_fails_is_closed_and_its_job_moves(site):
-    site.configure(ALERTS)
+    site.configure(f"{ALERTS}\n{LONG_HOLD}")
     story = Story(site)
     broken, healthy = by_rack(story.nodes)
     site.die_first(story.job)
@@ -35,7 +36,7 @@ def test_a_rack_whose_switch_fails_is_closed_and_its_job_moves(site):
         job = site.job(story.job)
         return job.state == "RUNNING" and broken not in by_rack(job.nodes) and job.nodes
 
-    assert by_rack(wait("the job to move", elsewhere)) == {"r01": 16, healthy: 16}
+    assert by_rack(wait("the job to move", elsewhere)) == {"r01": site.slice, healthy: site.slice}
     newcomer = site.submit("-N1")
     wait("Slurm to pass it over", lambda: site.job(newcomer).reason != "None")
     status = json.loads(site.run("slurm-nvl", "status", "--json", root=True))
@@ -58,9 +59,10 @@ def test_a_rack_whose_switch_fails_is_closed_and_its_job_moves(site):
 
 def test_a_rack_that_is_closed_by_hand_starts_no_job_until_it_is_opened(site):
     team = "create ReservationName=team StartTime=now Duration=600 Users=researcher"
-    job = site.start("-N16")
+    site.configure(LONG_HOLD)
+    job = site.start(site.slices())
     (rack,) = by_rack(nodes := site.job(job).nodes)
-    site.admin(*team.split(), f"Nodes={rack}n[17-18]", "Flags=OVERLAP")
+    site.admin(*team.split(), f"Nodes={fold(site.rack(rack)[-2:])}", "Flags=OVERLAP")
     reason = "tray 7 & $(reboot)"
     said = site.run("slurm-nvl", "rack", "close", rack, "--reason", reason, root=True)
     assert said.startswith(f"Rack {rack} is closed. Jobs that still run there: 1.\nJob ")
@@ -83,8 +85,8 @@ def test_a_rack_that_is_closed_by_hand_starts_no_job_until_it_is_opened(site):
 @pytest.mark.all_spares
 def test_idle_nodes_that_fall_silent_return_by_themselves_and_use_up_no_cap(impatient_site):
     site = impatient_site
-    story = Story(site, nodes=8)
-    silent = names("r01n[01-04],r02n[01-04]") | {min(names("r03n[01-16]") - story.nodes)}
+    story = Story(site, nodes=5)
+    silent = names("r01n[01-04],r02n[01-04]") | {min(set(site.rack("r03")) - story.nodes)}
     assert silent.isdisjoint(story.nodes)
     for node in silent:
         site.lab.fail(node, "crash")

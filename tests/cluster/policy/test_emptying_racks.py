@@ -26,8 +26,8 @@ def test_the_runbook_rolls_an_upgrade_under_a_job_that_loses_no_step(four_racks)
     assert len(starts) - 1 == said.count("after its signal to checkpoint") >= 2
     for before, after in pairwise(starts):
         assert after.from_kept and after.step == job.last_step(before), site.output(job.id)
-        assert list(by_rack(after.nodes).values()) == [16, 16]
-        assert len(set(before.nodes) & set(after.nodes)) == 16
+        assert list(by_rack(after.nodes).values()) == [site.slice] * 2
+        assert len(set(before.nodes) & set(after.nodes)) == site.slice
     assert site.field(job.id, "TimeLimit") == "1:00:00"
     assert "its rack was being emptied" in site.why(job.id)
     job.finish()
@@ -55,7 +55,7 @@ def test_jobs_that_cannot_move_are_named_and_a_killed_wait_or_daemon_leaves_noth
     assert rack not in by_rack(site.wait_for_tasks(movable, restarts=1).nodes)
     site.wait_no_fence()
 
-    waiting = site.submit("-N48")
+    waiting = site.submit(site.slices(3))
     wait("why to name the rack", lambda: f"Rack {rack} is closed" in site.why(waiting))
     command = site.lab.command([*close, "--wait"], root=True)
     with subprocess.Popen(
@@ -74,9 +74,9 @@ def two_racks(boot):
 
 def test_people_are_told_of_whole_racks_idle_spares_and_who_has_asked(two_racks):
     site = two_racks
-    refused = site.attempt("sbatch", "-N36", "--wrap=true")
+    refused = site.attempt("sbatch", f"-N{len(site.lab.spec.nodes)}", "--wrap=true")
     assert refused.returncode and "for 2 whole racks, add --nvl-full-rack" in refused.stderr
-    job = site.start("-N32")
+    job = site.start(site.slices(2))
     wait("the spares", site.spares)
     waiting = site.submit("-N2", "--time=60")
     wait("why to name them", lambda: "--nvl-borrow" in site.why(waiting))

@@ -83,7 +83,7 @@ def test_failed_launches_with_progress_between_them_do_not_add_up_to_a_hold(smal
 @pytest.mark.parametrize("nice", [0, pytest.param(2000, marks=pytest.mark.thorough)])
 def test_a_priority_that_was_raised_for_a_restart_is_the_jobs_own_again(small_site, nice):
     site = small_site
-    site.admin("create", "ReservationName=a", "Nodes=r01n[05-10]", *OURS)
+    site.admin("create", "ReservationName=a", "Nodes=r01n[02-07]", *OURS)
     job = site.start("-N4", "--reservation=a", "--qos=capped", f"--nice={nice}")
     rival = site.submit("-N6", "--reservation=a", "--qos=capped", "--nice=0")
     site.admin("update", f"JobId={rival}", "Priority=500000")
@@ -99,9 +99,10 @@ def test_a_priority_that_was_raised_for_a_restart_is_the_jobs_own_again(small_si
 @pytest.mark.all_spares
 def test_a_borrower_that_is_requeued_and_held_keeps_no_restart_from_the_last_spare(small_site):
     site = small_site
-    site.admin("update", "NodeName=r01n18", "State=DRAIN", "Reason=firmware")
-    job = site.start("-N16")
-    wait("one spare", lambda: site.spares() == {"r01n17"})
+    *_, spare, last = site.rack("r01")
+    site.admin("update", f"NodeName={last}", "State=DRAIN", "Reason=firmware")
+    job = site.start(site.slices())
+    wait("one spare", lambda: site.spares() == {spare})
     site.lab.service("daemon", "stop")
     borrower = site.submit("-N1", "--nvl-borrow", using="nvl-sbatch")
     site.admin("update", f"JobId={borrower}", "ReservationName=nvl-spares")  # as the daemon does

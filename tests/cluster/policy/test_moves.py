@@ -7,6 +7,8 @@ import pytest
 from harness.cluster import by_rack, wait
 from restarts import PATIENT, run_until_killed, without_daemon
 
+pytestmark = pytest.mark.full_racks
+
 # The script and its tasks each say that they got the signal, and carry on.
 OBLIVIOUS = "#!/bin/bash\nsrun sleep infinity\n"
 QUITTER = "#!/bin/bash\ntrap 'exit 0' USR1\nsrun sleep infinity &\nwait\n"

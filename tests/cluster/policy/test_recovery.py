@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from harness.cluster import by_rack, wait
+from harness.cluster import LONG_HOLD, by_rack, wait
 from harness.story import Story
 
 
@@ -22,13 +22,13 @@ def use_up_spares(cluster, rack):
 
 
 def fill_third_rack(cluster):
-    return cluster.start("-N16", "-J", "filler")
+    return cluster.start(cluster.slices(), "-J", "filler")
 
 
 def test_several_faults_at_once_in_two_racks(site):
     story = Story(site)
     story.add_rival()
-    victims = {sorted(story.nodes)[rank] for rank in (0, 7, 30)}
+    victims = {sorted(story.nodes)[rank] for rank in (0, 3, -2)}
     site.lab.service("daemon", "stop")
     for node in victims:
         site.lab.fail(node)
@@ -92,7 +92,7 @@ def test_spare_that_cannot_launch_gives_way_to_the_other(impatient_site, defect)
 
 @pytest.mark.all_spares
 def test_a_spare_that_answers_but_cannot_start_tasks_is_blamed_and_the_other_is_used(small_site):
-    lab, story = small_site, Story(small_site, nodes=16)
+    lab, story = small_site, Story(small_site)
     bad, good = sorted(lab.spares())
     lab.run("mv", f"/var/spool/slurmd/{bad}", "/var/spool/slurmd/gone", root=True)
     lab.lab.fail(victim := sorted(story.nodes)[2])
@@ -115,9 +115,10 @@ def test_site_prolog_runs_again_with_the_spare_in_its_list(small_site):
 
 @pytest.mark.all_spares
 def test_higher_priority_wins_the_last_spare(small_site):
-    small_site.admin("update", "NodeName=r01n17", "State=DRAIN", "Reason=cabling")
-    wait("one spare", lambda: small_site.spares() == {"r01n18"})
-    low, high = small_site.start("-N8"), small_site.start("-N8")
+    *_, drained, spare = small_site.rack("r01")
+    small_site.admin("update", f"NodeName={drained}", "State=DRAIN", "Reason=cabling")
+    wait("one spare", lambda: small_site.spares() == {spare})
+    low, high = (small_site.start(f"-N{small_site.slice // 2}") for _ in range(2))
     small_site.admin("update", f"JobId={low}", "Priority=10")
     small_site.admin("update", f"JobId={high}", "Priority=20")
     victims = [min(small_site.job(job).nodes) for job in (low, high)]
@@ -127,7 +128,7 @@ def test_higher_priority_wins_the_last_spare(small_site):
         small_site.lab.fail(node)
     wait("the reports", lambda: all(map(small_site.reported, victims)))
     small_site.lab.service("daemon", "start")
-    assert small_site.wait_running(high, restarts=1).nodes == survivors | {"r01n18"}
+    assert small_site.wait_running(high, restarts=1).nodes == survivors | {spare}
     small_site.wait_state(low, "PENDING")
     small_site.lab.repair(victims[0])
     assert victims[0] in small_site.wait_running(low, restarts=1).nodes
@@ -135,7 +136,7 @@ def test_higher_priority_wins_the_last_spare(small_site):
 
 @pytest.mark.parametrize("task", [0, 1])  # the last task keeps the array's own id
 def test_only_the_array_task_that_was_hit_restarts(small_site, task):
-    array = small_site.submit("-N8", "--array=0-1")
+    array = small_site.submit("-N3", "--array=0-1")
     hit, other = f"{array}_{task}", f"{array}_{1 - task}"
     before = small_site.wait_for_tasks(hit).nodes
     small_site.wait_for_tasks(other)
@@ -151,10 +152,10 @@ def test_heterogeneous_job_restarts_whole(site, how, release):
         pytest.skip("Slurm's own requeue cancels the job")
     site.add_to_slurm_conf("SchedulerParameters=batch_sched_delay=1,bf_interval=1")
     script = "#!/bin/sh\nsrun --het-group=0 sleep infinity &\nsrun --het-group=1 sleep infinity\n"
-    job = site.submit("-N16", ":", "-N16", script=script)
+    job = site.submit(site.slices(), ":", site.slices(), script=script)
     parts = [f"{job}+0", f"{job}+1"]
     before = [site.wait_for_tasks(part).nodes for part in parts]
-    rival = site.submit("-N32")
+    rival = site.submit(site.slices(2))
     victim = max(before[1])
     if how == "down":
         site.admin("update", f"NodeName={victim}", "State=DOWN", "Reason=smoke")
@@ -190,11 +191,13 @@ def test_job_cancelled_or_held_half_way(small_site, command):
 
 @pytest.mark.parametrize("order", ["probe", "job"])
 def test_job_keeps_its_site_reservation(small_site, order):
+    if order == "job":
+        small_site.configure(LONG_HOLD)
     create = "create reservation ReservationName=team StartTime=now Duration=600"
-    small_site.admin(*create.split(), "Users=researcher", "Nodes=r01n[01-16]")
+    small_site.admin(*create.split(), "Users=researcher", f"Nodes=r01n[01-{small_site.slice:02}]")
     before = small_site.admin("show", "reservation", "team")
     story = Story(small_site, "--reservation=team", "--time=60")
-    story.rival = small_site.submit("-N16", "--reservation=team", "--time=60")
+    story.rival = small_site.submit(small_site.slices(), "--reservation=team", "--time=60")
     small_site.admin("update", f"JobId={story.rival}", "Priority=1000000")
     assert story.fail(order=order).kept_racks
     small_site.wait_no_fence()
@@ -211,7 +214,7 @@ def test_without_a_spare_only_the_broken_segment_moves(site):
     use_up_spares(site, broken)
     after = story.fail().after
     assert in_rack(after, healthy) == in_rack(story.nodes, healthy)
-    assert sorted(by_rack(after).values()) == [16, 16]
+    assert sorted(by_rack(after).values()) == [site.slice] * 2
     assert broken not in by_rack(after)
 
 
@@ -219,7 +222,7 @@ def test_without_a_spare_only_the_broken_segment_moves(site):
     "ending", ["fails", pytest.param("is set down", marks=pytest.mark.thorough)]
 )
 def test_a_job_that_waits_for_room_leaves_a_failing_job_its_rack(site, ending):
-    site.configure("recovery: {fault_grace: 60}")  # the fence must outlast a busy machine's Epilogs
+    site.configure(LONG_HOLD)  # the fence must outlast a busy machine's Epilogs
     story = Story(site)
     filler = fill_third_rack(site)
     before = site.wait_for_tasks(filler).nodes
@@ -243,7 +246,7 @@ def test_a_job_that_waits_for_room_leaves_a_failing_job_its_rack(site, ending):
 def test_without_room_the_job_takes_the_first_rack_that_frees(site):
     story = Story(site)
     filler = fill_third_rack(site)
-    rival = site.submit("-N16")
+    rival = site.submit(site.slices())
     broken, healthy = by_rack(story.nodes)
     use_up_spares(site, broken)
     site.lab.fail(min(story.nodes))

@@ -4,15 +4,15 @@ import time
 
 import pytest
 
-from harness.cluster import wait
+from harness.cluster import LONG_HOLD, wait
 from harness.story import Story
 from restarts import OURS, assert_restarts_in_place, wait_for_reason
 
 
 @pytest.mark.parametrize(("qos", "user"), [("capped", "bob"), ("per-user", "researcher")])
 def test_a_job_keeps_its_share_of_a_limit_and_the_rival_its_place(site, qos, user):
-    job = site.start("-N16", f"--qos={qos}")
-    rival = site.submit("-N16", f"--qos={qos}", user=user)
+    job = site.start(site.slices(), f"--qos={qos}")
+    rival = site.submit(site.slices(), f"--qos={qos}", user=user)
     wait_for_reason(site, rival, "QOS")
     place = [site.field(rival, name) for name in ("EligibleTime", "AccrueTime", "Reservation")]
     assert_restarts_in_place(site, job)
@@ -25,7 +25,7 @@ def test_a_job_keeps_its_share_of_a_limit_and_the_rival_its_place(site, qos, use
 
 
 def test_a_throttled_arrays_task_keeps_its_slot(site):
-    array = site.submit("-N16", "--array=0-3%1")
+    array = site.submit(site.slices(), "--array=0-3%1")
     wait_for_reason(site, f"{array}_1", "JobArrayTaskLimit")
     assert_restarts_in_place(site, f"{array}_0")
     assert [job for job, view in site.jobs().items() if view.state != "PENDING"] == [f"{array}_0"]
@@ -33,8 +33,8 @@ def test_a_throttled_arrays_task_keeps_its_slot(site):
 
 def test_the_guard_of_a_daemon_that_dies_ends_by_itself(site):
     resume = site.stall_epilogs()
-    job = site.start("-N16", "--qos=capped")
-    rival = site.submit("-N16", "--qos=capped", user="bob")
+    job = site.start(site.slices(), "--qos=capped")
+    rival = site.submit(site.slices(), "--qos=capped", user="bob")
     wait_for_reason(site, rival, "QOS")
     site.lab.fail(min(site.job(job).nodes))
     site.wait_state(job, "COMPLETING")
@@ -58,7 +58,7 @@ def test_a_job_restarts_for_the_time_that_it_has_left(small_site, boundary):
         window = ("ReservationName=window", f"StartTime=uts{end}", "Duration=60", "Nodes=ALL")
         site.admin("create", *window, "Users=root", "Flags=MAINT,IGNORE_JOBS")
         options = []
-    job = site.start("-N16", "--time=10:00:00", *options)
+    job = site.start(site.slices(), "--time=10:00:00", *options)
     wait("the whole limit to fit no longer", lambda: time.time() + 10 * 3600 > end)
     assert_restarts_in_place(site, job)
     assert end - 120 < int(site.field(job, "EndTime")) <= end
@@ -72,7 +72,7 @@ def test_a_job_whose_limit_comes_from_its_qos_gets_that_again_and_no_more(small_
     site.run("sed", "-i", "s/DefaultTime=12.*//", "/etc/slurm/partitions.conf", root=True)
     site.add_to_slurm_conf()
     wait("the QOS", lambda: "MaxWallPJ=90" in site.admin("show", "assoc_mgr", "flags=qos"))
-    job = site.start("-N16")
+    job = site.start(site.slices())
     assert site.field(job, "TimeLimit") == "1:30:00"
     assert_restarts_in_place(site, job)
     assert site.field(job, "TimeLimit") == "1:30:00"
@@ -80,8 +80,8 @@ def test_a_job_whose_limit_comes_from_its_qos_gets_that_again_and_no_more(small_
 
 def test_a_job_keeps_each_of_its_reservations(site):
     for name, rack in (("a", "r02"), ("b", "r03")):
-        site.admin("create", f"ReservationName={name}", f"Nodes={rack}n[01-16]", *OURS)
-    job = site.start("-N16", "--reservation=a,b")
+        site.admin("create", f"ReservationName={name}", f"Nodes={rack}n[01-{site.slice:02}]", *OURS)
+    job = site.start(site.slices(), "--reservation=a,b")
     assert_restarts_in_place(site, job)
     assert site.job(job).reservation == "a,b"
 
@@ -92,7 +92,9 @@ def test_an_expedited_job_restarts_in_place(site, how):
     if site.version < "25.11":  # under --slurm-from
         pytest.skip("this Slurm has no expedited requeue")
     site.add_to_slurm_conf("SlurmctldParameters=enable_expedited_requeue")
-    story = Story(site, "--requeue=expedite", nodes=16)
+    if how == "dies first":
+        site.configure(LONG_HOLD)
+    story = Story(site, "--requeue=expedite", nodes=site.slice)
     victim = max(story.nodes)
     if how == "held by Slurm":
         site.without_task_epilog()
@@ -126,7 +128,7 @@ def test_the_owner_is_told_when_slurm_holds_a_job_for_its_failed_launches(small_
 
 
 def test_an_evicted_borrower_is_told_that_its_age_starts_anew(small_site):
-    site, story = small_site, Story(small_site, nodes=16)
+    site, story = small_site, Story(small_site)
     borrower = site.start("--nvl-borrow", "-N2", using="nvl-sbatch")
     assert story.fail().kept_racks
     assert "Slurm counts its age from the requeue" in site.why(borrower)

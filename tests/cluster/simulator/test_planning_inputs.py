@@ -17,6 +17,8 @@ from slurm_nvl.simulator.read_faults import SACCTMGR, read_faults
 from slurm_nvl.simulator.read_jobs import SACCT, read_jobs
 from slurm_nvl.simulator.replay import Replay, Scenario
 
+pytestmark = pytest.mark.full_racks
+
 STEP = 100_000  # simulated seconds
 # A job is its nodes, its flag, and the step at which it ends. A name is a node that fails.
 SCRIPT = [

@@ -3,10 +3,14 @@
 import json
 import re
 
+import pytest
+
 from administrator import findings, follow
 from harness.cluster import wait
 from harness.story import Story
 from pages import blocks
+
+pytestmark = pytest.mark.full_racks
 
 SITE_PLUGIN = """
 function slurm_job_submit(job) job.comment = "the site's" return slurm.SUCCESS end

@@ -13,6 +13,8 @@ from harness.story import Story
 from pages import blocks
 from slurm_nvl.lab.layout import CONFIGLESS_DIR
 
+pytestmark = pytest.mark.full_racks
+
 SLURM_CONF = "/etc/slurm/slurm.conf"
 ON_A_NODE = "srun --quiet --no-allocate -w"
 SITE_FILTER = """#!/usr/bin/lua

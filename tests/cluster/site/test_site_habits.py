@@ -6,8 +6,9 @@ import time
 
 import pytest
 
-from harness.cluster import SLOW_TO_END, names, wait
+from harness.cluster import SLOW_TO_END, wait
 from harness.story import Story
+from slurm_nvl.model.hostlist import fold
 
 
 def test_a_fence_starts_at_once_in_the_last_hour_of_summer_time(small):
@@ -17,7 +18,7 @@ def test_a_fence_starts_at_once_in_the_last_hour_of_summer_time(small):
     zone = f"WIN0SUM,{(day + 180) % 365}/0,{day}/{end.tm_hour}:{end.tm_min:02}"
     small.lab.service("daemon", "stop")
     resume = small.stall_epilogs()
-    story = Story(small, nodes=16)
+    story = Story(small)
     small.lab.fail(min(story.nodes))
     wait("the report", lambda: small.reported(min(story.nodes)))
     command = ["env", f"TZ={zone}", "slurm-nvl", "daemon", "--once"]
@@ -37,7 +38,7 @@ function slurm_job_modify() return 0 end"""
     small.write("/etc/slurm/job_submit.site.lua", plugin)
     small.configure("{}")
     small.add_to_slurm_conf()
-    story = Story(small, nodes=16)
+    story = Story(small)
     assert json.loads(small.job(story.job).comment)["team"] == {"id": 7}
     assert story.fail().kept_racks
     stored = json.loads(small.job(story.job).comment)
@@ -47,12 +48,12 @@ function slurm_job_modify() return 0 end"""
 
 def test_under_private_data_a_user_gets_true_figures_and_is_told_what_is_hidden(small):
     small.add_to_slurm_conf("PrivateData=jobs,usage,users,reservations")
-    options = ("--parsable", "-N16", "--chdir=/tmp", "--wrap=sleep 999")
+    options = ("--parsable", small.slices(), "--chdir=/tmp", "--wrap=sleep 999")
     roots = small.run("sbatch", *options, root=True).strip()
     wait("root's job", lambda: "RUNNING" in small.run("squeue", "-ho", "%T", root=True))
     own = small.submit("-N4")
     status = json.loads(small.run("slurm-nvl", "status", "--json"))
-    assert status["nodes"]["busy"] == 16
+    assert status["nodes"]["busy"] == small.slice
     assert status["hidden"] == ["other users' jobs", "reservations"]
     assert "Slurm hides other users' jobs and reservations" in small.run("slurm-nvl", "status")
     assert "Slurm hides other users' jobs" in " ".join(small.run("slurm-nvl", "why", own).split())
@@ -73,9 +74,9 @@ def test_a_node_that_is_powered_down_is_the_last_choice_of_spare_and_replacement
         "SuspendProgram=/bin/true", "ResumeProgram=/bin/true", "SuspendTime=86400"
     )
     story = Story(small, nodes=4)
-    asleep = names("r01n[17-18]")
+    asleep = set(small.rack("r01")[-2:])
     assert small.spares() == asleep
-    small.admin("update", "NodeName=r01n[17-18]", "State=POWER_DOWN")
+    small.admin("update", f"NodeName={fold(asleep)}", "State=POWER_DOWN")
     wait("other spares", lambda: len(small.spares() - asleep) == 2, limit=30)
     assert story.fail(rank=0).after.isdisjoint(asleep)
 

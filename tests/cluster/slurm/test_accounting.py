@@ -25,6 +25,7 @@ def runs(lab, job):
 
 
 @pytest.mark.both_releases
+@pytest.mark.full_racks
 def test_accounting_is_whole_after_a_swap_and_a_requeue(small_site, release):
     lab = small_site
     let_them_end = lab.stall_epilogs()

@@ -14,6 +14,8 @@ from harness.cluster import by_rack, cluster as boot, names, wait
 from pages import ROOT
 from slurm_nvl.lab.layout import Spec
 
+pytestmark = pytest.mark.full_racks
+
 SPELLINGS = {
     "nodes": ["-N{}", "-N {}", "-vN{}", "--nodes={}", "--nodes {}"],
     "ntasks": ["-n{}", "-n {}", "--ntasks={}", "--ntasks {}"],

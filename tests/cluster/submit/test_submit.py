@@ -9,6 +9,8 @@ from harness.cluster import by_rack, cluster as boot, wait
 from slurm_nvl.lab.layout import Spec
 from slurm_nvl.lab.roots import SUITES
 
+pytestmark = pytest.mark.full_racks
+
 REFUSED = "refused"
 # Slurm's options, hints, and the nodes and segment that the job must get.
 ROWS = [

@@ -12,6 +12,8 @@ import examples
 from harness.cluster import by_rack, names, wait
 from slurm_nvl.model.hostlist import expand, fold
 
+pytestmark = pytest.mark.full_racks
+
 CONF, INVENTORY = "/etc/slurm/topology.conf", "/etc/slurm/inventory.csv"
 
 
