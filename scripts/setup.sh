@@ -77,6 +77,8 @@ lint() {
 
 # Becomes Python from .venv, as root if need be, with the drills and the harness on its path.
 exec_python() {
+    # Root is to write nothing here, and without this each program that a test starts would compile.
+    .venv/bin/python -m compileall -q slurm_nvl scripts/drills tests/harness
     exec ${as_root[@]+"${as_root[@]}"} env PYTHONDONTWRITEBYTECODE=1 \
         PYTHONPATH="$PWD/scripts:$PWD/tests" .venv/bin/python "$@"
 }

@@ -2,7 +2,7 @@
 
 One that breaks a node or changes a setting has its own. Those that only run jobs share one.
 
-Most of a test's cost is its nodes, so racks have 8 of them: a slice of 6, and 2 spares. They have
+Most of a test's cost is its nodes, so racks have 10 of them: a slice of 8, and 2 spares. They have
 all 18 for a test that is marked `full_racks`, and under --every-release, --slurm-from or --commit.
 """
 
@@ -17,7 +17,7 @@ from harness.releases import FIRST_RELEASE, LAST_RELEASE, cluster_of, unpack
 from slurm_nvl.lab.layout import Spec
 
 harness.cluster.POLL = 0.15  # nothing is timed here, and looking costs as much as the work
-SMALL_RACK = 8
+SMALL_RACK = 10  # whose slice is a power of two, as the segment rule prefers those
 
 
 def pytest_generate_tests(metafunc):

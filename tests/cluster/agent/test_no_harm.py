@@ -17,15 +17,15 @@ def test_a_storm_of_failures_makes_no_fence_and_few_calls(cluster):
     cluster.run("sdiag", "--reset", root=True)
     # Each task is brief, however busy this machine is: the hook goes by the age of its socket.
     brief = "touch -d '1 hour' /var/spool/slurmd/$SLURMD_NODENAME/*_$SLURM_JOB_ID.*"
-    cluster.submit("-N2", "--array=1-72", script=f"#!/bin/sh\n{brief} && exit 1\n")
+    tasks = len(cluster.lab.spec.nodes) * 4 // 3
+    cluster.submit("-N2", f"--array=1-{tasks}", script=f"#!/bin/sh\n{brief} && exit 1\n")
     wait("the array", lambda: not cluster.run("squeue", "-h"), limit=120)
     counted = r"REQUEST_(?:NODE|RESERVATION)_INFO\w* +\( *\d+\) count:(\d+)"
     calls = sum(map(int, re.findall(counted, cluster.run("sdiag", root=True))))
-    assert (fences_made(cluster), calls < 72) == (0, True), calls
+    assert (fences_made(cluster), calls < tasks) == (0, True), calls
     assert {view.state for view in cluster.jobs().values()} == {"FAILED"}
 
 
-@pytest.mark.both_releases
 def test_an_arrays_task_that_ends_at_once_starts_no_python(small):
     small.write("/opt/slurm-nvl/slurm_nvl/job/task_epilog.py", "open('/tmp/python', 'w')")
     # Its first second does not run out, however busy this machine is.

@@ -42,7 +42,6 @@ def at_once(site, rack, change):
     site.run("sh", "-c", script, root=True)
 
 
-@pytest.mark.both_releases
 def test_a_port_that_flaps_makes_a_suspect_and_a_dead_one_has_the_job_recovered(lab):
     job = lab.start("-N4")
     before = lab.job(job).nodes
@@ -56,7 +55,9 @@ def test_a_port_that_flaps_makes_a_suspect_and_a_dead_one_has_the_job_recovered(
     assert lab.reason(dead) == "nvl: fabric has 3 of 4 ports active"
 
 
-@pytest.mark.parametrize("change", [FLAP, DIE], ids=["flap", "die"])
+@pytest.mark.parametrize(
+    "change", [pytest.param(FLAP, marks=pytest.mark.thorough), DIE], ids=["flap", "die"]
+)
 def test_the_same_on_a_whole_rack_raises_one_alert_and_drains_nothing(lab, change):
     job = lab.start("-N4")
     rack = min(lab.job(job).nodes)[:3]

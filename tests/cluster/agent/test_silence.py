@@ -39,11 +39,10 @@ def assert_undisturbed(lab, ticks):
     assert (view.state, view.restarts, lab.drained()) == ("RUNNING", 0, set())
 
 
-@pytest.mark.both_releases
 def test_a_dead_node_is_left_at_once_if_its_step_has_failed_too(small_site):
     lab = small_site
     lab.configure("recovery: {silence: 250, fault_grace: 200}")
-    story = Story(lab, "--comment=my own", nodes=6)
+    story = Story(lab, "--comment=my own", nodes=8)
     lab.wait_for_roll_call()
     lab.wait_for_age(story.job, 3)
     victim = sorted(story.nodes)[4]

@@ -118,7 +118,10 @@ def test_daemon_outlasts_a_controller_that_does_not_answer(small):
 
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [(f"rm {JOURNAL}", "starting a new journal"), (f"yes | head -c 9999 >{JOURNAL}", "is corrupt")],
+    [
+        pytest.param(f"rm {JOURNAL}", "starting a new journal", marks=pytest.mark.thorough),
+        (f"yes | head -c 9999 >{JOURNAL}", "is corrupt"),
+    ],
     ids=["lost", "corrupt"],
 )
 def test_recovery_survives_its_journal(small, damage, message):

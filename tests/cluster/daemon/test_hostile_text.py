@@ -26,7 +26,7 @@ def test_hostile_jobs_are_recovered_and_shown_like_any_other(cluster):
         cluster.write(f"/tmp/{name}.py", "open('/tmp/owned', 'w')")
     variables = "PYTHONPATH=/tmp SLURM_NVL_CONFIG=/tmp/x BASH_ENV=/tmp/x SLURM_JOB_NODELIST=r01n01"
     cluster.write("/tmp/submit", f'#!/bin/sh\n{variables} exec sbatch "$@"\n', "755")
-    jobs = [cluster.start("-N4", *hostile(text), using="/tmp/submit") for text in TEXTS]
+    jobs = [cluster.start("-N8", *hostile(text), using="/tmp/submit") for text in TEXTS]
     held = [cluster.submit("-H", *hostile(text), f"--extra={text}") for text in TEXTS]
     for odd in ("r01n01*2", "r01n[1-3]x", "r01n01 r01n02", "{r01}", "block{r01}", "ALL", "\x1b"):
         for option in ("--nodelist", "--exclude", "--constraint"):

@@ -22,7 +22,7 @@ def test_a_wake_up_starts_a_recovery_that_no_poll_would(small_site):
     assert story.nodes - job.nodes == {min(story.nodes)}
 
 
-@pytest.mark.parametrize("order", ["probe", "job"])
+@pytest.mark.parametrize("order", [pytest.param("probe", marks=pytest.mark.thorough), "job"])
 def test_with_wake_ups_switched_off_a_job_is_recovered_all_the_same(small_site, order):
     small_site.configure(f"daemon: {{wake_port: 0}}\n{LONG_HOLD}")
     assert ":6829" not in small_site.run("ss", "-Hlun")

@@ -104,7 +104,6 @@ def with_slow_epilog_calls(cluster, seconds):
     cluster.write(hook, cluster.read(hook).replace("export PATH=", "export PATH=/tmp/slow:"), "755")
 
 
-@pytest.mark.both_releases
 def test_a_busy_controller_delays_the_epilogs_fence_and_no_rival_gets_in_first(small):
     small.lab.service("daemon", "stop")
     with_slow_epilog_calls(small, 4)
@@ -116,7 +115,6 @@ def test_a_busy_controller_delays_the_epilogs_fence_and_no_rival_gets_in_first(s
     assert (list(small.fences().values()), small.job(rival).state) == ([story.nodes], "PENDING")
 
 
-@pytest.mark.both_releases
 def test_nodes_that_are_held_already_wait_for_no_fence_and_fetch_no_node_table(small):
     small.lab.service("daemon", "stop")
     with_slow_epilog_calls(small, 0)

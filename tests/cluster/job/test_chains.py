@@ -37,7 +37,9 @@ def successor_of(site, job, kind):
     return site.submit("-N1", "-J", "training", f"--dependency={dependency}", script=QUICK)
 
 
-@pytest.mark.parametrize("kind", ["singleton", "afterany", "afterok"])
+@pytest.mark.parametrize(
+    "kind", ["singleton", pytest.param("afterany", marks=pytest.mark.thorough), "afterok"]
+)
 def test_a_successor_waits_for_the_real_end_of_a_job_that_dies_first(small_site, kind):
     site, story = small_site, Story(small_site, nodes=4, script=LINK)
     successor = successor_of(site, story.job, kind)
@@ -82,7 +84,6 @@ def test_a_run_whose_steps_all_succeed_is_not_held_for_an_earlier_runs_failure(s
     assert (site.job(story.job).state, site.job(story.job).restarts) == ("COMPLETED", 1)
 
 
-@pytest.mark.both_releases
 def test_a_job_that_a_step_has_submitted_is_held_like_any_other(small_site):
     """It inherits that step's id, and its own step of that id outlasts its script."""
     site, options = small_site, ("--parsable", "-N2", "--exclusive")
@@ -97,7 +98,9 @@ def test_a_job_that_a_step_has_submitted_is_held_like_any_other(small_site):
     assert site.job(successor).state == "PENDING"
 
 
-@pytest.mark.parametrize("kind", ["singleton", "afterany"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("singleton", marks=pytest.mark.thorough), "afterany"]
+)
 def test_a_job_that_has_reached_failed_is_not_revived_beside_its_successor(small_site, kind):
     site = small_site
     site.without_task_epilog()

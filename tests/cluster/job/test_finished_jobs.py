@@ -62,7 +62,6 @@ def test_only_a_last_step_that_failed_restarts_a_script_that_exits_with_0(small_
     assert outcome(site, dies) == ("COMPLETED", 1)
 
 
-@pytest.mark.both_releases
 def test_nor_does_an_old_runs_step_that_ends_when_its_node_is_back(small_site):
     site = small_site
     site.configure("recovery: {silence: 5}")

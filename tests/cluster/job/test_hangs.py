@@ -22,7 +22,6 @@ ELSEWHERE = {
 UNSEEN = """srun sh -c 'i=0; while sleep 1; do echo step $((i += 1)) >>$SLURM_JOB_ID.log; done'"""
 
 
-@pytest.mark.both_releases
 @pytest.mark.full_racks
 def test_output_is_followed_wherever_it_goes_and_a_job_that_shows_none_is_left_alone(small_site):
     site = small_site

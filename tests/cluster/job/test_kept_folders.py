@@ -22,7 +22,6 @@ def wait_until_clean(site, job):
     assert not job.record()
 
 
-@pytest.mark.both_releases
 def test_folders_follow_their_ranks_through_requeues_and_go_at_the_end(site):
     script = SCRIPT.replace("\n", "\n#NVL --nvl-keep=/dev/shm/new\n", 1)
     options = {"under": "", "script": script, "using": "sbatch", "patience": 3}

@@ -53,7 +53,6 @@ def test_a_launcher_ends_with_the_result_of_a_run_with_no_fault(small_site, laun
     survives(small_site, launcher, "srun", "nvl-srun")
 
 
-@pytest.mark.both_releases
 def test_open_mpi_does_so_under_its_own_mpirun(small_site):
     survives(small_site, "mpirun", "mpirun")
 

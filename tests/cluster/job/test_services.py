@@ -12,13 +12,10 @@ GENEROUS = "guardrails: {drains_per_rack: 9, percent_drained: 100}"
 
 
 @pytest.mark.parametrize("release", ["26.05"])  # where a job can lose a node
-@pytest.mark.full_racks
 def test_three_workers_drop_no_request_while_the_fourth_is_replaced_after_a_crash(small_site):
     replace_a_worker(small_site, "crash")
 
 
-@pytest.mark.both_releases
-@pytest.mark.full_racks
 def test_nor_do_they_after_an_xid(small_site):
     replace_a_worker(small_site, "xid")
 
@@ -39,7 +36,9 @@ def replace_a_worker(lab, how):
     assert lab.job(service.job).restarts == 0 and "script runs again" not in lab.output(service.job)
 
 
-@pytest.mark.parametrize("options", [[], ["--no-requeue"]])
+@pytest.mark.parametrize(
+    "options", [pytest.param([], marks=pytest.mark.thorough), ["--no-requeue"]]
+)
 def test_a_monitor_and_a_shell_on_the_failed_node_cost_only_a_swap(small_site, options):
     lab = small_site
     script = (

@@ -179,7 +179,6 @@ def test_dead_nodes_with_no_roll_call(impatient_rack, release):
 
 
 @pytest.mark.parametrize("srun", ["nvl-srun", "srun"])
-@pytest.mark.both_releases
 def test_a_step_waits_for_a_node_that_a_restarted_controller_has_yet_to_hear(small_site, srun):
     lab = small_site
     install_task(lab)

@@ -36,7 +36,11 @@ def ends(lab, job):
 
 @pytest.mark.both_releases
 @pytest.mark.parametrize(
-    "sizes", ["--ntasks-per-node=2 --gpus-per-node=4", "-n8 --gpus-per-task=2 -c2"]
+    "sizes",
+    [
+        pytest.param("--ntasks-per-node=2 --gpus-per-node=4", marks=pytest.mark.thorough),
+        "-n8 --gpus-per-task=2 -c2",
+    ],
 )
 def test_the_script_and_its_tasks_have_the_variables_of_a_job_with_no_standbys(small_site, sizes):
     lab = small_site
@@ -52,7 +56,6 @@ def test_the_script_and_its_tasks_have_the_variables_of_a_job_with_no_standbys(s
         assert variables(lab, f"own.{part}") == wanted, part
 
 
-@pytest.mark.both_releases
 def test_the_script_runs_again_where_rank_0_is_with_no_prolog_and_then_is_requeued(small_site):
     lab = small_site
     lab.configure(GENEROUS)
@@ -103,7 +106,6 @@ subprocess.run(["srun", "-i", "none", "bash", "-c", "trap '' USR1 HUP QUIT; exec
 
 
 @pytest.mark.parametrize("moved", [False, True])
-@pytest.mark.both_releases
 def test_signals_arguments_input_and_status_are_as_without_standbys(small_site, moved):
     lab = small_site
     lab.configure("recovery: {fault_grace: 2}")
@@ -179,7 +181,7 @@ nvl-srun --nvl-off hostname >all
     assert "the job has 4 beside" in lab.output(job.id) and "--nodelist" in lab.output(job.id)
 
 
-@pytest.mark.parametrize("last_line", ["", "echo done"])
+@pytest.mark.parametrize("last_line", [pytest.param("", marks=pytest.mark.thorough), "echo done"])
 def test_a_script_whose_tasks_die_before_the_fault_is_found_runs_again(small_site, last_line):
     lab = small_site
     job = StandbyJob(lab, nodes=2, script=f"{UNCHANGED}{last_line}\n")
@@ -221,15 +223,14 @@ def test_a_script_that_must_not_be_requeued_is_not_run_again(small_site):
 def test_a_crash_is_a_swap_where_slurm_can_lose_the_node(small_site, release):
     lab = small_site
     lab.configure("{recovery: {silence: 8}, " + GENEROUS + "}")
-    job = StandbyJob(lab, "--gpus-per-node=4", nodes=5, script=UNCHANGED)
+    job = StandbyJob(lab, "--gpus-per-node=4", nodes=6, script=UNCHANGED)
     lab.wait_for_roll_call()
     lab.lab.fail(job.first[3], "crash")
     assert job.first[3] not in job.ranks("1.0", limit=30)
     wait("the node to go", lambda: job.first[3] not in lab.job(job.id).nodes)
-    assert (lab.job(job.id).restarts, len(job.working())) == (release == "24.11", 5)
+    assert (lab.job(job.id).restarts, len(job.working())) == (release == "24.11", 6)
 
 
-@pytest.mark.both_releases
 def test_steps_are_seen_under_a_step_manager(small_site):
     lab = small_site
     lab.add_to_slurm_conf("SlurmctldParameters=enable_stepmgr", "PrologFlags=Contain")

@@ -18,7 +18,7 @@ def report(lab, *options, **who):
 def test_an_administrator_gets_every_incident_and_a_user_their_own(small_site):
     lab = small_site
     others, swapped = lab.start("-N1", user="alice"), StandbyJob(lab, nodes=2)
-    story = Story(lab, nodes=3)
+    story = Story(lab, nodes=4)
     lab.wait_for_age(story.job, 2)
     victim = story.fail(1).victim
     lab.lab.fail(swapped.first[1])

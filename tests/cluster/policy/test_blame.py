@@ -164,7 +164,7 @@ def test_with_a_full_state_folder_no_fence_is_made_and_status_and_doctor_say_why
         assert f"{STATE_DIR} is full" in said
 
 
-@pytest.mark.parametrize("nodes", [1, 4])
+@pytest.mark.parametrize("nodes", [1, pytest.param(4, marks=pytest.mark.thorough)])
 def test_a_job_whose_gpu_vanishes_with_no_xid_is_restarted_without_that_node(small_site, nodes):
     story = Story(small_site, nodes=nodes)
     victim = max(story.nodes)

@@ -15,7 +15,6 @@ def four_racks(boot):
     yield from boot(4, site="production")
 
 
-@pytest.mark.both_releases
 def test_the_runbook_rolls_an_upgrade_under_a_job_that_loses_no_step(four_racks):
     site = four_racks
     job = rolling_upgrade.start_the_job(site)

@@ -83,7 +83,7 @@ def test_failed_launches_with_progress_between_them_do_not_add_up_to_a_hold(smal
 @pytest.mark.parametrize("nice", [0, pytest.param(2000, marks=pytest.mark.thorough)])
 def test_a_priority_that_was_raised_for_a_restart_is_the_jobs_own_again(small_site, nice):
     site = small_site
-    site.admin("create", "ReservationName=a", "Nodes=r01n[02-07]", *OURS)
+    site.admin("create", "ReservationName=a", "Nodes=r01n[05-10]", *OURS)
     job = site.start("-N4", "--reservation=a", "--qos=capped", f"--nice={nice}")
     rival = site.submit("-N6", "--reservation=a", "--qos=capped", "--nice=0")
     site.admin("update", f"JobId={rival}", "Priority=500000")

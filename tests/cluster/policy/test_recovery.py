@@ -134,9 +134,11 @@ def test_higher_priority_wins_the_last_spare(small_site):
     assert victims[0] in small_site.wait_running(low, restarts=1).nodes
 
 
-@pytest.mark.parametrize("task", [0, 1])  # the last task keeps the array's own id
+@pytest.mark.parametrize(
+    "task", [pytest.param(0, marks=pytest.mark.thorough), 1]
+)  # the last task keeps the array's own id
 def test_only_the_array_task_that_was_hit_restarts(small_site, task):
-    array = small_site.submit("-N3", "--array=0-1")
+    array = small_site.submit("-N4", "--array=0-1")
     hit, other = f"{array}_{task}", f"{array}_{1 - task}"
     before = small_site.wait_for_tasks(hit).nodes
     small_site.wait_for_tasks(other)
@@ -189,7 +191,7 @@ def test_job_cancelled_or_held_half_way(small_site, command):
         assert (job.state, job.reason, job.reservation) == ("PENDING", "JobHeldUser", "")
 
 
-@pytest.mark.parametrize("order", ["probe", "job"])
+@pytest.mark.parametrize("order", [pytest.param("probe", marks=pytest.mark.thorough), "job"])
 def test_job_keeps_its_site_reservation(small_site, order):
     if order == "job":
         small_site.configure(LONG_HOLD)

@@ -106,7 +106,7 @@ def test_a_partition_can_be_named_for_borrowers(cluster):
 
 
 def test_borrower_too_large_for_the_spares_uses_ordinary_nodes(cluster):
-    job = borrow(cluster, "-N4")
+    job = borrow(cluster, "-N8")
     assert cluster.wait_running(job).nodes.isdisjoint(cluster.spares())
 
 

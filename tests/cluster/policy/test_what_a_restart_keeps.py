@@ -9,7 +9,10 @@ from harness.story import Story
 from restarts import OURS, assert_restarts_in_place, wait_for_reason
 
 
-@pytest.mark.parametrize(("qos", "user"), [("capped", "bob"), ("per-user", "researcher")])
+@pytest.mark.parametrize(
+    ("qos", "user"),
+    [("capped", "bob"), pytest.param("per-user", "researcher", marks=pytest.mark.thorough)],
+)
 def test_a_job_keeps_its_share_of_a_limit_and_the_rival_its_place(site, qos, user):
     job = site.start(site.slices(), f"--qos={qos}")
     rival = site.submit(site.slices(), f"--qos={qos}", user=user)
@@ -87,7 +90,14 @@ def test_a_job_keeps_each_of_its_reservations(site):
 
 
 @pytest.mark.parametrize("release", ["26.05"])
-@pytest.mark.parametrize("how", ["xid", "dies first", "down", "held by Slurm"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "xid",
+        "held by Slurm",
+        *(pytest.param(x, marks=pytest.mark.thorough) for x in ("dies first", "down")),
+    ],
+)
 def test_an_expedited_job_restarts_in_place(site, how):
     if site.version < "25.11":  # under --slurm-from
         pytest.skip("this Slurm has no expedited requeue")

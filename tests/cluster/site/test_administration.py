@@ -10,8 +10,6 @@ from harness.cluster import wait
 from harness.story import Story
 from pages import blocks
 
-pytestmark = pytest.mark.full_racks
-
 SITE_PLUGIN = """
 function slurm_job_submit(job) job.comment = "the site's" return slurm.SUCCESS end
 function slurm_job_modify() return slurm.SUCCESS end
@@ -26,6 +24,7 @@ def as_it_is(cluster):
     return sorted(listed), live, cluster.reservations(), cluster.run("sinfo", "-NO", "Comment")
 
 
+@pytest.mark.full_racks
 def test_install_recover_and_uninstall_by_the_guide(stock):
     stock.write("/etc/slurm/job_submit.lua", SITE_PLUGIN)
     stock.write("/etc/slurm/topology.conf", "BlockName=r01 Nodes=r01n[01-18]\n")
@@ -65,6 +64,7 @@ def test_install_recover_and_uninstall_by_the_guide(stock):
     assert (stock.job(job).state, stock.drained()) == ("RUNNING", {victim})
 
 
+@pytest.mark.full_racks
 def test_doctor_finds_each_thing_that_is_broken(small):
     usual = findings(small)
     assert usual == {"ProctrackType", "SwitchType"}
@@ -90,6 +90,7 @@ def test_doctor_finds_each_thing_that_is_broken(small):
 
 def test_status_why_events_and_metrics_follow_a_recovery(cluster):
     cluster.run("install", "-d", "-o", "slurm", "/var/lib/textfile", root=True)
+    size = cluster.slice
     cluster.configure("metrics: {port: 9477, file: /var/lib/textfile/nvl.prom, interval: 0}")
     story = Story(cluster)
     story.add_rival()
@@ -99,18 +100,18 @@ def test_status_why_events_and_metrics_follow_a_recovery(cluster):
     wait("a spare in each rack", lambda: len(cluster.spares()) == 3)
     status = json.loads(cluster.run("slurm-nvl", "status", "--json"))
     counts = {use: count for use, count in status["nodes"].items() if count}
-    assert counts == {"busy": 32, "free": 18, "spare": 3, "drained": 1}
+    assert counts == {"busy": 2 * size, "free": size + 2, "spare": 3, "drained": 1}
     assert (status["free_slices"], list(status["drained"])) == (1, [outcome.victim])
     assert status["racks_with_a_spare"] == ["r01", "r02", "r03"]
     assert status["fault_costs"] == {story.job: "restart"}
-    assert re.search("r02 ####X###########(#s|s#)", cluster.run("slurm-nvl", "status"))
+    assert re.search(f"r02 ####X{'#' * (size - 5)}(#s|s#)", cluster.run("slurm-nvl", "status"))
     watched = cluster.run("sh", "-c", "slurm-nvl status --watch --interval 0.1 --json | head -n 2")
     assert [json.loads(line)["free_slices"] for line in watched.splitlines()] == [1, 1]
 
     told, waits = (" ".join(cluster.run("slurm-nvl", "why", j).split()) for j in ("1", "2"))
-    assert "2 segments of 16 nodes" in told
+    assert f"2 segments of {size} nodes" in told
     assert f"restarted because {outcome.victim} failed" in told
-    assert "It needs 32 nodes, and 18 are free" in waits
+    assert f"It needs {2 * size} nodes, and {size + 2} are free" in waits
     unknown = cluster.attempt("slurm-nvl", "why", "77")
     assert (unknown.returncode, "no longer knows job 77" in unknown.stderr) == (1, True)
 

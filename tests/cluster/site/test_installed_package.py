@@ -42,7 +42,8 @@ def test_an_installed_package_runs_the_tutorial(form, tmp_path):
     where = "python -c 'import slurm_nvl; print(slurm_nvl.__file__)'\n"
     try:
         path = f"{venv}/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-        said = run_here(where + script, tmp_path, path, PYTHONPATH="", SLURM_NVL_LAB=lab.name)
+        variables = {"PYTHONPATH": "", "PYTHONDONTWRITEBYTECODE": "", "SLURM_NVL_LAB": lab.name}
+        said = run_here(where + script, tmp_path, path, **variables)
     finally:
         lab.down()
 

@@ -29,7 +29,9 @@ def drains(cluster):
 
 
 @pytest.mark.debian_slurm  # the earlier release's lab has no --slurm-from
-@pytest.mark.parametrize("commit", [FIRST_RELEASE, LAST_RELEASE])
+@pytest.mark.parametrize(
+    "commit", [pytest.param(FIRST_RELEASE, marks=pytest.mark.thorough), LAST_RELEASE]
+)
 def test_an_upgrade_finishes_the_recovery_that_the_release_began(release, commit, tmp_path):
     if not in_history(commit):
         pytest.skip("this checkout lacks the release's commit")

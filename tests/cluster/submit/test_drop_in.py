@@ -151,7 +151,9 @@ def install_submitit(cluster):
         subprocess.run(cluster.lab.command(["tar", "-x"]), input=packed, check=True)
 
 
-@pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "wrapped"])
+@pytest.mark.parametrize(
+    "wrapped", [pytest.param(False, marks=pytest.mark.thorough), True], ids=["plain", "wrapped"]
+)
 def test_submitit(cluster, wrapped):
     if wrapped:
         cluster.run("ln", "-s", "nvl-sbatch", "/usr/local/bin/sbatch", root=True)
