@@ -66,7 +66,7 @@ def _second_act(lab: Cluster) -> None:
     lockstep.install(lab)
     flags = ("-N4", "--nvl-stall=5s", "--nvl-progress=^step [0-9]+")
     job = lab.submit(*flags, script=lockstep.PLAIN, using="nvl-sbatch")
-    victim = sorted(lockstep.under_way(lab, job).nodes)[2]
+    victim = sorted(lockstep.watched(lab, job).nodes)[2]
     lab.lab.fail(victim, "stall")
     frozen, letters = time.time(), {job: "T"}
     _step(f"6. A job with --nvl-stall=5s hangs on {victim}, which seems healthy", lab, letters)

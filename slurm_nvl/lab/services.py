@@ -27,6 +27,9 @@ _SERVICES = {
 NAMES = tuple(_SERVICES)
 # Tells the watchers' service that a node has booted or thawed. It does no harm if it comes early.
 NODE_IS_BACK = signal.SIGURG
+# On a cluster no service competes with the jobs of every node. One that is starved here would make
+# the nodes take themselves to be cut off.
+_SERVICE_NICENESS = -10
 _WATCHER_LIMIT = 30  # seconds that a reboot waits for the node's watcher
 # Everything in a lab is in memory, and by default MariaDB fills over 100 MB of it as it starts.
 SMALL_DATABASE = [
@@ -139,6 +142,9 @@ def start(name: str) -> None:
             env={key: text for key, text in os.environ.items() if key != "PYTHONPATH"},
             start_new_session=True,
         )
+    if name in _SERVICES:
+        with contextlib.suppress(OSError):  # a container may forbid it
+            os.setpriority(os.PRIO_PROCESS, child.pid, _SERVICE_NICENESS)
     if name == "slurmctld":
         deadline = time.monotonic() + 30
         while not running(name):

@@ -33,3 +33,14 @@ def under_way(
     line = f"step {step} of beats-{job}-{restarts}-{attempt}"
     wait(line, lambda: line in cluster.output(job))
     return cluster.job(job)
+
+
+def watched(cluster: Cluster, job: str) -> JobView:
+    """Wait until the job has advanced under its watchdog's eyes.
+
+    A job that hangs before then may still be starting, and so gets all of `stalls.startup`. On a
+    busy machine the watchdog's first look can come after many steps.
+    """
+    under_way(cluster, job, step=1)
+    wait(f"the watchdog of job {job}", lambda: "It is restarted after" in cluster.why(job))
+    return under_way(cluster, job, step=cluster.output(job).count(" of beats-") + 8)

@@ -125,6 +125,7 @@ def test_throttled_nodes_raise_no_incident_and_imex_may_be_off_under_a_one_node_
     assert "suspect: IMEX is not running" in check(small, spanning).stdout
 
 
+@pytest.mark.full_racks
 def test_nodes_that_drain_themselves_keep_to_the_caps(small):
     small.lab.service("daemon", "stop")
     nodes = small.lab.spec.nodes[:8]

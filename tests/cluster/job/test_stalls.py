@@ -6,7 +6,7 @@ import re
 import pytest
 
 from harness.cluster import wait
-from harness.lockstep import PLAIN, install, under_way
+from harness.lockstep import PLAIN, install, under_way, watched
 from harness.standby import StandbyJob
 
 HOME = "/home/researcher"
@@ -27,7 +27,7 @@ def evidence(lab, job):
 def test_a_frozen_rank_is_named_and_left_and_the_job_keeps_only_its_time_left(lab):
     options = ("-N4", "--time=60", "--comment=mine", "--export=NIL", *FLAGS)
     job = lab.submit(*options, script=PLAIN, using="nvl-sbatch")
-    before = under_way(lab, job).nodes
+    before = watched(lab, job).nodes
     victim = sorted(before)[2]
     lab.lab.fail(victim, "stall")
     assert before - under_way(lab, job, restarts=1).nodes == {victim}
@@ -47,7 +47,7 @@ def test_a_job_with_a_standby_is_swapped(lab):
     script = "#!/bin/bash\n#NVL --nvl-standby=1 --nvl-stall 6s --nvl-heartbeat='beat-%j'\n"
     lab.write(f"{HOME}/job.sh", f"{script}nvl-srun ./work.sh\n")
     job = lab.submit("-N3", "job.sh")
-    victim = sorted(under_way(lab, job).nodes)[1]
+    victim = sorted(watched(lab, job).nodes)[1]
     lab.lab.fail(victim, "stall")
     view = under_way(lab, job, attempt=1)
     assert (view.restarts, victim in view.nodes, lab.drained()) == (0, True, set())
@@ -57,7 +57,7 @@ def test_a_job_with_a_standby_is_swapped(lab):
 def test_a_deadlock_names_no_node_and_is_given_up_when_restarts_bring_nothing(lab):
     lab.configure("stalls: {restart_gap: 0, startup: 8}")
     job = lab.submit("-N3", *FLAGS, script=PLAIN, using="nvl-sbatch")
-    before = under_way(lab, job).nodes
+    before = watched(lab, job).nodes
     lab.run("touch", "deadlock")
     wait("the end", lambda: "restarts bring no progress" in lab.job(job).comment, limit=120)
     view = lab.job(job)
