@@ -198,6 +198,15 @@ class Cluster:
     def why(self, job: str) -> str:
         return " ".join(self.run("slurm-nvl", "why", job).split())
 
+    def wait_for_rhythm(self, job: str) -> None:
+        """Wait until `why` gives the job's pace. Its watchdog writes that down once a minute."""
+
+        def is_known() -> bool:
+            time.sleep(4)  # as each look starts Python
+            return "shows progress every" in self.why(job)
+
+        wait(f"the rhythm of job {job}", is_known, limit=180)
+
     def wait_for_tasks(self, job: str, restarts: int = 0, limit: float = 60) -> JobView:
         """Wait for the job to run, with a task on each of its nodes."""
         view = self.wait_running(job, restarts, limit)

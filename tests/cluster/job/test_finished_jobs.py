@@ -197,7 +197,7 @@ def test_a_job_with_no_flag_can_remove_its_log_folder(small_site):
     site.run("mkdir", "logs")
     work = "until [ -e end ]; do echo step $((n += 1)); sleep 0.2; done"
     job = site.submit("-ologs/out", script=f"#!/bin/sh\n{work}\nrm logs/out\nrmdir logs\n")
-    wait("its rhythm", lambda: "shows progress every" in site.why(job), limit=120)
+    site.wait_for_rhythm(job)
     site.run("touch", "end")
     assert outcome(site, job) == ("COMPLETED", 0)
 

@@ -90,7 +90,7 @@ def test_with_no_flags_the_owner_is_told_and_only_a_site_can_have_the_job_restar
     told = lab.submit("-N2", script=PLAIN)
     restarted = lab.submit("-N2", "--qos=urgent", script=PLAIN)
     for job in (told, restarted):
-        wait("its rhythm", lambda job=job: "shows progress every" in lab.why(job), limit=120)
+        lab.wait_for_rhythm(job)
     assert 0 < json.loads(lab.run("slurm-nvl", "why", "--json", told))["progress"]["usual_pace"] < 3
     for job in (told, restarted):
         lab.lab.fail(max(lab.job(job).nodes), "stall")

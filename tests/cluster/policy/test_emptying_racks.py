@@ -11,8 +11,9 @@ from harness.cluster import by_rack, wait
 
 
 @pytest.fixture
-def four_racks(boot):
-    yield from boot(4, site="production")
+def four_racks(boot, pytestconfig):
+    """Each move starts three programs on each of the job's nodes, so a slice is only four."""
+    yield from boot(4, site="production", **({} if pytestconfig.is_thorough else {"rack_size": 5}))
 
 
 def test_the_runbook_rolls_an_upgrade_under_a_job_that_loses_no_step(four_racks):

@@ -12,8 +12,7 @@ from harness.cluster import wait
 from harness.story import Story
 from pages import blocks
 from slurm_nvl.lab.layout import CONFIGLESS_DIR
-
-pytestmark = pytest.mark.full_racks
+from slurm_nvl.model.hostlist import fold
 
 SLURM_CONF = "/etc/slurm/slurm.conf"
 ON_A_NODE = "srun --quiet --no-allocate -w"
@@ -40,6 +39,7 @@ def doctors_word_on_nodes(cluster):
     return next((c["status"], c["found"]) for c in checks["checks"] if c["name"] == "nodes")
 
 
+@pytest.mark.full_racks
 def test_the_guide_on_a_configless_site_whose_slurm_conf_is_elsewhere(configless):
     lab, folder = configless, str(CONFIGLESS_DIR)
     pages = [block.replace("/etc/slurm", folder) for block in blocks("admin/install.md")]
@@ -131,6 +131,7 @@ def test_init_again_says_that_no_line_is_missing(small):
     assert small.run("slurm-nvl", "init", root=True) == "JobFileAppend=1\n"
 
 
+@pytest.mark.full_racks
 def test_a_rack_that_was_added_since_init_stays_after_uninstall(boot):
     for lab in boot(2, stock=True):
         lab.write("/etc/slurm/topology.conf", "BlockName=r01 Nodes=r01n[01-18]\n")
@@ -149,16 +150,16 @@ def test_a_rack_that_was_added_since_init_stays_after_uninstall(boot):
 TREE_FIRST = """- topology: fabric
   cluster_default: true
   tree:
-    switches: [{switch: s, nodes: "r01n[01-18]"}]
+    switches: [{{switch: s, nodes: "{nodes}"}}]
 - topology: racks
   block:
-    blocks: [{block: old, nodes: "r01n[01-18]"}]
+    blocks: [{{block: old, nodes: "{nodes}"}}]
 """
 
 
 @pytest.mark.parametrize("release", ["26.05"])  # 24.11 has no topology.yaml
 def test_a_sites_default_tree_stays_and_its_partitions_blocks_are_used(small):
-    small.write("/etc/slurm/topology.yaml", TREE_FIRST)
+    small.write("/etc/slurm/topology.yaml", TREE_FIRST.format(nodes=fold(small.lab.spec.nodes)))
     small.run("sed", "-i", "/^PartitionName=gpu/s/$/ Topology=racks/", SLURM_CONF, root=True)
     small.add_to_slurm_conf("PartitionName=other Nodes=ALL")
     small.run("slurm-nvl", "topology", "apply", "--format=yaml", root=True)
@@ -198,7 +199,7 @@ def test_a_job_that_slurm_requeues_keeps_its_racks_under_run_in_job(small, relea
     assert "files" in findings(small)
     small.configure("{}")
     small.lab.service("daemon", "stop")  # so only the Epilog can keep the rival out
-    story = Story(small, nodes=16)
+    story = Story(small)
     story.add_rival()
     assert story.fail(order="slurm", cron=True).kept_racks
     assert "step 1.4294967292 no longer waits" in small.read("/var/log/slurm/watcher.out")

@@ -81,7 +81,8 @@ def main(kind: str, seconds: float) -> None:
             misbehave(kind, seconds)
         time.sleep(STEP_TIME)
     os.unlink(FILE)
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # on a busy machine PyTorch's own exit outlasts the scaled-down limit for a hang
 
 
 if __name__ == "__main__":
