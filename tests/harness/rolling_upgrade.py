@@ -12,7 +12,7 @@ from harness.kept import KeptJob
 _RUNBOOK = Path(__file__).parents[2] / "docs/admin/runbook.md"
 # As a reboot does, it empties the nodes' memory. As in a real upgrade, the job has time to work.
 _UPGRADE = """#!/bin/sh
-[ -z "$(squeue -h -w "$1n[01-18]")" ] || exit 1
+jobs=$(squeue -h -w "$1n[01-{size:02}]") && [ -z "$jobs" ] || exit 1
 for pid in $(pgrep -f "^tini -- slurmd -D -N $1n"); do rm -rf /proc/$pid/root/dev/shm/*; done
 echo "$1" >>/tmp/upgraded
 before=$(wc -l <{steps})
@@ -31,7 +31,7 @@ def start_the_job(cluster: Cluster) -> KeptJob:
 
 def roll(cluster: Cluster, job: KeptJob) -> str:
     """Run the runbook's lines, and return what they print. /tmp/upgraded lists the racks."""
-    script = _UPGRADE.format(steps=f"{job.folder}/steps")
+    script = _UPGRADE.format(steps=f"{job.folder}/steps", size=cluster.lab.spec.rack_size)
     cluster.write("/usr/local/bin/upgrade-rack", script, "755")
     (lines,) = re.findall(r"^```bash\n(.*?--evacuate.*?)^```", _RUNBOOK.read_text(), re.S | re.M)
     return cluster.run("timeout", "400", "bash", "-ec", lines, root=True)

@@ -12,6 +12,7 @@ from harness.story import Story
 def test_a_wake_up_starts_a_recovery_that_no_poll_would(small_site):
     lab = small_site
     lab.configure("daemon: {idle_interval: 120, glance_interval: 120}")
+    lab.wait_for_roll_call()  # which follows the new daemon's first pass
     story = Story(lab, nodes=4)
     reset_calls(lab)
     lab.run("bash", "-c", "for n in {1..500}; do echo drain r01n01 >/dev/udp/lab/6829; done")

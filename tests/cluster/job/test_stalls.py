@@ -112,6 +112,7 @@ def test_with_no_flags_the_owner_is_told_and_only_a_site_can_have_the_job_restar
 
 def test_only_its_owner_restarts_a_job_and_not_again_at_once(lab):
     lab.configure("daemon: {idle_interval: 120, glance_interval: 120}")
+    lab.wait_for_roll_call()  # which follows the new daemon's first pass
     job = lab.start("-N4", user="alice")
     before, own = lab.job(job).nodes, lab.start("-N1")
     victim = max(before)
