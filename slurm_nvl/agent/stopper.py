@@ -46,10 +46,13 @@ class Stopper:
     def all_would_restart(self, listed: Collection[str]) -> bool:
         """Whether each job here is among those listed, or was submitted as one to be requeued.
 
-        The daemon reads the jobs only every few seconds, so it does not list the newest.
+        The daemon reads the jobs only every few seconds, so it does not list the newest. Nor does
+        it list one that is ending, which is remembered, or each Call would search /proc for it.
         """
-        jobs = {job for job, _, _ in self._steps() if str(job) not in listed}
-        self._requeueable = {job: self._requeueable[job] for job in jobs & self._requeueable.keys()}
+        here = {job for job, _, _ in self._steps()}
+        jobs = {job for job in here if str(job) not in listed}
+        known = dict.fromkeys(here - jobs, True) | self._requeueable
+        self._requeueable = {job: known[job] for job in here & known.keys()}
         for process in self._processes() if jobs - self._requeueable.keys() else ():
             variables = processes.environment_of(process.pid)
             if variables.get("SLURM_JOB_ID") == process.job:
