@@ -1,8 +1,8 @@
 """An equal share of the CPU for each test that runs at the same time.
 
 Linux shares the CPU out by session, and each slurmd, step daemon and watcher has its own. So while
-one lab boots three racks, another's daemon gets a hundredth of the machine, as does a whole lab in
-a container. That is enough to make a job's hold run out before its fault is reported.
+one lab boots three racks, another's daemon gets one share in a hundred, and can miss the few
+seconds for which a failed job is held.
 """
 
 from __future__ import annotations

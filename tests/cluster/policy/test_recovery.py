@@ -64,7 +64,8 @@ def test_fault_during_a_recovery(small_site, second):
 def test_spare_that_cannot_launch_gives_way_to_the_other(impatient_site, defect):
     site = impatient_site
     if defect == "prolog":
-        prolog = '#!/bin/sh\n[ ! -e "/tmp/bad-$SLURMD_NODENAME" ]\n'
+        # Like a real one it takes a while, in which Slurm shows the job as RUNNING.
+        prolog = '#!/bin/sh\n[ ! -e "/tmp/bad-$SLURMD_NODENAME" ] || ! /bin/sleep 3\n'
         site.write("/etc/slurm/prolog.sh", prolog, "755")
         site.add_to_slurm_conf("Prolog=/etc/slurm/prolog.sh", "PrologFlags=Alloc")
     if defect == "dead batch host":  # a job's first node runs its script

@@ -45,6 +45,15 @@ def test_a_recovery_keeps_its_id_through_its_phases(state, on, phase, seconds_le
     assert (found.phase, found.deadline - NOW) == (phase, seconds_left)
 
 
+@pytest.mark.parametrize(
+    ("on", "phase"), [(MENDED, Phase.LAUNCHING), ("a[01-16],b[01-16]", Phase.REQUEUEING)]
+)
+def test_the_fence_stays_while_a_prolog_may_yet_fail_and_delays_no_requeue(on, phase):
+    fences = [fence(1, MENDED, cause="a05", age=5)]
+    in_prolog = replace(job(1, on), reason="Prolog")
+    assert incident_in(snapshot(in_prolog, fences=fences, **AFTER)).phase == phase
+
+
 def test_a_failed_job_awaits_its_verdict_and_the_plan_says_until_when():
     state = snapshot(job(1, state="FAILED"), fences=[fence(1, age=4)])
     found = incident_in(state)
