@@ -172,7 +172,7 @@ class _Recovery:
     def incident(self) -> Incident | None:
         if self.is_optional:
             return self._beginning_to_evacuate()
-        if self.state == "CONFIGURING":
+        if self._is_launching():
             return self._fenced(Phase.LAUNCHING, math.inf)
         if outcome := self._outcome():
             return self._closing(outcome)
@@ -197,6 +197,14 @@ class _Recovery:
         if reason := self._asks_too_much():
             return self._closing(reason, skip_delay=True)
         return self._restarting()
+
+    def _is_launching(self) -> bool:
+        """Whether the job has its new nodes, on which its launch may still fail.
+
+        Slurm shows it RUNNING during its Prologs, and frees all of its nodes if one of those fails.
+        """
+        in_prolog = self.state == "RUNNING" and self.lead.in_prolog
+        return self.state == "CONFIGURING" or (in_prolog and bool(self.fences) and not self.is_due)
 
     def _beginning_to_evacuate(self) -> Incident | None:
         """Fence the job's new nodes, and disturb it only once Slurm shows them held and free."""
