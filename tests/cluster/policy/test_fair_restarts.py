@@ -19,6 +19,7 @@ wait
 """
 
 
+@pytest.mark.full_racks  # six tasks wait in their fences while six others run
 def test_an_array_that_restarts_itself_keeps_no_other_user_waiting(small_site):
     site = small_site
     array = site.submit("-N1", "--array=0-99%6", script=RESTARTS_ITSELF)
