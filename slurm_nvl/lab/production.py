@@ -80,10 +80,9 @@ def _script_name(key: str) -> str:
 
 
 def sacctmgr_commands(spec: layout.Spec) -> list[str]:
-    limits = {name: text.format(slice=spec.shape.slice) for name, text in QOS.items()}
     return [
         "add cluster lab",
-        *(f"add qos {name} {settings}" for name, settings in limits.items()),
+        *(f"add qos {name} {text.format(slice=spec.shape.slice)}" for name, text in QOS.items()),
         "modify qos normal set Priority=10 Preempt=scavenger",
         f"modify cluster lab set QOS=normal,{','.join(QOS)} DefaultQOS=normal",
         f"add account {','.join(sorted(set(ACCOUNTS.values())))}",

@@ -78,5 +78,5 @@ def test_a_reservation_of_a_few_cores_takes_neither_spares_nor_fence(small_site)
     site.admin(*cores.split(), "Nodes=r01n[01-18]", "TRESPerNode=cpu=1")
     site.lab.service("daemon", "start")
     assert wait("the spares", site.spares, limit=20) == names("r01n[17-18]")
-    assert Story(site, "-c1", nodes=site.slice).fail().kept_racks
+    assert Story(site, "-c1").fail().kept_racks
     assert fences_made(site) == 1

@@ -135,10 +135,9 @@ def test_higher_priority_wins_the_last_spare(small_site):
     assert victims[0] in small_site.wait_running(low, restarts=1).nodes
 
 
-@pytest.mark.parametrize(
-    "task", [pytest.param(0, marks=pytest.mark.thorough), 1]
-)  # the last task keeps the array's own id
+@pytest.mark.parametrize("task", [pytest.param(0, marks=pytest.mark.thorough), 1])
 def test_only_the_array_task_that_was_hit_restarts(small_site, task):
+    """The last task keeps the array's own id."""
     array = small_site.submit("-N4", "--array=0-1")
     hit, other = f"{array}_{task}", f"{array}_{1 - task}"
     before = small_site.wait_for_tasks(hit).nodes

@@ -91,9 +91,8 @@ def test_the_simulator_and_the_lab_place_recover_and_move_alike(cluster, release
     assert {int(job): view.restarts for job, view in cluster.jobs().items()} == runs
 
 
-@pytest.mark.parametrize(
-    "release", [pytest.param("24.11", marks=pytest.mark.thorough), "26.05"]
-)  # which alone is steered
+# Only Slurm 26.05 is steered.
+@pytest.mark.parametrize("release", [pytest.param("24.11", marks=pytest.mark.thorough), "26.05"])
 @pytest.mark.both_releases
 def test_the_simulator_and_the_lab_steer_and_wait_for_a_guest_alike(cluster, release):
     """A step is a minute. The guest ends in step 7, and one of the two faults is in its rack."""
