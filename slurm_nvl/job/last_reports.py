@@ -3,6 +3,10 @@
 Under proctrack/cgroup and proctrack/pgid, Slurm kills srun once the script's TaskEpilog returns.
 The step daemon of a task that ends later then calls it five times, for 1.5 s in all, and its node
 stays COMPLETING meanwhile.
+
+The wait is for this node's step daemons. In a step of seven nodes or more, the first one waits for
+all the others. In a smaller one it does not, and a task that ends after this node's is as slow as
+under stock Slurm. Waiting for srun itself would instead cost KillWait whenever a node is dead.
 """
 
 from __future__ import annotations

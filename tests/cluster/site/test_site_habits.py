@@ -84,9 +84,10 @@ def test_a_node_that_is_powered_down_is_the_last_choice_of_spare_and_replacement
 def test_srun_lives_until_its_tasks_have_ended_where_slurm_would_kill_it_first(small):
     """Without it each step daemon calls srun in vain, and its node stays COMPLETING meanwhile."""
     small.add_to_slurm_conf("ProctrackType=proctrack/pgid")
-    story = Story(small, nodes=4, script=SLOW_TO_END)
+    own_task_ends_first = SLOW_TO_END.replace("sleep 2", "sleep $((SLURM_PROCID ? 2 : 1))")
+    story = Story(small, nodes=8, script=own_task_ends_first)  # so its step daemons form a tree
     assert story.fail(rank=1).kept_racks
-    assert small.output(story.job).count("last words") == 4
+    assert small.output(story.job).count("last words") == 8
 
 
 def test_a_restarted_jobs_task_that_outlives_the_script_does_not_wait_for_srun(small):
