@@ -30,6 +30,7 @@ class SaveHistory:
     counts: dict[str, list[int]] = field(default_factory=dict)  # the latest last
     last: list[str] = field(default_factory=list)  # the keys of the last save
     regular: list[str] = field(default_factory=list)  # those that the one before it had too
+    names_differ: bool = False  # the ranks have given one save different numbers, such as times
 
 
 @dataclass

@@ -38,7 +38,7 @@ def judge(reports: Sequence[Still], history: SaveHistory, now: float) -> Save:
         is_whole = all(added.get(key, 0) >= count for key, count in expected.items())
     else:  # whatever is missing of this save, every rank still has the last one
         is_whole = added.keys() >= expected.keys()
-    if is_whole and _are_of_one_save([report for report in reports if report.added]):
+    if is_whole and _are_of_one_save([report for report in reports if report.added], history):
         return Save.WHOLE
     ahead = (count >= _MOST_SAVES * usual.get(key, 1) for key, count in added.items())
     went_on = any(report.saves_gone for report in reports) or any(ahead)
@@ -54,17 +54,25 @@ def learn(reports: Sequence[Still], history: SaveHistory, save: Save) -> SaveHis
     counts = {k: v for k, v in history.counts.items() if k not in added and _shape(k) not in shapes}
     counts |= {key: [*history.counts.get(key, ())[-2:], count] for key, count in added.items()}
     newest = dict(list(counts.items())[-_MOST_SHAPES * len(reports) :])
-    return SaveHistory(newest, sorted(added), sorted(added.keys() & history.last))
+    names_differ = history.names_differ or len(_names(reports)) > 1
+    return SaveHistory(newest, sorted(added), sorted(added.keys() & history.last), names_differ)
 
 
-def _are_of_one_save(reports: Sequence[Still]) -> bool:
+def _are_of_one_save(reports: Sequence[Still], history: SaveHistory) -> bool:
     """Whether no rank is a save ahead.
 
-    Counts of saves can differ for another reason: one that the next follows at once, as at a
-    checkpoint signal, may come and go between a keeper's looks. So equal names suffice too.
+    Their names decide where they can. Counts of saves are less sure: one that the next follows at
+    once, as at a checkpoint signal, may come and go between a keeper's looks.
     """
-    names = {report.save_name for report in reports}
-    return (len(names) == 1 and "" not in names) or len({r.saves_gone for r in reports}) == 1
+    names = _names(reports)
+    if len(names) > 1 and not history.names_differ:
+        return False
+    has_one_name = len(names) == 1 and all(report.save_name for report in reports)
+    return has_one_name or len({report.saves_gone for report in reports}) == 1
+
+
+def _names(reports: Sequence[Still]) -> set[str]:
+    return {report.save_name for report in reports if report.added and report.save_name}
 
 
 def _added(reports: Sequence[Still]) -> dict[str, int]:

@@ -113,6 +113,20 @@ def test_a_save_is_known_by_its_names_if_only_one_node_has_seen_the_one_just_bef
     assert (judge(reports, SaveHistory(), 61) is Save.WHOLE) == kept
 
 
+def test_no_state_is_kept_in_which_a_rank_has_hung_after_a_save_that_no_other_node_saw():
+    job = Saver([[60, 120, 180.05, 180.1], [60, 120, 180.05]], [1, 1], gap=0)
+    assert [job.whole_in(folders) for _, folders in kept_states(job, 2, 240)] == [{0}, {1}]
+
+
+def test_names_that_differ_from_rank_to_rank_cost_a_job_two_saves_and_only_once():
+    def folders(now):
+        save = int(now // INTERVAL)
+        entry = Entry(stat.S_IFREG, 1, 1, save)
+        return [{f"at-{10 * save + rank}.pt": entry} if save else {} for rank in range(2)]
+
+    assert [at // INTERVAL for at, _ in kept_states(folders, 2, 8 * INTERVAL)] == [1, 4, 5, 6, 7]
+
+
 def test_a_job_in_which_only_one_rank_saves_is_kept_too():
     job = Saver([[60, 120, 180], []], [1, 1])
     assert len(list(kept_states(job, 2, 200))) == 3
