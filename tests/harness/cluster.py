@@ -239,9 +239,19 @@ class Cluster:
 
     def die_first(self, job: str) -> None:
         """Crash the application, and wait until the job's script has ended."""
-        script = f"job{int(self.field(job, 'JobID')):05}/slurm_script"
         self.crash_application(job)
+        self.wait_for_its_script_to_end(job)
+
+    def wait_for_its_script_to_end(self, job: str) -> None:
+        # Its path is its interpreter's first argument. The job's watchdog has it as a later one.
+        script = rf"^\S+ \S+/job{int(self.field(job, 'JobID')):05}/slurm_script"
         wait("the script to end", lambda: self.attempt("pgrep", "-f", script).returncode == 1)
+
+    def fail_after_the_script(self, job: str, node: str) -> None:
+        """Log the node's Xid 3 s after the job's script has ended."""
+        self.wait_for_its_script_to_end(job)
+        time.sleep(3)  # the scenario itself, and no wait for anything
+        self.lab.fail(node)
 
     def without_task_epilog(self) -> None:
         """As on a site that has not added that line. A job that fails is then FAILED at once."""

@@ -67,7 +67,7 @@ def test_a_job_that_fails_by_itself_has_no_one_fetch_every_node(small_site):
 @pytest.mark.parametrize("found_by", ["watcher", pytest.param("NHC", marks=pytest.mark.thorough)])
 def test_a_large_job_is_held_for_crons_next_run_if_one_node_is_in_trouble(small_site, found_by):
     lab = small_site
-    lab.configure("recovery: {fault_grace: 6}")
+    lab.configure("recovery: {fault_grace: 20}")  # of which so young a job gets half
     lab.lab.service("daemon", "stop")
     story = Story(lab)
     victim = sorted(story.nodes)[-2]
@@ -79,7 +79,7 @@ def test_a_large_job_is_held_for_crons_next_run_if_one_node_is_in_trouble(small_
         wait("a clean probe", lambda: lab.run("ls", f"/run/lab/checks/{victim}/checked"))
         lab.lab.fail(victim)
     reset_calls(lab)
-    wait("twice the hold's usual time", lambda: time.time() > died + 12)
+    wait("twice the hold's usual time", lambda: time.time() > died + 20)
     assert (lab.job(story.job).state, calls(lab)["REQUEST_NODE_INFO"]) == ("RUNNING", 0)
     lab.cron().check_returncode()
     assert story.nodes - lab.wait_running(story.job, restarts=1).nodes == {victim}

@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness.cluster import wait
+from harness.cluster import LONG_HOLD, wait
 from harness.story import Story
-from slurm_nvl.lab.layout import USER_HOME, checks_folder, kernel_log
+from slurm_nvl.lab.layout import checks_folder
 
 # Its first run lasts until it fails. Later ones last until the file "finish" is there.
 LINK = """#!/bin/bash
@@ -15,21 +15,14 @@ until [ -e finish ]; do sleep 0.2; done
 ECHO_DONE = "#!/bin/bash\nsrun sleep infinity\necho done\n"
 DIES_ON_CUE = "until [ -e die ]; do sleep 0.1; done\nrm die\nexit 1\n"
 QUICK = "#!/bin/sh\n"
-CRASH, CUE = "scancel --ctld --signal=USR1 $1", f"touch {USER_HOME}/die"
 
 
-def die_first(site, job, node, death=CRASH):
-    """The script ends, and its node's Xid is logged 3 s later.
-
-    It is one command, as on a busy machine each entry into the lab adds seconds to those three.
-    """
-    scenario = f"""
-        {death}
-        while pgrep -f '[j]ob{int(job):05}/slurm_script'; do sleep 0.05; done
-        sleep 3  # the scenario itself, and no wait for anything
-        echo 'NVRM: Xid (PCI:0018:01:00): 79, GPU has fallen off the bus.' >>{kernel_log(node)}
-    """
-    site.run("timeout", "60", "sh", "-ec", scenario, "-", job, root=True)
+def die_first(site, job, node, on_cue=False):
+    if on_cue:
+        site.run("touch", "die")
+    else:
+        site.crash_application(job)
+    site.fail_after_the_script(job, node)
 
 
 def successor_of(site, job, kind):
@@ -43,6 +36,7 @@ def successor_of(site, job, kind):
 def test_a_successor_waits_for_the_real_end_of_a_job_that_dies_first(small_site, kind):
     site, story = small_site, Story(small_site, nodes=4, script=LINK)
     successor = successor_of(site, story.job, kind)
+    site.wait_for_age(story.job, 10)  # from when the default settings give it their whole hold
     die_first(site, story.job, max(story.nodes))
     assert story.nodes - site.wait_running(story.job, 1, limit=30).nodes == {max(story.nodes)}
     site.wait_no_fence()
@@ -54,15 +48,17 @@ def test_a_successor_waits_for_the_real_end_of_a_job_that_dies_first(small_site,
 
 def test_a_script_that_fails_with_no_step_is_restarted(small_site):
     site, script = small_site, "#!/bin/sh\n" + DIES_ON_CUE
+    site.configure(LONG_HOLD)
     job = site.submit("-N1", "-J", "training", script=script)
     (node,) = site.wait_running(job).nodes
     successor = successor_of(site, job, "singleton")
-    die_first(site, job, node, CUE)
+    die_first(site, job, node, on_cue=True)
     assert node not in site.wait_running(job, restarts=1, limit=30).nodes
     assert site.job(successor).state == "PENDING"
 
 
 def test_a_script_that_hides_its_steps_failure_is_restarted_each_time(small_site):
+    small_site.configure(LONG_HOLD)
     site, story = small_site, Story(small_site, nodes=4, script=ECHO_DONE)
     for restarts in (1, 2):  # Slurm keeps the first run's failure on record, beside the second's
         victim = max(site.wait_for_tasks(story.job, restarts - 1).nodes)
@@ -87,13 +83,14 @@ def test_a_run_whose_steps_all_succeed_is_not_held_for_an_earlier_runs_failure(s
 def test_a_job_that_a_step_has_submitted_is_held_like_any_other(small_site):
     """It inherits that step's id, and its own step of that id outlasts its script."""
     site, options = small_site, ("--parsable", "-N2", "--exclusive")
+    site.configure(LONG_HOLD)
     script = "#!/bin/sh\nsrun sleep infinity &\n" + DIES_ON_CUE
     job = site.run(
         "env", "SLURM_STEP_ID=0", "SLURM_LOCALID=0", "sbatch", *options, stdin=script
     ).strip()
     victim = max(site.wait_for_tasks(job).nodes)
     successor = successor_of(site, job, "afterany")
-    die_first(site, job, victim, CUE)
+    die_first(site, job, victim, on_cue=True)
     site.wait_running(job, restarts=1, limit=30)
     assert site.job(successor).state == "PENDING"
 
@@ -103,6 +100,7 @@ def test_a_job_that_a_step_has_submitted_is_held_like_any_other(small_site):
 )
 def test_a_job_that_has_reached_failed_is_not_revived_beside_its_successor(small_site, kind):
     site = small_site
+    site.configure(LONG_HOLD)  # which is also how long its fence awaits a verdict
     site.without_task_epilog()
     story = Story(site, nodes=4, script=LINK)
     dependency = kind if kind == "singleton" else f"{kind}:{story.job}"
@@ -119,6 +117,7 @@ def test_a_job_that_has_reached_failed_is_not_revived_beside_its_successor(small
 
 
 def test_a_job_that_has_reached_failed_with_no_successor_is_revived(small_site):
+    small_site.configure(LONG_HOLD)
     small_site.without_task_epilog()
     story = Story(small_site, nodes=4)
     small_site.wait_for_age(story.job, 3)
@@ -175,7 +174,7 @@ def test_a_task_that_is_cut_off_at_once_is_requeued_even_in_a_storm(small):
 def test_an_arrays_task_that_dies_at_once_is_revived_if_its_node_then_fails(small_site):
     """It gets no hold, as there may be thousands like it."""
     site, script = small_site, '#!/bin/sh\n[ "$SLURM_RESTART_COUNT" ] && srun sleep infinity\n'
-    site.configure("recovery: {fault_grace: 60}")
+    site.configure(LONG_HOLD)
     task = site.submit("-N4", "--array=0", script=script) + "_0"
     wait("the task to fail", lambda: getattr(site.jobs().get(task), "state", "") == "FAILED")
     before = site.job(task).nodes

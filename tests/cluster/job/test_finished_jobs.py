@@ -4,29 +4,21 @@ import re
 
 import pytest
 
-from harness.cluster import wait
-from slurm_nvl.lab.layout import kernel_log
+from harness.cluster import LONG_HOLD, wait
 
-XID = "NVRM: Xid (PCI:0018:01:00): 79, GPU has fallen off the bus."
 BETWEEN_LOOKS = "grep nanosleep /proc/$(pgrep -f '[j]ob.watchdog')/wchan"
 UNTIL_TOLD = "until [ -e {0} ]; do sleep 0.1; done"
 
 
-def xid_after_the_script(site, job, node, delay):
-    """It is one command, as on a busy machine each entry into the lab adds seconds."""
-    scenario = f"""
-        touch /home/researcher/end-{job}
-        while pgrep -f '[j]ob{int(job):05}/slurm_script'; do sleep 0.05; done
-        sleep {delay}  # the scenario itself, and no wait for anything
-        echo '{XID}' >>{kernel_log(node)}
-    """
-    site.run("timeout", "60", "sh", "-ec", scenario, root=True)
+def xid_after_the_script(site, job, node):
+    site.run("touch", f"end-{job}")
+    site.fail_after_the_script(job, node)
     wait("the drain", lambda: node in site.drained())
 
 
-def ends_on_cue(site, job, restarts, delay=3):
+def ends_on_cue(site, job, restarts):
     wait("its last step", lambda: f"waiting {restarts}" in site.output(job))
-    xid_after_the_script(site, job, max(site.job(job).nodes), delay)
+    xid_after_the_script(site, job, max(site.job(job).nodes))
 
 
 # In its first run, only the last step's task on the second node fails.
@@ -53,6 +45,7 @@ def outcome(site, job):
 @pytest.mark.both_releases
 def test_only_a_last_step_that_failed_restarts_a_script_that_exits_with_0(small_site):
     site = small_site
+    site.configure(LONG_HOLD)
     finishes = site.submit("-N2", script=HIDES_FAILURES.format("srun", "none"))
     ends_on_cue(site, finishes, 0)
     assert outcome(site, finishes) == ("COMPLETED", 0)
@@ -82,6 +75,7 @@ def test_nor_does_an_old_runs_step_that_ends_when_its_node_is_back(small_site):
 
 def test_a_step_that_outlasts_a_later_one_is_the_last(small_site):
     site, half = small_site, "srun -N1 -n1"
+    site.configure(LONG_HOLD)
     work = f"touch began; {UNTIL_TOLD.format('end-$SLURM_JOB_ID')}; exit 1"
     script = f"""#!/bin/bash
         [ "$SLURM_RESTART_COUNT" ] && exit
@@ -115,6 +109,7 @@ def test_a_finished_job_does_not_wait_for_an_old_failure_or_a_background_step(sm
 
 
 def test_so_it_is_on_a_site_with_no_accounting(small):
+    small.configure(LONG_HOLD)
     job = small.submit("-N2", script=HIDES_FAILURES.format("srun", 0))
     ends_on_cue(small, job, 0)
     ends_on_cue(small, job, 1)
@@ -126,7 +121,7 @@ def test_so_it_is_with_standbys(small_site):
     site, script = small_site, HIDES_FAILURES.format("nvl-srun", "none")
     job = site.submit("-N2", "--nvl-standby=1", script=script, using="nvl-sbatch")
     wait("its last step", lambda: "waiting 0" in site.output(job))
-    xid_after_the_script(site, job, min(site.job(job).nodes), 3)
+    xid_after_the_script(site, job, min(site.job(job).nodes))
     assert outcome(site, job) == ("COMPLETED", 0)
 
 

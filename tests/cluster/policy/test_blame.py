@@ -104,6 +104,7 @@ def test_idle_nodes_that_fall_silent_return_by_themselves_and_use_up_no_cap(impa
 
 
 def test_a_reboot_that_was_asked_for_is_no_reason_to_run_a_failed_job_again(small_site):
+    small_site.configure("recovery: {fault_grace: 20}")
     small_site.add_to_slurm_conf("RebootProgram=/bin/true")
     small_site.without_task_epilog()
     job = small_site.start("-N4")

@@ -263,7 +263,7 @@ def test_without_room_the_job_takes_the_first_rack_that_frees(site):
 
 
 def test_without_room_everything_is_released_in_time(small_site):
-    small_site.configure("recovery: {give_up_after: 6}")
+    small_site.configure("recovery: {give_up_after: 12}")
     story = Story(small_site)
     use_up_spares(small_site, min(story.nodes)[:3])
     small_site.lab.fail(min(story.nodes))

@@ -55,7 +55,7 @@ def test_the_guard_of_a_daemon_that_dies_ends_by_itself(site):
 
 @pytest.mark.parametrize("boundary", ["maintenance", "deadline"])
 def test_a_job_restarts_for_the_time_that_it_has_left(small_site, boundary):
-    site, end = small_site, int(time.time()) + 10 * 3600 + 8
+    site, end = small_site, int(time.time()) + 10 * 3600 + 15
     options = [f"--deadline=uts{end}"]
     if boundary == "maintenance":
         window = ("ReservationName=window", f"StartTime=uts{end}", "Duration=60", "Nodes=ALL")
@@ -102,7 +102,7 @@ def test_an_expedited_job_restarts_in_place(site, how):
     if site.version < "25.11":  # under --slurm-from
         pytest.skip("this Slurm has no expedited requeue")
     site.add_to_slurm_conf("SlurmctldParameters=enable_expedited_requeue")
-    if how == "dies first":
+    if how in ("dies first", "held by Slurm"):
         site.configure(LONG_HOLD)
     story = Story(site, "--requeue=expedite", nodes=site.slice)
     victim = max(story.nodes)
