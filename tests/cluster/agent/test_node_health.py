@@ -61,7 +61,7 @@ def test_echoes_drain_one_node_and_a_fault_on_every_node_stops_at_the_cap(cluste
     cluster.wait_no_fence()
 
     cluster.run("scancel", story.job, story.rival)
-    cluster.configure("alerts: {command: 'tee -a /tmp/alerts', gather: 15, gap: 600}")
+    cluster.configure("alerts: {command: 'tee -a /tmp/alerts', gather: 25, gap: 600}")
     log(cluster, FATAL, cluster.lab.spec.nodes)
     (alert,) = wait("the alert", lambda: alerts(cluster))
     assert any("the breaker has tripped" in line for line in alert)
