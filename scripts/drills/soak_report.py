@@ -116,6 +116,8 @@ def _job_times(jobs: list[Record], evidence: Evidence) -> Iterator[str]:
     elapsed = Counter[str]()
     for job, rows in evidence.rows.items():
         runs = sorted((row for row in rows if row.start), key=lambda row: row.start)
+        # A row that a crashed controller left open may lie inside another, which has its seconds.
+        runs = [r for r in runs if r.end or not any(o.start < r.start < o.end for o in runs)]
         for run, then in zip(runs, [*runs[1:], *runs[-1:]], strict=True):
             elapsed[job] += (run.end or then.start) - run.start
     reported = {job["job"]: job for job in jobs}
