@@ -17,14 +17,6 @@ DIES_ON_CUE = "until [ -e die ]; do sleep 0.1; done\nrm die\nexit 1\n"
 QUICK = "#!/bin/sh\n"
 
 
-def die_first(site, job, node, on_cue=False):
-    if on_cue:
-        site.run("touch", "die")
-    else:
-        site.crash_application(job)
-    site.fail_after_the_script(job, node)
-
-
 def successor_of(site, job, kind):
     dependency = kind if kind == "singleton" else f"{kind}:{job}"
     return site.submit("-N1", "-J", "training", f"--dependency={dependency}", script=QUICK)
@@ -37,7 +29,8 @@ def test_a_successor_waits_for_the_real_end_of_a_job_that_dies_first(small_site,
     site, story = small_site, Story(small_site, nodes=4, script=LINK)
     successor = successor_of(site, story.job, kind)
     site.wait_for_age(story.job, 10)  # from when the default settings give it their whole hold
-    die_first(site, story.job, max(story.nodes))
+    site.crash_application(story.job)
+    site.fail_after_the_script(story.job, max(story.nodes))
     assert story.nodes - site.wait_running(story.job, 1, limit=30).nodes == {max(story.nodes)}
     site.wait_no_fence()
     assert (site.job(successor).state, site.job(successor).reason) == ("PENDING", "Dependency")
@@ -52,7 +45,8 @@ def test_a_script_that_fails_with_no_step_is_restarted(small_site):
     job = site.submit("-N1", "-J", "training", script=script)
     (node,) = site.wait_running(job).nodes
     successor = successor_of(site, job, "singleton")
-    die_first(site, job, node, on_cue=True)
+    site.run("touch", "die")
+    site.fail_after_the_script(job, node)
     assert node not in site.wait_running(job, restarts=1, limit=30).nodes
     assert site.job(successor).state == "PENDING"
 
@@ -62,7 +56,8 @@ def test_a_script_that_hides_its_steps_failure_is_restarted_each_time(small_site
     site, story = small_site, Story(small_site, nodes=4, script=ECHO_DONE)
     for restarts in (1, 2):  # Slurm keeps the first run's failure on record, beside the second's
         victim = max(site.wait_for_tasks(story.job, restarts - 1).nodes)
-        die_first(site, story.job, victim)
+        site.crash_application(story.job)
+        site.fail_after_the_script(story.job, victim)
         assert victim not in site.wait_running(story.job, restarts, limit=30).nodes
     assert site.output(story.job).count("done\n") == 2
     assert site.attempt("sh", "-c", "ls /tmp/slurm-nvl-*").returncode
@@ -90,7 +85,8 @@ def test_a_job_that_a_step_has_submitted_is_held_like_any_other(small_site):
     ).strip()
     victim = max(site.wait_for_tasks(job).nodes)
     successor = successor_of(site, job, "afterany")
-    die_first(site, job, victim, on_cue=True)
+    site.run("touch", "die")
+    site.fail_after_the_script(job, victim)
     site.wait_running(job, restarts=1, limit=30)
     assert site.job(successor).state == "PENDING"
 
