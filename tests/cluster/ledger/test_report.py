@@ -48,6 +48,7 @@ def test_with_no_slurmdbd_the_journal_serves_and_a_lemon_is_a_spare_and_a_standb
     for _ in range(3):
         small.lab.fail("r01n01")
         wait("the drain", small.drained)
+        small.wait_for_a_pass()  # a drain that no snapshot has shown starts no probation
         small.lab.repair("r01n01")
         wait("its return", lambda: "r01n01" in small.spares())
     story = Story(small)
