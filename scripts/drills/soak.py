@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -176,8 +177,9 @@ class Soak:
         job_logs.finish(lab)
 
         def emptied() -> bool:
-            self._administer()
-            return all(view.state in ENDED for view in lab.jobs().values())
+            is_empty = all(view.state in ENDED for view in lab.jobs().values())
+            self._administer()  # afterwards, as Slurm drains a node just as its stuck job ends
+            return is_empty
 
         with contextlib.suppress(TimeoutError):  # the audit names what is left
             wait("the queue to empty", emptied, limit=300)
@@ -238,7 +240,11 @@ class Soak:
 @click.option(
     "--minutes", type=float, default=40, show_default=True, help="The longest that faults go on."
 )
-@click.option("--log", type=click.File("w"), help="Save the logs, and the report, here.")
+@click.option(
+    "--log",
+    type=click.File("w"),
+    help="Save the logs, and the report, here. Those of a soak that fails are always saved.",
+)
 def main(
     releases: tuple[str, ...],
     faults: int,
@@ -264,13 +270,19 @@ def main(
             return soak, soak.logs()
 
     results = options.side_by_side(soak_on, releases)
-    for soak, logs in results:
+    for soak, _ in results:
         click.echo(f"Slurm {soak.lab.version}, seed {seed}: {soak.summary()}")
         click.echo("\n".join(f"  {line}" for line in sorted(soak.problems) or [_VERDICT]))
         click.echo(f"  {soak.report_figures}")
-        if log:
-            log.write(f"== Slurm {soak.lab.version}\n{logs}")
-    sys.exit(1 if any(soak.problems for soak, _ in results) else 0)
+    has_failed = any(soak.problems for soak, _ in results)
+    logs = "".join(f"== Slurm {soak.lab.version}\n{text}" for soak, text in results)
+    if log:
+        log.write(logs)
+    elif has_failed:  # the same seed need not fail again
+        with tempfile.NamedTemporaryFile("w", prefix="soak-", suffix=".log", delete=False) as file:
+            file.write(logs)
+        click.echo(f"The logs are in {file.name}")
+    sys.exit(int(has_failed))
 
 
 if __name__ == "__main__":
