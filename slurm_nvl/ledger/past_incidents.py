@@ -91,7 +91,10 @@ def add_restores(incidents: Sequence[PastIncident], restores: Iterable[Restore])
 
 
 def _joined(grouped: dict[str, list[Step]], faults: dict[str, list[Fault]]) -> list[list[Step]]:
-    """Join the ids of one fault: it has two if its fence follows its requeue, or a swap fails."""
+    """Join the ids of one fault.
+
+    It has two if its fence follows its requeue, a swap fails, or a controller forgets the restart.
+    """
     joined: list[list[Step]] = []
     latest: dict[str, list[Step]] = {}
     for name, steps in grouped.items():
@@ -109,14 +112,25 @@ def _continues(earlier: list[Step], later: list[Step], faults: dict[str, list[Fa
     kinds = {step.kind for step in earlier}
     # A second requeue for the same fault repeats one that a controller died with.
     asked_again = any(s.kind == "Requeue" and s.code != Code.NODE_FAILED.value for s in later)
-    if "Requeue" not in kinds or "DropFence" in kinds or asked_again:
+    if asked_again:
         return False
     nodes = _blamed(later)
+    if "DropFence" in kinds:
+        lasting = {node for node in nodes if _stayed_faulty(faults.get(node, []), earlier, later)}
+        return bool(nodes) and nodes <= lasting & _blamed(earlier)
+    if "Requeue" not in kinds:
+        return False
     if not nodes:  # a fence that was made anew may name none
         return any(map(_lets_the_job_in, later))
     times = (fault.at for node in nodes for fault in faults.get(node, ()))
     failed_again = any(earlier[-1].at < at <= later[-1].at for at in times)
     return nodes <= _blamed(earlier) and not failed_again
+
+
+def _stayed_faulty(faults: list[Fault], earlier: list[Step], later: list[Step]) -> bool:
+    """Whether one fault of a node lasted from the earlier steps until the later ones."""
+    begun = (fault for fault in faults if fault.at <= earlier[-1].at)
+    return any(fault.until is None or fault.until >= later[0].at for fault in begun)
 
 
 def _cuts_swap_short(earlier: list[Step], later: list[Step]) -> bool:

@@ -184,6 +184,26 @@ def test_a_requeue_that_a_controller_lost_opens_no_second_incident():
     assert [each.began for each in from_journal(steps, {}, faults, 200)] == [100]
 
 
+@pytest.mark.parametrize(
+    ("faults_at", "times"),
+    [
+        ([(100, None)], [(100, 135)]),
+        ([(100, 103), (105, None)], [(100, 102), (105, 135)]),
+        ([], [(100.5, 102), (106, 135)]),
+    ],
+    ids=["one fault", "a relapse", "no record of faults"],
+)
+def test_a_whole_restart_that_a_controller_forgot_opens_no_second_incident(faults_at, times):
+    steps = [
+        Step(1, 100.5, "Requeue", "", "done", "7", "a1", "7-100", "node-failed"),
+        Step(2, 102, "DropFence", "", "done", "7", "", "7-100", "running"),
+        Step(3, 106, "Requeue", "", "done", "7", "a1", "7-106", "node-failed"),
+        Step(4, 135, "DropFence", "", "done", "7", "", "7-106", "running"),
+    ]
+    faults = [Fault("a1", "a", *span, "Xid 79", False, "7:1", True) for span in faults_at]
+    assert [(each.began, each.ended) for each in from_journal(steps, {}, faults, 200)] == times
+
+
 def test_a_fence_that_is_made_anew_while_the_job_stops_opens_no_second_incident():
     steps = [
         Step(1, 100.5, "Requeue", "", "done", "7", "a1", "7-100", "node-failed"),
