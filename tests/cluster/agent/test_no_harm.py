@@ -80,3 +80,16 @@ def test_a_reservation_of_a_few_cores_takes_neither_spares_nor_fence(small_site)
     assert wait("the spares", site.spares, limit=20) == names("r01n[17-18]")
     assert Story(site, "-c1").fail().kept_racks
     assert fences_made(site) == 1
+
+
+@pytest.mark.both_releases
+def test_a_job_that_fails_while_its_owner_cannot_be_looked_up_leaves_the_controller_working(small):
+    job = small.start("-N2")
+    small.run("sed", "-i.whole", "/^researcher:/d", "/etc/passwd", root=True)
+    small.crash_application(job)
+    try:
+        small.wait_state(job, "FAILED")
+    finally:
+        print(small.read("/var/log/slurm/slurmctld.log")[-1500:])
+    small.run("mv", "/etc/passwd.whole", "/etc/passwd", root=True)
+    small.start("-N2")
