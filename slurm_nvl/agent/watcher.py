@@ -14,6 +14,7 @@ from slurm_nvl.agent.checker import UNSENT, Checker
 from slurm_nvl.agent.leftovers import Leftovers
 from slurm_nvl.agent.presence import Presence
 from slurm_nvl.agent.probe_requests import ProbeRequests
+from slurm_nvl.agent.relay import Relay
 from slurm_nvl.agent.routine import start_routine_checks
 from slurm_nvl.agent.step_releaser import release_steps_forever
 from slurm_nvl.agent.stopper import Stopper
@@ -25,6 +26,7 @@ from slurm_nvl.model.errors import FileError, SlurmError
 from slurm_nvl.model.rules import HEALTHY, Signal
 from slurm_nvl.model.settings import Config
 from slurm_nvl.slurm.backend import Backend
+from slurm_nvl.slurm.own_job import OwnJob
 from slurm_nvl.slurm.rack_mates import RackMates
 
 POLL = 0.1  # seconds between looks at the kernel log and at failed jobs' requests
@@ -63,7 +65,10 @@ def watch(
         _in_background(presence.run_forever)
         _in_background(Leftovers(folder / KEPT).tend_forever)
         try:
-            requests.append(ProbeRequests(ChecksFolder(str(folder)), checker))
+            checks = ChecksFolder(str(folder))
+            requests.append(ProbeRequests(checks, checker))
+            relay = Relay(checks.relay, checker.node, OwnJob(config.daemon.command_timeout))
+            _in_background(relay.serve_forever)
         except OSError as error:
             _log.warning("failed jobs cannot ask for a check of %s: %s", checker.node, error)
     if config.health.interval:

@@ -21,6 +21,7 @@ class ChecksFolder:
     def __init__(self, path: str = CHECKS_FOLDER) -> None:
         self._path = path
         self.asked, self._checked = os.path.join(path, "asked"), os.path.join(path, "checked")
+        self.relay = os.path.join(path, "relay")  # the socket of agent/relay.py
 
     # For a job and the Epilog
 
@@ -36,6 +37,18 @@ class ChecksFolder:
         """Leave the request. Anyone may write to the folder, so no existing file is opened."""
         with contextlib.suppress(OSError):
             os.close(os.open(self.path_of(request), os.O_CREAT | os.O_EXCL, 0o600))
+
+    def pass_on(self, request: ProbeRequest, limit: float) -> frozenset[str]:
+        """Have the watcher leave the request on all of the job's nodes. Return those that took it."""
+        import socket  # which the Epilog does without
+
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as watcher:
+            watcher.settimeout(limit)
+            watcher.connect(self.relay)
+            watcher.sendall(str(request).encode())
+            with watcher.makefile(encoding="utf-8") as answer:
+                return frozenset(answer.read().split())
+        return frozenset()
 
     def is_untaken(self, request: ProbeRequest) -> bool:
         return os.path.lexists(self.path_of(request))

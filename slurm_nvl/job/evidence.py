@@ -11,7 +11,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from slurm_nvl.files.checks import ChecksFolder
 from slurm_nvl.files.logs import printable
 from slurm_nvl.files.programs import run_all
 from slurm_nvl.files.text import file_errors, write_text
@@ -35,7 +34,7 @@ def gather(job: Job, slurm: OwnJob, window: float) -> Evidence:
     """
     nodes = sorted(job.nodes.difference(job.swaps.left))
     evidence = Evidence(activity=dict.fromkeys(nodes))
-    request = ChecksFolder().path_of(ProbeRequest(job.id, int(time.time())))
+    request = ProbeRequest(job.id, int(time.time()))
     threading.Thread(target=slurm.nodes_refusing, args=(job, request), daemon=True).start()
     ((_, result),) = run_all({"look": [*_step(job, nodes), str(window)]}, _LIMIT + 1.5 * window)
     read_lines(result.output, nodes, evidence)

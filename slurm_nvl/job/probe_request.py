@@ -10,7 +10,8 @@ from typing import Protocol
 from slurm_nvl.files.checks import ChecksFolder
 from slurm_nvl.model.protocol import ProbeRequest
 from slurm_nvl.model.snapshot import Job
-from slurm_nvl.slurm.own_job import COPY_LIMIT, OwnJob
+from slurm_nvl.slurm.own_job import OwnJob
+from slurm_nvl.slurm.sbcast import COPY_LIMIT
 
 # In seconds:
 _PROMPT = 0.3  # in which nodes that all answer have usually taken a request
@@ -88,7 +89,7 @@ class Broadcast:
             self.unreached = frozenset(
                 node
                 for job, request in self._requests
-                for node in self._slurm.nodes_refusing(job, self._folder.path_of(request))
+                for node in self._slurm.nodes_refusing(job, request)
             )
             self.delivered = not self.unreached
             if time.monotonic() - began < COPY_LIMIT:

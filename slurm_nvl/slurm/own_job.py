@@ -6,14 +6,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from slurm_nvl.model.errors import SlurmError
 from slurm_nvl.model.protocol import JobRequest, Tag, Wake
 from slurm_nvl.model.snapshot import Job
 from slurm_nvl.slurm import output
 from slurm_nvl.slurm.backend import controller_start
-from slurm_nvl.slurm.commands import CommandBackend
-
-COPY_LIMIT = 3  # seconds, for a node that does not answer
+from slurm_nvl.slurm.sbcast import Sbcast
 
 _NO_CONTROLLER = "Connection reset|Zero Bytes|Unable to contact|Socket timed out|Unexpected message"
 
@@ -35,31 +32,12 @@ class Folders(NamedTuple):
     output: Path  # or the working one, if the output goes to no file
 
 
-class OwnJob(CommandBackend):
+class OwnJob(Sbcast):
     def components(self, job_id: str) -> list[Job]:
         """Return the job, and then any other components of a heterogeneous one."""
         found = self._asked_for(job_id).values()
         own = (job for job in found if job_id in (job.id, job.het_leader))
         return sorted(own, key=lambda job: int(job.id))
-
-    def nodes_refusing(self, job: Job, path: str) -> frozenset[str]:
-        """Make a file at `path` on each of the job's nodes, and return those that may lack it.
-
-        No step is started for this: one that is killed while it launches delays the job's end.
-        """
-        component = f"{job.het_leader}+{int(job.id) - int(job.het_leader or 0)}"
-        target = f"--jobid={component if job.het_leader else job.id}"
-        try:
-            # Only the name is read, but sbcast sends nothing for a file with no bytes.
-            done = self._attempt(
-                "sbcast", "--force", f"--timeout={COPY_LIMIT}", target, __file__, path
-            )
-        except SlurmError:
-            return job.nodes
-        if not done.returncode:
-            return frozenset()
-        named = re.findall(r"REQUEST_FILE_BCAST\(([^)]+)\)", done.stderr)
-        return job.nodes.intersection(named) or job.nodes
 
     def ping(self, job: Job) -> None:
         """Have the controller call each of the job's nodes, and so learn which do not answer."""

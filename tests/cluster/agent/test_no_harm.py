@@ -6,6 +6,7 @@ import pytest
 
 from harness.cluster import by_rack, names, wait
 from harness.story import Story
+from slurm_nvl.lab.layout import checks_folder
 
 
 def fences_made(cluster):
@@ -84,12 +85,26 @@ def test_a_reservation_of_a_few_cores_takes_neither_spares_nor_fence(small_site)
 
 @pytest.mark.both_releases
 def test_a_job_that_fails_while_its_owner_cannot_be_looked_up_leaves_the_controller_working(small):
+    """Slurm 24.11's hangs if the job itself runs sbcast then."""
+    small.configure("recovery: {fault_grace: 4}")
     job = small.start("-N2")
     small.run("sed", "-i.whole", "/^researcher:/d", "/etc/passwd", root=True)
     small.crash_application(job)
-    try:
-        small.wait_state(job, "FAILED")
-    finally:
-        print(small.read("/var/log/slurm/slurmctld.log")[-1500:])
+    small.wait_state(job, "FAILED")
     small.run("mv", "/etc/passwd.whole", "/etc/passwd", root=True)
     small.start("-N2")
+
+
+def test_a_request_that_root_sends_follows_no_link_and_may_be_sent_again(small):
+    job = small.start("-N2")
+    small.lab.service("watcher", "stop")  # which would take the link away
+    planted, plain = (checks_folder(node) / "asked" / f"{job}.1" for node in small.job(job).nodes)
+    small.write("/root/precious", "kept")
+    small.run("ln", "-s", "/root/precious", str(planted))
+    send = f"""if True:
+        from slurm_nvl.model.protocol import ProbeRequest
+        from slurm_nvl.slurm.own_job import OwnJob
+        slurm = OwnJob()
+        print(*slurm.nodes_refusing_root(slurm.job("{job}"), ProbeRequest("{job}", 1)))"""
+    assert [small.run("python3", "-c", send, root=True) for _ in range(2)] == ["\n", "\n"]
+    assert (small.read("/root/precious"), bool(small.read(str(plain)))) == ("kept", True)
