@@ -39,7 +39,7 @@ class ChecksFolder:
             os.close(os.open(self.path_of(request), os.O_CREAT | os.O_EXCL, 0o600))
 
     def pass_on(self, request: ProbeRequest, limit: float) -> frozenset[str]:
-        """Have the watcher leave the request on all of the job's nodes. Return those that took it."""
+        """Have the watcher send the request to the job's nodes, and return those that took it."""
         import socket  # which the Epilog does without
 
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as watcher:

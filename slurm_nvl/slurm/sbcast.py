@@ -15,21 +15,25 @@ from slurm_nvl.model.snapshot import Job
 from slurm_nvl.slurm.commands import CommandBackend
 
 COPY_LIMIT = 3  # seconds, for a node that does not answer
+_HAS_IT_ALREADY = "File exists"
 
-# Asked for a job's sbcast, these controllers release their locks twice if they cannot look its
-# owner up, and then hang for good: see _slurm_rpc_job_sbcast_cred. Each is a first and a mended one.
-_HANG_FOR_AN_UNKNOWN_OWNER = (((24, 11), (25, 5, 6)), ((25, 11), (25, 11, 2)))
-_TOOK_AN_EARLIER_COPY = "File exists"
+
+def _may_hang(version: tuple[int, ...]) -> bool:
+    """Whether a job's sbcast hangs this controller for good, if it cannot look the owner up.
+
+    _slurm_rpc_job_sbcast_cred then releases its locks twice.
+    """
+    return version < (25, 5, 6) or (25, 11) <= version < (25, 11, 2)
 
 
 class Sbcast(CommandBackend):
     def nodes_refusing(self, job: Job, request: ProbeRequest) -> frozenset[str]:
         """Send the request as the job's owner, and return the nodes that may lack it.
 
-        Where that could hang the controller, only this node's watcher may send it.
+        Where that could hang the controller, this node's watcher sends it, if there is one.
         """
         try:
-            if any(first <= self._version < mended for first, mended in _HANG_FOR_AN_UNKNOWN_OWNER):
+            if _may_hang(self._version):
                 return job.nodes - ChecksFolder().pass_on(request, limit=3 * self._timeout)
         except SlurmError:
             return job.nodes
@@ -37,7 +41,7 @@ class Sbcast(CommandBackend):
         return self._send(request, job, f"--jobid={component if job.het_leader else job.id}")
 
     def nodes_refusing_root(self, job: Job, request: ProbeRequest) -> frozenset[str]:
-        """Send the request as root, for which the controller needs neither the job nor its owner."""
+        """Send the request as root, so that the controller need not look the job's owner up."""
         return self._send(request, job, "--no-allocation", f"--nodelist={fold(job.nodes)}")
 
     def _send(self, request: ProbeRequest, job: Job, *target: str) -> frozenset[str]:
@@ -51,4 +55,4 @@ class Sbcast(CommandBackend):
         errors = dict(re.findall(r"REQUEST_FILE_BCAST\(([^)]+)\): (.*)", done.stderr))
         if done.returncode and job.nodes.isdisjoint(errors):
             return job.nodes
-        return job.nodes & {node for node in errors if errors[node] != _TOOK_AN_EARLIER_COPY}
+        return job.nodes & {node for node in errors if errors[node] != _HAS_IT_ALREADY}
