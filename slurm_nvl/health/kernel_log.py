@@ -81,8 +81,8 @@ class KernelLog:
                 self.position = head[2].decode()
                 # A priority of 8 or more means that a program wrote the record, not the kernel.
                 # Only lines that we have rules for are read: others may quote a user's text.
-                ours = record.partition(b";")[2].startswith(_STARTS)
-                yield record if ours and int(head[1]) < 8 else b""
+                if int(head[1]) < 8 and record.partition(b";")[2].startswith(_STARTS):
+                    yield record
 
     def _whole(self) -> Iterator[bytes]:
         with open(self.path, "rb") as file:
