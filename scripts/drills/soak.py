@@ -135,7 +135,7 @@ class Soak:
         elif what == "reconfigures":
             self.lab.attempt("scontrol", "reconfigure", root=True)
         elif what == "controller restarts":
-            lab.service("slurmctld", "restart")
+            self._restart_controller()
         else:
             lab.service(service := "slurmctld" if what == _CRASH else "daemon", "kill")
             self.crashes += [time.time()] if what == _CRASH else []
@@ -144,6 +144,19 @@ class Soak:
         wait("the controller", lambda: "is UP" in self.lab.attempt("scontrol", "ping").stdout)
         if what not in ("blips", "daemon kills"):
             self.faults.controller_started = time.time()
+
+    def _restart_controller(self) -> None:
+        """Restart it, and kill it if it will not end, as systemd would. Slurm 24.11.5 may not."""
+        lab = self.lab.lab
+        try:
+            lab.service("slurmctld", "stop")
+        except LabError:
+            if self.lab.version >= "25":
+                raise
+            lab.service("slurmctld", "kill")
+            self.crashes.append(time.time())
+            self.counts["controllers that hung as they stopped"] += 1
+        lab.service("slurmctld", "start")
 
     def _meddle(self, targets: dict[str, JobView]) -> None:
         """Cut the network, or have an owner restart a job or hang one."""
