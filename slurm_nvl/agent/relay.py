@@ -1,6 +1,6 @@
 """The watcher's socket, through which a job has its request for probes sent to all of its nodes.
 
-On some releases of Slurm the job's own sbcast could hang the controller (slurm/sbcast.py).
+On some releases of Slurm the job's own sbcast could bring Slurm down (slurm/sbcast.py).
 """
 
 from __future__ import annotations

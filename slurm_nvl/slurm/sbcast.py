@@ -17,23 +17,20 @@ from slurm_nvl.slurm.commands import CommandBackend
 COPY_LIMIT = 3  # seconds, for a node that does not answer
 _HAS_IT_ALREADY = "File exists"
 
-
-def _may_hang(version: tuple[int, ...]) -> bool:
-    """Whether a job's sbcast hangs this controller for good, if it cannot look the owner up.
-
-    _slurm_rpc_job_sbcast_cred then releases its locks twice.
-    """
-    return version < (25, 5, 6) or (25, 11) <= version < (25, 11, 2)
+# Until this release a job's sbcast can crash its step manager, under auth/slurm. Before 25.11.2 and
+# 25.05.6 it also hangs a controller that cannot look the job's owner up, which then releases its
+# locks twice: see _slurm_rpc_job_sbcast_cred.
+_SAFE_FOR_A_JOB_SINCE = (25, 11, 6)
 
 
 class Sbcast(CommandBackend):
     def nodes_refusing(self, job: Job, request: ProbeRequest) -> frozenset[str]:
         """Send the request as the job's owner, and return the nodes that may lack it.
 
-        Where that could hang the controller, this node's watcher sends it, if there is one.
+        Where that could do harm, this node's watcher sends it, if there is one.
         """
         try:
-            if _may_hang(self._version):
+            if self._version < _SAFE_FOR_A_JOB_SINCE:
                 return job.nodes - ChecksFolder().pass_on(request, limit=3 * self._timeout)
         except SlurmError:
             return job.nodes
@@ -41,7 +38,7 @@ class Sbcast(CommandBackend):
         return self._send(request, job, f"--jobid={component if job.het_leader else job.id}")
 
     def nodes_refusing_root(self, job: Job, request: ProbeRequest) -> frozenset[str]:
-        """Send the request as root, so that the controller need not look the job's owner up."""
+        """Send the request as root, with a credential that has nothing to do with the job."""
         return self._send(request, job, "--no-allocation", f"--nodelist={fold(job.nodes)}")
 
     def _send(self, request: ProbeRequest, job: Job, *target: str) -> frozenset[str]:

@@ -71,12 +71,9 @@ def test_a_user_who_keeps_connections_open_is_refused_further_ones(node):
 
 @pytest.mark.parametrize(
     ("version", "sends_it_itself"),
-    [
-        *((version, False) for version in ("24.11.0", "24.11.7", "25.05.5", "25.11.1")),
-        *((version, True) for version in ("25.05.6", "25.11.2", "26.05.0")),
-    ],
+    [("24.11.7", False), ("25.05.8", False), ("25.11.5", False), ("", False), ("25.11.6", True)],
 )
-def test_a_job_runs_no_sbcast_that_could_hang_the_controller(monkeypatch, version, sends_it_itself):
+def test_a_job_runs_no_sbcast_that_could_bring_slurm_down(monkeypatch, version, sends_it_itself):
     monkeypatch.setattr(Sbcast, "setting", lambda self, name: version)
     monkeypatch.setattr(Sbcast, "_send", lambda *_: frozenset())
     monkeypatch.setattr(ChecksFolder, "pass_on", lambda *_, limit: frozenset({"a01", "a02"}))
