@@ -104,6 +104,22 @@ def test_controller_restart_half_way(small, point):
     assert "hold no nodes" not in small.read("/var/log/slurm/daemon.out")
 
 
+@pytest.mark.thorough
+def test_a_job_whose_restart_is_forgotten_keeps_its_nodes_though_slurms_own_delay_is_short(cluster):
+    cluster.add_to_slurm_conf("AuthInfo=cred_expire=10")
+    story, state = Story(cluster), "/var/spool/slurmctld"
+    cluster.lab.service("slurmctld", "stop")
+    cluster.run("cp", "-a", state, "/tmp/saved", root=True)
+    cluster.lab.service("slurmctld", "start")
+    cluster.lab.fail(victim := min(story.nodes))
+    cluster.wait_running(story.job, restarts=1)
+    cluster.lab.service("slurmctld", "kill")
+    cluster.run("cp", "-a", "/tmp/saved/.", state, root=True)
+    cluster.lab.service("slurmctld", "start")
+    job = cluster.wait_running(story.job, restarts=1, limit=120)
+    assert (story.nodes - job.nodes, "restarts=1," in job.comment) == ({victim}, True)
+
+
 def test_daemon_outlasts_a_controller_that_does_not_answer(small):
     small.configure("daemon: {command_timeout: 1}")
     story = Story(small)

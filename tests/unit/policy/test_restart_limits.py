@@ -133,7 +133,11 @@ def test_nor_beside_a_node_that_is_set_down_before_the_roll_call_can_have_missed
     assert site.job(job.id).state == "PENDING"
 
 
-def test_nor_while_slurm_ends_a_run_whose_start_its_controller_has_forgotten(tmp_path):
+@pytest.mark.parametrize("slurms_delay", [120, 10])  # which follows AuthInfo=cred_expire
+def test_nor_while_slurm_ends_a_run_whose_start_its_controller_has_forgotten(
+    tmp_path, monkeypatch, slurms_delay
+):
+    monkeypatch.setattr("slurm_nvl.slurm.memory.cluster.REQUEUE_DELAY", slurms_delay)
     site = Site(tmp_path, replace(UNCAPPED, recovery=RecoverySettings(give_up_after=10)))
     job, cluster = site.start(4), site.cluster
     saved = copy.deepcopy((cluster.jobs, cluster.nodes, cluster.reservations))
