@@ -62,6 +62,7 @@ class Incident:
     fences: tuple[Fence, ...] = ()  # as they should stand, which may not be how Slurm has them
     evictions: tuple[Eviction, ...] = ()
     short: bool = False  # its fences have fewer free nodes than the job needs
+    start_was_lost: bool = False  # a crashed controller has forgotten the job's last run
     serves: str = ""  # in a move, the id of the job that room is made for
     skip_delay: bool = False  # when it closes, lift what is left of Slurm's delay after a requeue
     swaps: Swaps = field(default_factory=Swaps)  # in a swap, the job's record as it should stand

@@ -114,14 +114,23 @@ def _deadline_steps(incident: Incident, snapshot: Snapshot, config: Config) -> l
 
 
 def postponements(incident: Incident, snapshot: Snapshot) -> list[Action]:
-    """Delay expedited jobs, which would otherwise start outside their fences at once."""
+    """Delay the jobs that would otherwise start outside their fences, while we have them wait.
+
+    An expedited job would at once, and one whose start was lost after a short cred_expire.
+    """
     now = int(snapshot.now)
     jobs = (snapshot.jobs[fence.job] for fence in incident.fences)
     return [
         Postpone(job, now + _POSTPONEMENT)
         for job in jobs
-        if job.marks.expedite and job.eligible < now + _POSTPONEMENT / 2
+        if job.marks.expedite or (incident.start_was_lost and job.queued)
+        if job.eligible < now + _POSTPONEMENT / 2
     ]
+
+
+def _await_nodes(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    steps = _keep_fences(incident, snapshot, config)
+    return steps + postponements(incident, snapshot) if incident.start_was_lost else steps
 
 
 def _requeue_unfenced(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
@@ -355,7 +364,7 @@ HANDLERS: dict[Phase, Handler] = {
     Phase.CHECKPOINTING: _keep_fences,
     Phase.LEAVING: _leave,
     Phase.STOPPING: _stop,
-    Phase.AWAITING_NODES: _keep_fences,
+    Phase.AWAITING_NODES: _await_nodes,
     Phase.STARTING: _start,
     Phase.LAUNCHING: _keep_fences,
     Phase.CLOSING: _close,

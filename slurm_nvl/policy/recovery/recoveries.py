@@ -525,5 +525,6 @@ class _Recovery:
             self.lead.id,
             tuple(self.jobs),
             self.blamed,
+            start_was_lost=self.start_was_lost,
             **fields,
         )
