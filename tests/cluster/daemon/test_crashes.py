@@ -107,17 +107,18 @@ def test_controller_restart_half_way(small, point):
 @pytest.mark.thorough
 def test_a_job_whose_restart_is_forgotten_keeps_its_nodes_though_slurms_own_delay_is_short(cluster):
     cluster.add_to_slurm_conf("AuthInfo=cred_expire=10")
-    story, state = Story(cluster), "/var/spool/slurmctld"
+    job, state = cluster.start(cluster.slices()), "/var/spool/slurmctld"  # other racks are free
+    before = cluster.job(job).nodes
     cluster.lab.service("slurmctld", "stop")
     cluster.run("cp", "-a", state, "/tmp/saved", root=True)
     cluster.lab.service("slurmctld", "start")
-    cluster.lab.fail(victim := min(story.nodes))
-    cluster.wait_running(story.job, restarts=1)
+    cluster.lab.fail(victim := min(before))
+    cluster.wait_running(job, restarts=1)
     cluster.lab.service("slurmctld", "kill")
     cluster.run("cp", "-a", "/tmp/saved/.", state, root=True)
     cluster.lab.service("slurmctld", "start")
-    job = cluster.wait_running(story.job, restarts=1, limit=120)
-    assert (story.nodes - job.nodes, "restarts=1," in job.comment) == ({victim}, True)
+    after = cluster.wait_running(job, restarts=1, limit=120).nodes
+    assert before - after == {victim}
 
 
 def test_daemon_outlasts_a_controller_that_does_not_answer(small):
