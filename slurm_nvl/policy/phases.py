@@ -6,7 +6,7 @@ nothing once its work is done, and for the rest if a run was killed half way.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from slurm_nvl.model.actions import (
@@ -114,23 +114,27 @@ def _deadline_steps(incident: Incident, snapshot: Snapshot, config: Config) -> l
 
 
 def postponements(incident: Incident, snapshot: Snapshot) -> list[Action]:
-    """Delay the jobs that would otherwise start outside their fences, while we have them wait.
-
-    An expedited job would at once, and one whose start was lost after a short cred_expire.
-    """
-    now = int(snapshot.now)
+    """Delay expedited jobs, which would otherwise start outside their fences at once."""
     jobs = (snapshot.jobs[fence.job] for fence in incident.fences)
-    return [
-        Postpone(job, now + _POSTPONEMENT)
-        for job in jobs
-        if job.marks.expedite or (incident.start_was_lost and job.queued)
-        if job.eligible < now + _POSTPONEMENT / 2
-    ]
+    return _postpone((job for job in jobs if job.marks.expedite), snapshot)
+
+
+def _postpone(jobs: Iterable[Job], snapshot: Snapshot) -> list[Action]:
+    """Put off the start of each of these jobs that Slurm could start soon."""
+    now = int(snapshot.now)
+    due = (job for job in jobs if job.eligible < now + _POSTPONEMENT / 2)
+    return [Postpone(job, now + _POSTPONEMENT) for job in due]
 
 
 def _await_nodes(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
+    """Keep the fences, and delay a job whose start was lost.
+
+    With a short cred_expire, Slurm would start it outside its fence before our wait is over.
+    """
     steps = _keep_fences(incident, snapshot, config)
-    return steps + postponements(incident, snapshot) if incident.start_was_lost else steps
+    if incident.start_was_lost:
+        steps += _postpone((snapshot.jobs[fence.job] for fence in incident.fences), snapshot)
+    return steps
 
 
 def _requeue_unfenced(incident: Incident, snapshot: Snapshot, config: Config) -> list[Action]:
